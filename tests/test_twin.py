@@ -82,9 +82,9 @@ def test_the_chunked_divergence_has_the_value_and_gradient_of_the_literal_one():
 
 def test_divergence_is_a_status_and_the_bad_step_is_not_taken():
     weight = torch.nn.Parameter(torch.ones(1))
-    outcome = train(
-        torch.optim.SGD([weight], 0.1), [1.0, torch.nan, 1.0], lambda x: (weight * x).sum(), schedule=lambda _: 1
-    )
+    task, inputs = torch.nn.Module(), [1.0, torch.nan, 1.0]
+    task.forward = lambda x: (weight * x).sum()
+    outcome = train(task, torch.optim.SGD([weight], 0.1), lambda step: [inputs[step]], 3, schedule=lambda _: 1)
     assert (outcome.diverged_at, outcome.losses, weight.item()) == (1, [1.0], pytest.approx(0.9))
 
 

@@ -67,7 +67,16 @@ def distil(
         return divergence(theirs.flatten(0, 1), ours.flatten(0, 1), fast)
 
     optimizer = torch.optim.Adam(groups, betas=recipe.betas, fused=True)
-    outcome = train(optimizer, batches, loss, schedule=warmup_then_decay(recipe.warmup, len(batches)), on_step=on_step)
+    task = nn.Module()
+    task.forward = loss
+    outcome = train(
+        task,
+        optimizer,
+        lambda step: [batches[step]],
+        len(batches),
+        schedule=warmup_then_decay(recipe.warmup, len(batches)),
+        on_step=lambda step, _: on_step(batches[step]) and None,
+    )
     if outcome.diverged_at is not None:
         raise NormscopeError(f"Distillation diverged at step {outcome.diverged_at}, so no twin was written.")
     with torch.no_grad():

@@ -1,22 +1,33 @@
-"""The training loop: parameters, batches and a loss."""
+"""The training loop: a module that returns its loss, an optimiser, and each step's batches."""
 
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-B = TypeVar("B")
+from interp import processes
+from interp.training.saving import History, Saving
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a run ended. Divergence is a status, because some experiments set out to find it."""
+    """How a run ended. Divergence is a status, because some experiments set out to find it.
 
-    losses: list[float]
+    Each step's record has the task's scalars, `gradient_norm`, `rate` (the schedule's factor) and what `on_step` gave.
+    """
+
+    history: History
     diverged_at: int | None = None
+
+    @property
+    def losses(self) -> list[float]:
+        return [record["loss"] for record in self.history]
 
 
 def warmup_then_decay(warmup: int, steps: int) -> Callable[[int], float]:
@@ -24,31 +35,94 @@ def warmup_then_decay(warmup: int, steps: int) -> Callable[[int], float]:
     return lambda step: min((step + 1) / warmup, (steps - step) / max(steps - warmup, 1))
 
 
+def _accumulate(
+    task: nn.Module, parameters: list[Tensor], batches: Sequence[Any], seed: tuple[int, int], bfloat16: bool
+) -> dict[str, float]:
+    """Leave the mean gradient over the batches in every process, and return the mean of each scalar."""
+    device, found = parameters[0].device, []
+    for number in range(processes.index(), len(batches), processes.count()):
+        # Dropout depends on the batch alone, and not on which process has it or on where the run resumed.
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
+        with torch.enable_grad():
+            with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
+                scalars = task(batches[number])
+            scalars = scalars if isinstance(scalars, Mapping) else {"loss": scalars}
+            (scalars["loss"] / len(batches)).backward()
+        found.append({name: value.item() for name, value in scalars.items()})
+    if processes.count() > 1:
+        used = processes.summed(torch.tensor([float(parameter.grad is not None) for parameter in parameters]))
+        for parameter, users in zip(parameters, used.tolist(), strict=True):
+            if users:
+                parameter.grad = processes.summed(
+                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                )
+    found = processes.gathered(found)
+    return {name: sum(record[name] for record in found) / len(found) for name in found[0]}
+
+
 def train(
+    task: nn.Module,
     optimizer: torch.optim.Optimizer,
-    batches: Sequence[B],
-    loss: Callable[[B], Float[Tensor, ""]],
+    batches: Callable[[int], Sequence[Any]],
+    steps: int,
     *,
     schedule: Callable[[int], float],
-    clip: float = 1.0,
-    on_step: Callable[[B], object] = lambda _: None,
+    clip: float | None = 1.0,
+    seed: int = 0,
+    bfloat16: bool = False,
+    saving: Saving | None = None,
+    on_step: Callable[[int, dict[str, float]], Mapping[str, float] | None] = lambda step, record: None,
+    label: str | None = None,
 ) -> Outcome:
-    """Take one step for each batch. A step whose loss or gradient is not finite is not applied, and ends the run."""
+    """Run, or resume, `steps` steps. One whose loss or gradient is not finite is not applied, and ends the run.
+
+    Args:
+        task: `task(batch)` is the loss, or scalars by name with `loss` among them. Its state is what is saved.
+        optimizer: Its state must be tensors.
+        batches: A step's batches, the same whenever they are asked for. Their gradients are averaged, and processes
+            share them out, so the number of processes changes only the rounding.
+        steps: How many in all.
+        schedule: The factor on each group's learning rate, by step.
+        clip: The most that the gradient's norm may be.
+        seed: For dropout.
+        bfloat16: Multiply in bfloat16. The weights and the optimiser keep their precision.
+        saving: Where to keep the state: at the start, every few minutes and at the end. The caller deletes it.
+        on_step: Called in every process after each step. What it returns joins the step's record.
+        label: Shows a progress bar, with the time left.
+    """
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
-    losses: list[float] = []
-    try:
-        for step, batch in enumerate(batches):
+    rates = [group["lr"] for group in optimizer.param_groups]
+    resumed = saving.history() if saving else None
+    history, diverged_at = resumed or [], None
+    if saving and resumed is not None:
+        saving.restore(task, optimizer)
+    processes.wait()  # Until all have read the state, none may replace it.
+    saved_at, start = -math.inf if resumed is None else time.monotonic(), len(history)
+    bar = tqdm(desc=label, total=steps, initial=start, unit="step", disable=not (label and processes.is_main()))
+    with bar, torch.random.fork_rng([parameters[0].device] if parameters[0].is_cuda else []):
+        for step in range(start, steps):
             optimizer.zero_grad()
-            with torch.enable_grad():
-                value = loss(batch)
-                value.backward()
-            if not (value.isfinite() and torch.nn.utils.clip_grad_norm_(parameters, clip).isfinite()):
-                return Outcome(losses, diverged_at=step)
+            if saving and time.monotonic() - saved_at >= saving.every:
+                saving.write(task, optimizer, history)
+                saved_at = time.monotonic()
+            record = _accumulate(task, parameters, batches(step), (seed, step), bfloat16)
+            size = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+            if not (math.isfinite(record["loss"]) and size.isfinite()):
+                diverged_at = step
+                break
+            if clip is not None and size > clip:
+                nn.utils.clip_grads_with_norm_(parameters, clip, size)
+            record |= {"gradient_norm": size.item(), "rate": schedule(step)}
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * record["rate"]
             optimizer.step()
-            scheduler.step()
-            losses.append(value.item())
-            on_step(batch)
-    finally:
-        optimizer.zero_grad()
-    return Outcome(losses)
+            history.append(record | dict(on_step(step, record) or {}))
+            bar.set_postfix(loss=f"{record['loss']:.3f}", refresh=False)
+            bar.update()
+    optimizer.zero_grad()
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    if saving and len(history) > start and all(parameter.isfinite().all() for parameter in parameters):
+        saving.write(task, optimizer, history)
+    return Outcome(history, diverged_at)
