@@ -1,7 +1,8 @@
 """The errors that a user can mend. The command prints them without a traceback."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class NormscopeError(ValueError):
@@ -20,3 +21,8 @@ def check_choice(name: str, value: object, valid: Collection[object]) -> None:
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise NormscopeError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise NormscopeError(f"{name} must be a positive number, not {value!r}.")

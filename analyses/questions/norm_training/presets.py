@@ -1,0 +1,97 @@
+"""The three experiments: which runs each makes."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+
+from interp.models.small import Architecture
+from interp.training.scratch import Trial
+
+#: Trains one run, under an arm's name, and returns its record.
+Run = Callable[[str, Trial], dict[str, Any]]
+
+PLACEMENTS = {"pre-LN": {"placement": "pre"}, "post-LN": {"placement": "post"}}
+REPLACEMENTS: dict[str, dict[str, Any]] = {
+    "LayerNorm": {"norm": "layernorm"},
+    "RMSNorm": {"norm": "rmsnorm"},
+    "DyT": {"norm": "dyt"},
+    "DyT, hardtanh": {"norm": "dyt", "squash": "hardtanh"},
+    "DyT, sigmoid": {"norm": "dyt", "squash": "sigmoid"},
+    "DyT, identity": {"norm": "dyt", "squash": "identity"},
+    "DyT, fixed α": {"norm": "dyt", "learn_alpha": False},
+    "DyT, no embedding scale": {"norm": "dyt", "embedding_scale": False},
+    "Fixup": {"norm": "fixup"},
+    "SkipInit": {"norm": "skipinit"},
+    "σReparam": {"norm": "sigma_reparam"},
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An experiment's settings, once its preset's defaults are filled in."""
+
+    architecture: Architecture
+    arms: dict[str, dict[str, Any]]
+    steps: int
+    learning_rates: list[float]
+    warmups: list[int]
+    seeds: list[int]
+    batch_size: int = 8
+    clip: float | None = None
+    weight_decay: float = 0.0
+    accumulate: int = 1
+    held_out_tokens: int = 16_384
+    sgd_rates: list[float] = field(default_factory=list)
+    alphas: list[tuple[float, float]] = field(default_factory=list)  # At attention, and elsewhere.
+
+    def trial(self, arm: str, rate: float, seed: int, **changes: Any) -> Trial:
+        architecture = replace(self.architecture, **self.arms[arm])
+        shared = ("steps", "batch_size", "clip", "weight_decay", "accumulate", "held_out_tokens")
+        own = {"architecture": architecture, "rate": rate, "seed": seed, "warmup": self.warmups[0]}
+        return Trial(**{name: getattr(self, name) for name in shared} | own | changes)
+
+
+def warm_up_trials(plan: Plan) -> Iterator[tuple[str, Trial]]:
+    """Adam at every warm-up length, and SGD at the shortest and the longest."""
+    ends = sorted({plan.warmups[0], plan.warmups[-1]})
+    grid = [*product(["adam"], plan.warmups, plan.learning_rates), *product(["sgd"], ends, plan.sgd_rates)]
+    moments = tuple(sorted({0, *plan.warmups}))
+    for seed, arm, (optimizer, warmup, rate) in product(plan.seeds, plan.arms, grid):
+        yield arm, plan.trial(arm, rate, seed, optimizer=optimizer, warmup=warmup, gradients_at=moments)
+
+
+def alpha_trials(plan: Plan) -> Iterator[tuple[str, Trial]]:
+    """Each α₀ at every size. Pairs whose two values differ run at the first size only."""
+    for seed, arm, (attention, other) in product(plan.seeds, plan.arms, plan.alphas):
+        if attention == other or arm == next(iter(plan.arms)):
+            trial = plan.trial(arm, plan.learning_rates[0], seed)
+            own = None if attention == other else attention
+            yield arm, replace(trial, architecture=replace(trial.architecture, alpha=other, attention_alpha=own))
+
+
+def best_rate(rates: list[float], loss: Callable[[float], float]) -> float:
+    """Walk downhill along sorted rates from the middle one, until both neighbours are worse."""
+    known: dict[int, float] = {}
+    here = (len(rates) - 1) // 2
+    while True:
+        near = [index for index in (here, here - 1, here + 1) if 0 <= index < len(rates)]
+        for index in near:
+            if index not in known:
+                known[index] = value if math.isfinite(value := loss(rates[index])) else math.inf
+                if known[index] < known[here]:
+                    break
+        best = min((index for index in near if index in known), key=lambda index: (known[index], index))
+        if best == here:
+            return rates[here]
+        here = best
+
+
+def run_replacements(plan: Plan, run: Run) -> None:
+    """The first seed chooses each arm's rate, on the validation text. The other seeds run at that rate."""
+    first, *others = plan.seeds
+    for arm in plan.arms:
+        rate = best_rate(plan.learning_rates, lambda rate: run(arm, plan.trial(arm, rate, first))["validation"])  # noqa: B023
+        for seed in others:
+            run(arm, plan.trial(arm, rate, seed))
