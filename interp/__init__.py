@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from interp.data.texts import read_texts
     from interp.errors import NormscopeError
     from interp.loading.checkpoints import load
+    from interp.loading.converted import save_converted
     from interp.loading.describe import describe
     from interp.loading.remove import remove_norm
+    from interp.models.convert import to_dyt
+    from interp.models.dyt import DyT
     from interp.models.plan import Plan
     from interp.results.result import Result, compare, load_result
 
 __all__ = [
+    "DyT",
     "NormscopeError",
     "Plan",
     "Result",
@@ -30,11 +34,14 @@ __all__ = [
     "read_pairs",
     "read_texts",
     "remove_norm",
+    "save_converted",
+    "to_dyt",
 ]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "DyT": "models.dyt",
         "NormscopeError": "errors",
         "Plan": "models.plan",
         "Result": "results.result",
@@ -46,5 +53,7 @@ __getattr__, __dir__ = lazy_exports(
         "read_pairs": "data.pairs",
         "read_texts": "data.texts",
         "remove_norm": "loading.remove",
+        "save_converted": "loading.converted",
+        "to_dyt": "models.convert",
     },
 )

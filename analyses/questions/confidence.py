@@ -94,7 +94,7 @@ class Confidence(Question):
         )
 
     def check(self, family: Family, config: Any) -> None:
-        require_next_token(family, "The confidence analysis")
+        require_next_token(family, "The confidence analysis", summed=False)
 
     def probe(self, context: Context) -> Probe:
         return _Confidence(context)

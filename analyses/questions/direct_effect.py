@@ -21,7 +21,7 @@ from interp.data.pairs import Pairs
 from interp.data.texts import Texts
 from interp.data.units import Batch
 from interp.errors import NormscopeError, check_choice
-from interp.measures.direct import Effects, HeadWriter, Logit
+from interp.measures.direct import Effects, HeadWriter, logit_under
 from interp.models.families import Family
 from interp.models.model import Activations, Model, Tap, require_next_token
 from interp.results.estimate import Sample, ratio
@@ -168,6 +168,10 @@ class DirectEffect(Question):
         require_next_token(family, "Direct logit attribution")
 
     def probe(self, context: Context) -> Probe:
+        if context.model.final_norm.saturates:
+            context.notes.append(
+                "The final norm is a DyT, so DLA holds each channel's tanh(αx)/x fixed in place of 1/σ."
+            )
         return _Effects(self, context.model)
 
 
@@ -208,7 +212,7 @@ class _Effects(Probe):
 
     def observe(self, batch: Batch, activations: Activations) -> Rows:
         where, direction, bias = self._targets(batch)
-        logit = Logit(self.readout.norm, activations["final"][0][where], direction)
+        logit = logit_under(self.readout.norm, activations["final"][0][where], direction)
         heads = _stack([logit.of_heads(z[where], w) for z, w in zip(activations["z"], self.writers, strict=True)])
         mlps = _stack([logit.of_vector(out[where]) for out in activations["mlp"]])
         embedding, biases = (logit.of_vector(c)[0] for c in (activations["embedding"][0][where], self.attention_bias))

@@ -16,9 +16,11 @@ from interp.models.bridge import TransformerBridge
 from interp.models.model import Model
 from interp.results.prose import twin_notice
 
+_STATES = {"live": "live", "frozen": "frozen (LN-free)", "dyt": "DyT in place of", "absent": "no"}
 _LEGEND = (
     "gain is the median |γ|, with a frozen norm's stored factor √ε divided out. scale is what the norm divides by: "
-    "1 if frozen, and else the median σ on sample text. effective_gain is their ratio, which compares across models."
+    "1 if frozen, 1/α in a DyT, and else the median σ on sample text. effective_gain is their ratio, which compares "
+    "across models."
 )
 
 
@@ -34,7 +36,7 @@ class Description:
     twin: dict[str, Any] | None
 
     def _lines(self) -> list[str]:
-        state = {"live": "live", "frozen": "frozen (LN-free)"}.get(self.norm_state, "partly frozen")
+        state = _STATES.get(self.norm_state, "partly frozen or replaced")
         return [
             f"{self.name}: {self.family}, with {state} norms",
             ", ".join(f"{name}={value}" for name, value in self.traits.items()),
@@ -61,8 +63,7 @@ def describe(model: str | os.PathLike[str] | TransformerBridge) -> Description:
     for name, norm in view.norms.items():
         gain = norm.gain.abs().median().item()
         scale = norm.scale(inputs[name][batch.real]).median().item() if name in inputs else torch.nan
-        kind, state = "LayerNorm" if norm.centres else "RMSNorm", "frozen" if norm.frozen else "live"
-        rows.append((name, kind, state, norm.epsilon, gain, scale, gain / scale))
+        rows.append((name, norm.kind, norm.state, norm.epsilon, gain, scale, gain / scale))
     family = view.family
     traits = {
         "layers": view.n_layers,

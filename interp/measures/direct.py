@@ -5,6 +5,11 @@ With r the final residual, c a component's output and u a logit direction, all c
     DLA = u·c / σ(r)        direct effect = u·r / σ(r) − u·(r − c) / σ(r − c)
 
 |r − c|² = |r|² − 2 r·c + |c|², so σ(r − c) needs three numbers for each component and no vector of its own.
+
+A final DyT, f, has no σ. DLA then holds each channel's factor f(r)/r fixed, as it held 1/σ, so that the components
+still add up to the logit. The direct effect needs the component's whole vector:
+
+    DLA = u·(c ⊙ f(r)/r)        direct effect = u·(f(r) − f(r − c))
 """
 
 from dataclasses import dataclass
@@ -67,3 +72,30 @@ class Logit:
         uc, rc = (pulled.unflatten(-1, z.shape[1:]) * z).sum(-1)
         cc = (einsum(z, writer.gram, "token head i, head i j -> token head j") * z).sum(-1)
         return self._effects(uc, rc, cc)
+
+
+class SquashedLogit:
+    """`Logit`, for a final DyT."""
+
+    def __init__(self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]) -> None:
+        self.norm, self.r, self.u = norm, _exact(r), _exact(u)
+        self._output, self._held = norm.normalise(self.r), self.u * norm.factor(self.r)
+
+    @property
+    def value(self) -> Float[Tensor, " token"]:
+        return (self.u * self._output).sum(-1)
+
+    def of_vector(self, c: Float[Tensor, "#token d_model"]) -> Effects:
+        c = _exact(c)
+        change = self._output - self.norm.normalise(self.r - c)
+        return (self._held * c).sum(-1, keepdim=True), (self.u * change).sum(-1, keepdim=True)
+
+    def of_heads(self, z: Float[Tensor, "token head d_head"], writer: HeadWriter) -> Effects:
+        heads = [self.of_vector(z[:, head] @ weight) for head, weight in enumerate(writer.weight)]
+        return torch.cat([dla for dla, _ in heads], -1), torch.cat([effect for _, effect in heads], -1)
+
+
+def logit_under(
+    norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]
+) -> Logit | SquashedLogit:
+    return (SquashedLogit if norm.saturates else Logit)(norm, r, u)

@@ -13,6 +13,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.checkpoint import fuse_activations, model_class, quiet, read_manifest
 from interp.models.families import family_of, has_language_head
+from interp.models.native import call_norms_natively
 
 __all__ = ["TransformerBridge"]
 
@@ -62,6 +63,7 @@ def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> T
     module.config.architectures = [type(module).__name__]
     with quiet():
         bridge = TransformerBridge.boot_transformers("checkpoint", hf_model=module, tokenizer=tokenizer, device=device)
+    call_norms_natively(bridge, family_of(module.config))
     bridge.cfg.model_name = origin.name
     bridge.eval()
     if _disagree(bridge(probe.to(device)), expected):

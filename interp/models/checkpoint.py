@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from transformers.activations import NewGELUActivation
 
 from interp.errors import NormscopeError
-from interp.models.families import family_named, family_of, has_language_head
+from interp.models import custom, small_files, small_gpt2
+from interp.models.families import CUSTOM, family_named, family_of, has_language_head
 from interp.models.norms import Norm, is_norm
 
 #: The file in which a twin says what it was made from.
@@ -58,6 +59,13 @@ def read_config(folder: Path, name: str) -> Any:
             "never opened. If you trust them, load them with transformers and call save_pretrained."
         )
     stored = _read_json(folder / "config.json")
+    if stored.get("model_type") == small_files.MODEL_TYPE:
+        return small_gpt2.gpt2_config(small_files.architecture_in(stored, name))
+    if stored.get("model_type") == custom.MODEL_TYPE:
+        config = custom.custom_config(stored, name)
+        config.name_or_path = str(folder)
+        family_of(config)
+        return config
     family_named(stored.get("model_type"))
     if stored.get("quantization_config"):
         raise NormscopeError(f"{name} is quantised. The analyses need its floating-point weights.")
@@ -109,6 +117,23 @@ def fuse_activations(module: torch.nn.Module) -> None:
 def read_model(folder: Path, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
     """The model in eval mode, and whether the checkpoint has a language-model head."""
     config = read_config(folder, name)
+    module, complete = (_read_own if family_of(config).custom else _read_stock)(folder, config, name, dtype)
+    for norm in filter(is_norm, module.modules()):
+        Norm.of(norm).check(dtype)
+    fuse_activations(module)
+    return module.eval(), has_language_head(config) and complete
+
+
+def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+    """A model in one of normscope's formats, which hold every weight."""
+    if stored := getattr(config, CUSTOM).get("architecture"):
+        small = small_files.read_small(folder, small_files.Architecture(**stored), name)
+        return small_gpt2.as_gpt2(small.double()).to(dtype), True
+    return custom.read_custom(folder, config, model_class(config), name, dtype), True
+
+
+def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+    """The model, and whether the checkpoint held all of its head's weights."""
     try:
         with quiet():
             module, report = model_class(config).from_pretrained(
@@ -131,10 +156,12 @@ def read_model(folder: Path, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
         )
     if extra := sorted(key for key in report["unexpected_keys"] if "lora_" in key or _is_extra_layer(key, config)):
         raise NormscopeError(f"{name} holds weights that config.json has no place for, such as {extra[0]}.")
-    for norm in filter(is_norm, module.modules()):
-        Norm.of(norm).check(dtype)
-    fuse_activations(module)
-    return module.eval(), has_language_head(config) and not missing
+    if alphas := sorted(key for key in report["unexpected_keys"] if key.endswith(".alpha")):
+        raise NormscopeError(
+            f"{name} holds DyT layers, such as {alphas[0]}, under a config.json that says they are norms. "
+            "Save the converted model with interp.save_converted, not with save_pretrained."
+        )
+    return module, not missing
 
 
 def _is_extra_layer(key: str, config: Any) -> bool:

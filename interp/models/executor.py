@@ -77,6 +77,6 @@ class Executor:
 
     def logits(self, residual: Residual) -> Float[Tensor, "row position vocab"]:
         """The model's own head, with any hooks on it."""
-        if self.model.family.norm_first:
+        if self.model.family.causal:
             return self.bridge.unembed(self.bridge.ln_final(residual))
         return self.bridge.original_model.get_submodule(self.model.family.masked_head)(residual)

@@ -10,6 +10,9 @@ from typing import Any
 
 from interp.errors import NormscopeError
 
+#: The attribute in which a configuration says how its model departs from the stock architecture.
+CUSTOM = "normscope_custom"
+
 #: Where the bridge of a pre-norm model exposes each site, below `blocks.{layer}`.
 PRE_NORM_SITES = {
     "resid_pre": "hook_in",
@@ -67,6 +70,7 @@ class Family:
     cache_argument: str = "past_key_values"  # What a block calls its key-value cache.
     masked_head: str = ""  # The transformers module that takes a masked model from its last block to logits.
     anatomy: Anatomy | None = None
+    custom: bool = False  # Opened from a format of normscope's own, in which norms can be replaced or moved.
     #: Configuration values that the bridge assumes. It computes something else for any other value.
     assumes: Mapping[str, object] = field(default_factory=dict)
 
@@ -121,6 +125,8 @@ def family_of(config: Any) -> Family:
                 f"This {family.name} model has {name}={getattr(config, name)}, "
                 "which TransformerLens does not reproduce, so its numbers would be wrong."
             )
+    if changes := getattr(config, CUSTOM, None):
+        family = replace(family, custom=True, norm_first=changes.get("norm_first", family.norm_first))
     return replace(family, parallel=getattr(config, "use_parallel_residual", family.parallel))
 
 

@@ -16,7 +16,8 @@ from interp.data.units import Batch
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.bridge import NO_HEAD, TransformerBridge, origin_of
 from interp.models.checkpoint import check_tokenizer
-from interp.models.families import Family, family_of
+from interp.models.families import CUSTOM, Family, family_of
+from interp.models.native import NativeNormBridge
 from interp.models.norms import Norm, precise
 from interp.models.readout import Readout
 
@@ -46,11 +47,11 @@ def encoder_for(config: Any, tokenizer: Any) -> Encoder:
     return Encoder(tokenizer, family.context(config), config.vocab_size, family.causal)
 
 
-def require_next_token(family: Family, method: str) -> None:
-    """Refuse a method that reads next-token logits off the final residual stream."""
+def require_next_token(family: Family, method: str, *, summed: bool = True) -> None:
+    """Refuse a method that reads next-token logits off the final residual stream, and perhaps takes it for a sum."""
     if not family.causal:
         raise UnsupportedError(f"{method} needs a next-token prediction, and {family.name} is a masked language model.")
-    if not family.norm_first:
+    if summed and not family.norm_first:
         raise UnsupportedError(f"{method} needs a residual stream that is a sum, and {family.name} normalises it.")
 
 
@@ -92,24 +93,40 @@ class Model:
         self.encoder = encoder_for(self.config, bridge.tokenizer)
         self.device, self.dtype = bridge.embed.weight.device, bridge.embed.weight.dtype
         self.n_layers, self.n_heads, self.d_model = len(bridge.blocks), bridge.cfg.n_heads, bridge.cfg.d_model
-        self.norms = {name: Norm.of(bridge.get_submodule(name).original_component) for name in self._norm_names()}
+        self.norms = {name: self._norm(name) for name in self._norm_names()}
         for norm in self.norms.values():
             norm.check(self.dtype)
 
+    def _norm(self, name: str) -> Norm:
+        component = self.bridge.get_submodule(name)
+        if isinstance(component, NativeNormBridge):
+            ones = precise(self.bridge.embed.weight.new_ones(self.d_model))
+            return Norm.replacing(component.original_component, ones)
+        return Norm.of(component.original_component)
+
     def _norm_names(self) -> list[str]:
         blocks = [f"blocks.{layer}.ln{k}" for layer in range(self.n_layers) for k in (1, 2)]
-        # A masked model's last norm is a part of its head.
-        names = ["embed_ln", *blocks, *(["ln_final"] if self.family.norm_first or self.origin.has_head else [])]
+        # A masked model's last norm is a part of its head. A causal post-norm model has none.
+        final = self.family.norm_first or (self.origin.has_head and not self.family.causal)
+        names = ["embed_ln", *blocks, *["ln_final"] * final]
         return [name for name in names if name in blocks or hasattr(self.bridge, name)]
 
     @property
     def norm_state(self) -> str:
-        frozen = {norm.frozen for norm in self.norms.values()}
-        return "mixed" if len(frozen) > 1 else "frozen" if frozen.pop() else "live"
+        states = {norm.state for norm in self.norms.values()}
+        return "mixed" if len(states) > 1 else states.pop()
+
+    @property
+    def final_norm(self) -> Norm:
+        """What a causal model applies to its last block's output. In a post-norm model that is the identity."""
+        return self.norms.get("ln_final") or self._norm("ln_final")
 
     @cached_property
     def weights_hash(self) -> str:
-        return weights_digest(tensor for _, tensor in sorted(self.bridge.state_dict().items()))
+        tensors = [tensor for _, tensor in sorted(self.bridge.state_dict().items())]
+        if changes := getattr(self.config, CUSTOM, None):  # Equal weights under another squash are another model.
+            tensors.append(torch.tensor(list(repr(changes).encode())))
+        return weights_digest(tensors)
 
     def W_O(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         return precise(self.bridge.blocks[layer].attn.W_O)
@@ -131,7 +148,7 @@ class Model:
                 f"This analysis applies the final norm and the unembedding itself, so your hook on {late[0]} would "
                 "be ignored. Remove it, or move it to the last block's hook_resid_post."
             )
-        return Readout.fold(self.norms["ln_final"], self.bridge.W_U.T, self.bridge.b_U)
+        return Readout.fold(self.final_norm, self.bridge.W_U.T, self.bridge.b_U)
 
     @property
     def hooked(self) -> list[str]:

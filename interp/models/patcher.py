@@ -160,12 +160,13 @@ class HookedPatcher(Patcher):
             return x + run.handles[key]
 
         # The bridge's resid_mid is only the MLP's input. The stream itself is reached through attn_out.
-        wanted = {*sites, *(("resid_pre", "attn_out") if "resid_mid" in sites else ())} - {"resid_mid"}
+        indirect = "resid_mid" in sites and self.model.family.norm_first
+        wanted = {*sites, "resid_pre", "attn_out"} - {"resid_mid"} if indirect else set(sites)
         with ExitStack() as hooks:
             for key in ((site, layer) for site in wanted for layer in layers):
                 hooks.enter_context(self.model.hook(*key, partial(read, key)))
             run.final = self._finish(embedded.clone(), 0, run.inputs)
-        for layer in layers if "resid_mid" in sites else ():
+        for layer in layers if indirect else ():
             run.sites["resid_mid", layer] = run.sites["resid_pre", layer] + run.sites["attn_out", layer]
             if run.handles:
                 run.handles["resid_mid", layer] = run.handles["attn_out", layer]
@@ -181,7 +182,7 @@ class HookedPatcher(Patcher):
                 with ExitStack() as hooks:
                     for layer in chosen.parts.any(2).any(0).nonzero()[:, 0].tolist():
                         point, value = site, source.sites[site, layer]
-                        if site == "resid_mid":
+                        if site == "resid_mid" and self.model.family.norm_first:
                             point, value = "attn_out", value - base.sites["resid_pre", layer]
                         hooks.enter_context(self.model.hook(point, layer, partial(chosen.apply, layer, value)))
                     final = self._finish(base.inputs[start][chosen.pair], start)

@@ -10,7 +10,7 @@ from interp.models.norms import Norm, precise
 
 @dataclass(frozen=True)
 class Readout:
-    """logits = directions · residual / scale(residual) + bias, centred over the vocabulary.
+    """logits = directions · normalise(residual) + bias, centred over the vocabulary.
 
     `directions` is the unembedding with the final norm's gain and centring folded in.
     """

@@ -48,8 +48,8 @@ class Architecture:
 
     width: int = 64
     depth: int = 4
-    heads: int = 2
-    context: int = 64
+    heads: int = 4
+    context: int = 32
     mlp_ratio: int = 2
     vocab_size: int = 257
     placement: str = "pre"

@@ -1,4 +1,4 @@
-"""A pre-norm block as plain tensor operations, with each nonlinear step in the open.
+"""A causal block as plain tensor operations, with each nonlinear step in the open.
 
 The bridge's blocks cannot run at one position only, or with a step replaced by its tangent. These can. They fire no
 hooks, so they serve only a model that has none, and `interp.models.suffix` checks them against the bridge first.
@@ -52,14 +52,16 @@ class Normalise:
 
     def __call__(self, x: Residual) -> Residual:
         norm, wide = self.norm, x.to(self.norm.weight.dtype)
+        if norm.squash:
+            return (norm.normalise(wide) * norm.gain + norm.bias).to(x.dtype)
         if norm.centres:
             return functional.layer_norm(wide, x.shape[-1:], norm.weight, norm.bias, norm.epsilon).to(x.dtype)
         return functional.rms_norm(wide, x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
 
     def relevance(self, x: Residual) -> Residual:
-        """The same value, with a gradient that takes the scale for a constant."""
+        """The same value, with a gradient that takes the scale, or a DyT's tanh(αx)/x, for a constant."""
         norm, wide = self.norm, x.to(self.norm.weight.dtype)
-        return (norm.centre(wide) / norm.scale(wide.detach()) * norm.gain + norm.bias).to(x.dtype)
+        return (norm.centre(wide) * norm.factor(wide.detach()) * norm.gain + norm.bias).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ class Visitor:
 class Block:
     def __init__(self, model: Model, layer: int) -> None:
         block, family = model.bridge.blocks[layer], model.family
-        self.layer, self.parallel = layer, family.parallel
+        self.layer, self.parallel, self.norm_first = layer, family.parallel, family.norm_first
         self.q, self.k, self.v, self.o = (Affine.of(block.attn.get_submodule(name)) for name in "qkvo")
         self.readers = [Affine.of(block.mlp.get_submodule(name)) for name in ["gate"] * family.gated_mlp + ["in"]]
         self.writer = Affine.of(block.mlp.out)
@@ -162,12 +164,14 @@ class Block:
         """With `last_only`, the other positions give their keys and values and nothing more."""
         layer, site, step, project = self.layer, visitor.site, visitor.step, visitor.project
         x = site("resid_pre", layer, x)
-        read = step("ln1", layer, self.ln1, x)
+        read = step("ln1", layer, self.ln1, x) if self.norm_first else x
         k, v = site("k", layer, project(self.k, read)), site("v", layer, project(self.v, read))
         if last_only:
             x, read = x[:, -1:], read[:, -1:]
         z = step("attention", layer, self.attend(scene, past), site("q", layer, project(self.q, read)), k, v)
-        mid = site("resid_mid", layer, x + site("attn_out", layer, project(self.o, site("z", layer, z))))
-        read = step("ln2", layer, self.ln2, x if self.parallel else mid)
+        mid = x + site("attn_out", layer, project(self.o, site("z", layer, z)))
+        mid = site("resid_mid", layer, mid if self.norm_first else step("ln1", layer, self.ln1, mid))
+        read = step("ln2", layer, self.ln2, x if self.parallel else mid) if self.norm_first else mid
         neurons = step("activation", layer, self.activate, *(project(reader, read) for reader in self.readers))
-        return site("resid_post", layer, mid + site("mlp_out", layer, project(self.writer, neurons)))
+        post = mid + site("mlp_out", layer, project(self.writer, neurons))
+        return site("resid_post", layer, post if self.norm_first else step("ln2", layer, self.ln2, post))

@@ -76,7 +76,7 @@ class SuffixPatcher(Patcher):
     def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
         super().__init__(model, pairs)
         self.blocks = [Block(model, layer) for layer in range(model.n_layers)]
-        self.ln_final = Normalise(model.norms["ln_final"])
+        self.ln_final = Normalise(model.final_norm)
         self.length, self.width = self.tokens["clean"].shape[1], max(pair.changed for pair in pairs)
         self.first = torch.tensor([self.width - pair.changed for pair in pairs], device=model.device)
 

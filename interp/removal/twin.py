@@ -57,6 +57,8 @@ class Original:
 def check_removable(config: Any, name: str) -> None:
     family = family_of(config)
     anatomy_of(family)
+    if family.custom:
+        raise NormscopeError(f"{name} is in a format of normscope's own. Twins are made of stock architectures only.")
     if getattr(config, family.epsilon_field) > FROZEN_ABOVE:
         raise NormscopeError(f"{name} is already LN-free.")
 

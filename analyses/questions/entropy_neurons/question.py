@@ -16,7 +16,7 @@ from typing import Any, Unpack
 
 from analyses.questions.entropy_neurons.ablations import Ablations
 from interp.data.texts import Texts
-from interp.errors import NormscopeError, check_count
+from interp.errors import NormscopeError, UnsupportedError, check_count
 from interp.models.families import Family
 from interp.models.model import require_next_token
 from interp.results.layout import Layout, Metric, View
@@ -180,4 +180,6 @@ class EntropyNeurons(Question):
         require_next_token(family, "The entropy-neuron analysis")
 
     def probe(self, context: Context) -> Probe:
+        if context.model.final_norm.saturates:
+            raise UnsupportedError("The entropy-neuron analysis needs a final norm with a scale to freeze, not a DyT.")
         return Ablations(context, self.neurons, self.controls)

@@ -124,5 +124,7 @@ class FFMaps(Question):
             activation_of(config)
 
     def probe(self, context: Context) -> Probe:
+        if any(norm.saturates for norm in context.model.norms.values()):
+            raise UnsupportedError("Splitting a norm by source token needs one scale for each token, and DyT has none.")
         layers = self.layers or list(range(context.model.n_layers))
         return Maps(context, layers, self.scopes == "all", self.keep_maps, self.categories, self.full_matrix)

@@ -103,7 +103,7 @@ class Patching(Question):
         return layout_of(self.choices)
 
     def check(self, family: Family, config: Any) -> None:
-        require_next_token(family, "Patching")
+        require_next_token(family, "Patching", summed=False)
         self.choices.check(family, config.num_hidden_layers, lambda site: parts_of(site, config))
 
     def probe(self, context: Context) -> Probe:

@@ -1,0 +1,37 @@
+"""`save_converted`: write a model whose norms were replaced, so that `load` opens it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from interp.errors import NormscopeError
+from interp.files import check_replaceable, is_vacant, staged
+from interp.loading.checkpoints import resolve_tokenizer
+from interp.models.checkpoint import model_class
+from interp.models.custom import write_custom
+
+
+def save_converted(model: Any, tokenizer: Any, out: str | os.PathLike[str]) -> Path:
+    """Save a transformers language model in which `DyT` or `nn.Identity` stands in for some norms.
+
+    `interp.load` opens the folder. Stock loaders refuse it, where they would misread what `save_pretrained` writes.
+
+    Args:
+        model: A plain transformers model of a supported family, with its language-model head.
+        tokenizer: A name, a folder or a tokenizer.
+        out: A new or empty folder. It is returned.
+    """
+    if not isinstance(model, transformers.PreTrainedModel) or model.get_output_embeddings() is None:
+        raise NormscopeError(
+            f"save_converted takes a transformers model with a language-model head, not a {type(model).__name__}."
+        )
+    folder, kind, vocabulary = Path(out).expanduser(), model_class(model.config), resolve_tokenizer(tokenizer)
+    check_replaceable(folder)
+    if not is_vacant(folder):
+        raise NormscopeError(f"{folder} already exists and is not empty. Choose a new folder.")
+    with staged(folder) as scratch:
+        write_custom(model, kind, scratch)
+        vocabulary.save_pretrained(scratch)
+    return folder
