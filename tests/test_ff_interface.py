@@ -104,11 +104,15 @@ def test_the_picker_shows_each_layers_own_numbers(bridge):
         assert (list(top.data[0].x), list(top.layout.yaxis.ticktext)) == (list(rows.amplification), list(rows.pair))
 
 
-def test_the_picker_is_in_html_and_not_on_paper(bridge, monkeypatch):
+def test_the_picker_is_in_html_and_not_on_paper(bridge, tmp_path):
     result = analyses.ff_maps(bridge(), TEXTS[:1])
-    assert b'"label":"Layer 2"' in export.picture(result.plot(), "html")
-    monkeypatch.setattr(export.kaleido, "calc_fig_sync", lambda figure, *_, **__: figure.to_json().encode())
-    assert b'"label":"Layer 2"' not in export.picture(result.plot(), "svg")
+    assert b'"label":"Layer 2"' in result.export(tmp_path / "maps.html").read_bytes()
+    assert "updatemenus" not in export.for_paper(result.plot(), "svg")["layout"]
+    chosen, menu = result.plot(size="two-columns", layer=2), result.plot().layout.updatemenus[0]
+    assert "layer 2" in chosen.layout.annotations[0].text
+    assert np.array_equal(*(np.array(z, float) for z in (chosen.data[0].z, menu.buttons[2].args[0]["z"][0])), True)
+    with pytest.raises(interp.NormscopeError, match="Unknown layer 7"):
+        result.plot(layer=7)
 
 
 def test_unlike_checkpoints_share_figures_in_which_text_stays_text(bridge, tmp_path):

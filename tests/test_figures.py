@@ -1,23 +1,23 @@
 """Figures, exports and pages. Users' text stays text in all of them."""
 
 import csv
-import os
+import html
+import json
 import re
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 import tiny
+from browser import needs_browser, opened
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import analyses
 import interp
+from analyses.cli import main
 from interp.results import style
 from interp.results.layout import View
-from interp.results.page import write_page
 from interp.results.plots import draw
 
 HOSTILE = [
@@ -30,8 +30,6 @@ HOSTILE = [
     "<!--<script>",
 ]
 LABELS = ["</script><b>", "$x$", "=1+1"]
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chrome or Chromium")
 
 
 @pytest.fixture(scope="module")
@@ -87,26 +85,25 @@ def test_exports_are_real_files_with_labels_as_typed(hostile, tmp_path):
 
 
 @needs_browser
-def test_the_page_draws_every_figure_offline(hostile, tmp_path):
-    write_page(tmp_path / "page.html", [hostile], "<i>docs</i>.csv", {})
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--no-first-run",
-    ]
-    flags += [
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        "--enable-logging=stderr",
-        f"--user-data-dir={tmp_path / 'profile'}",
-    ]
-    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    run = subprocess.run(
-        [BROWSER, *flags, "--dump-dom", (tmp_path / "page.html").as_uri()], capture_output=True, text=True, check=True
-    )
-    body = run.stdout[run.stdout.rindex("<main>") :]
-    assert len(re.findall(r'<div class="js-plotly-plot"', body)) == len(hostile.views)
-    assert "<th>&lt;/script&gt;&lt;b&gt;</th>" in body
-    assert "<i>docs" not in body
-    assert "CONSOLE" not in run.stderr
+def test_the_report_draws_every_figure_offline(folder, tmp_path, monkeypatch):
+    """The tokenizer has the hostile strings as tokens, so they reach the ticks of the token maps and the rankings."""
+    tokenizer, tokens = tiny.tokenizer(), ["</script>", "<b>", "<!--", "$x$"]
+    tokenizer.add_tokens(tokens)
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["<b>a", "$x$ & $y$"]):
+        tokenizer.save_pretrained(tiny.save(tiny.plain(seed=seed, vocab_size=len(tokenizer)), name, False))
+    texts = ["".join(tokens) * 3, *HOSTILE]
+    (tmp_path / "<i>docs.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    assert main(["report", "<b>a", "$x$ & $y$", "--text", "<i>docs.jsonl", "--out", "out"]) == 0
+
+    dom, console = opened(tmp_path / "out" / "report.html")
+    body = re.sub(r"<script.*?</script>", "", dom[dom.rindex("<main>") :], flags=re.DOTALL)
+    results = [interp.load_result(path.parent) for path in (tmp_path / "out").glob("*/result.json")]
+    figures = body.split('<div class="js-plotly-plot"')[1:]
+    assert console == []
+    assert len(figures) == sum(len(result.views) for result in results) > 30
+    assert all(re.search(r'class="(point|js-line|hm)"', figure) for figure in figures)
+    drawn = {html.unescape(text) for text in re.findall(r">([^<>]+)</text>", body)}
+    assert {*tokens, "<b>a", "$x$ & $y$"} <= drawn
+    assert "<th>&lt;b&gt;a</th>" in body
+    assert "&lt;i&gt;docs.jsonl" in body

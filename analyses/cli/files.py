@@ -2,8 +2,12 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 import interp
+from analyses.cli.shared import FigureSize
 
 
 def remove_norm(
@@ -48,16 +52,29 @@ def describe(model: str, /, *, tokenizer: str | None = None) -> None:
     print(interp.describe(interp.load(model, tokenizer=tokenizer)))
 
 
-def plot(folder: Path, /, *, to: Path | None = None, view: str | None = None) -> None:
-    """Draw a saved result, or list its views.
+def plot(
+    folders: Annotated[list[Path], Parameter(name="FOLDER")],
+    /,
+    *,
+    to: Path | None = None,
+    view: Annotated[str | None, Parameter(name=["--view", "--table"])] = None,
+    size: FigureSize = "screen",
+    layer: int | None = None,
+) -> None:
+    """Draw a saved result or write one of its tables, or list them.
 
     Args:
-        folder: A saved result.
-        to: A .pdf, .svg, .png or .html file. Without it, the summary and the views are printed.
-        view: Which figure to draw. By default, the main one.
+        folders: A saved result. Several of one analysis are compared.
+        to: A .pdf, .svg, .png or .html figure, or a .tex, .md or .csv table. Without it, the summary is printed.
+        view: Which figure or table; by default the main figure or the summary. series:METRIC draws a metric across
+            the checkpoints.
+        size: screen, column, two-columns, slide, or a paper's width in inches.
+        layer: For a figure that has a menu of layers, the one to show.
     """
-    result = interp.load_result(folder)
+    first, *others = map(interp.load_result, folders)
+    result = interp.compare(first, *others) if others else first
     if to is None:
-        print(f"{result}\n\nViews: {', '.join(result.views)}")
+        tables = ["summary", "differences", *result.tables]
+        print(f"{result}\n\nViews: {', '.join(result.views)}\nTables: {', '.join(tables)}")
     else:
-        print(f"Wrote {result.export(to, view)}.", file=sys.stderr)
+        print(f"Wrote {result.export(to, view, size=size, layer=layer)}.", file=sys.stderr)

@@ -17,6 +17,8 @@ Checkpoints = Annotated[
     list[str],
     Parameter(name="MODEL", help="Hub names or folders, as in gpt2 gpt2:ln-free. The first is the baseline."),
 ]
+#: A preset's name, or inches.
+FigureSize = float | str
 
 
 @Parameter(name="*", group="Input and output")
@@ -30,6 +32,8 @@ class Flags:
     """A folder for the saved result and an HTML page."""
     figures: Literal["pdf", "svg", "png"] | None = None
     """Also write every figure to the folder, in this format."""
+    size: FigureSize = "screen"
+    """Those figures' size: screen, column, two-columns, slide, or a paper's width in inches."""
     max_tokens: int = 512
     """Cut each document here."""
     max_docs: int | None = None
@@ -52,7 +56,8 @@ class Flags:
     @property
     def options(self) -> Any:
         """The keyword options of an analysis."""
-        return {name: value for name, value in asdict(self).items() if name not in ("text", "column", "out", "figures")}
+        own = ("text", "column", "out", "figures", "size")
+        return {name: value for name, value in asdict(self).items() if name not in own}
 
     @property
     def source(self) -> str:
@@ -66,8 +71,11 @@ class Flags:
     def check_output(self, *subfolders: str) -> None:
         """Before any work, so that a long run does not end in a refusal."""
         from interp.errors import NormscopeError
+        from interp.results.sizes import size_of
         from interp.results.storage import check_destination
 
+        if not size_of(self.size).on_screen and not self.figures:
+            raise NormscopeError("--size is for the files that --figures writes. Add --figures pdf.")
         if self.out is None:
             if self.figures:
                 raise NormscopeError("--figures needs a folder to write them to. Add --out.")
@@ -83,6 +91,7 @@ class Flags:
 
         Figures come last, so a missing browser loses nothing else.
         """
+        from interp.results.export import write_figures
         from interp.results.page import write_page
 
         if self.out is None:
@@ -92,9 +101,13 @@ class Flags:
         ordered = list(results.values())
         write_page(self.out / PAGE, ordered[:leading], source, skipped, ordered[leading:])
         print(f"Wrote {self.out / PAGE} and the saved results.", file=sys.stderr)
-        for name, result in results.items():
-            for view in result.views if self.figures else ():
-                result.export(self.out / name / f"{view}.{self.figures}", view)
+        if self.figures:
+            figures = {
+                self.out / name / f"{view}.{self.figures}": result.plot(view, size=self.size)
+                for name, result in results.items()
+                for view in result.views
+            }
+            write_figures(figures, self.size)
 
     def run(self, analysis: str, models: list[str], source: str | None = None, **own: Any) -> None:
         """Run one of `analyses`' functions, print its summary, and write its files."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 import plotly.graph_objects as go
 
 from interp.results import style
+from interp.results.sizes import SCREEN
 
 
 def draw_plan(steps: Sequence[Sequence[int]]) -> go.Figure:
@@ -39,7 +40,7 @@ def draw_plan(steps: Sequence[Sequence[int]]) -> go.Figure:
     return figure.update_layout(
         template=style.TEMPLATE,
         title="Layer plan",
-        width=style.WIDTH,
+        width=SCREEN.width,
         height=130 + min(480, max(150, 26 * (top + 1))),
         margin={"l": 65, "r": 20, "t": 70, "b": 50},
         showlegend=any(parallel for _, _, parallel in nodes),

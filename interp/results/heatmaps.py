@@ -1,95 +1,71 @@
 """Heat maps side by side, on one colour scale."""
 
-import math
-
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from interp.results import style
-from interp.results.axes import axis, title
+from interp.results.axes import SMALL, axis, title
+from interp.results.grid import Panel, refs
 from interp.results.layout import View, listed
+from interp.results.sheet import Shape, Sheet
+from interp.results.style import literal
 
-_GAP = 75  # pixels between rows of maps
-
-
-def _heading(names: list[str], room: int) -> str:
-    """Only the checkpoint's name is cut, since the rest says what the map shows. Its end tells it apart best."""
-    checkpoint, rest = names[0], "".join(f": {name}" for name in names[1:])
-    kept = max(room - len(rest), 8)
-    return (checkpoint if len(checkpoint) <= kept else "…" + checkpoint[1 - kept :]) + rest
+_BESIDE = 115  # About the pixels that the y axis and the colour bar take.
+_BARE = {"showgrid": False, "zeroline": False}
 
 
-def heatmaps(view: View, table: pd.DataFrame) -> tuple[go.Figure, int]:
-    """One map for each checkpoint, panel and value column. Returns the figure and the height that it needs."""
+def _ends(cells: pd.Index) -> list[float]:
+    """The outer edges of the first and the last cell."""
+    first, last = (cells[1] - cells[0], cells[-1] - cells[-2]) if len(cells) > 1 else (1, 1)
+    return [float(cells[0] - first / 2), float(cells[-1] + last / 2)]
+
+
+def heatmaps(view: View, table: pd.DataFrame, sheet: Sheet) -> go.Figure:
+    """One map for each checkpoint, panel and value column."""
     (y,), values = listed(view.y), listed(view.value)
-    maps = [
-        ([*map(str, names), *([view.labels.get(value, value)] if len(values) > 1 else [])], value, rows)
-        for names, rows in table.groupby(["checkpoint", *listed(view.panel)], sort=False)
-        for value in values
-    ]
-    across = max(1, len(values) if len(values) > 1 else 2 if len(maps) == 4 else min(len(maps), 3))
-    down = max(1, math.ceil(len(maps) / across))
-    gap = _GAP + (45 if view.x in view.ticks else 0)
-    height = max(340 if across == 1 else 270, min(7 * table[y].nunique(), 420)) * down + gap * (down - 1)
-    headings = [_heading(names, 100 // across) for names, _, _ in maps]
-    figure = make_subplots(
-        down,
-        across,
-        subplot_titles=[style.literal(heading) for heading in headings],
-        horizontal_spacing=0.13 if y in view.ticks else 0.06,
-        vertical_spacing=gap / height if down > 1 else 0,
-    )
-    figure.update_annotations(font_size=13)
     cells = table[values].to_numpy(float, na_value=np.nan)
     finite = cells[np.isfinite(cells)]
     # Without a floor, a map of rounding errors would be stretched over the whole colour scale.
     largest = max(float(np.abs(finite).max(initial=0)), view.floor) or 1.0
     if view.clip and finite.size and largest > 3 * (most := float(np.quantile(np.abs(finite), 0.985))) > 0:
         largest = most
-    for index, (_, value, rows) in enumerate(maps):
-        cell = {"row": index // across + 1, "col": index % across + 1}
-        grid = rows.pivot(index=y, columns=view.x, values=value)
-        hover = f"{title(view, y)} %{{y}}, {title(view, view.x)} %{{x}}: %{{z:.4g}}<extra></extra>"
-        figure.add_trace(
-            go.Heatmap(
-                x=grid.columns.tolist(),
-                y=grid.index.tolist(),
-                z=grid.to_numpy(float, na_value=np.nan).tolist(),
-                coloraxis="coloraxis",
-                hovertemplate=hover,
-                hoverongaps=False,
-            ),
-            **cell,
-        )
-        if len(beyond := rows[rows[value].abs() > largest]):
-            text = [f"{x:.2g}" for x in beyond[value]]
-            marks = {"x": beyond[view.x].tolist(), "y": beyond[y].tolist(), "mode": "text", "hoverinfo": "skip"}
-            figure.add_trace(
-                go.Scatter(**marks, text=text, textfont={"color": "white", "size": 9}, showlegend=False), **cell
-            )
-        figure.update_xaxes(axis(view, view.x, rows), **cell)
-        figure.update_yaxes(axis(view, y, rows), autorange="reversed", showgrid=False, zeroline=False, **cell)
-        if view.x in view.ticks and across * len(grid.columns) > 40:
-            figure.update_xaxes(tickfont_size=9, tickangle=-90, **cell)
-        if cell["col"] > 1:
-            figure.update_yaxes(title=None, **cell)
 
-    if view.grey_gaps:
-        figure.update_layout(plot_bgcolor="#c4c4c4")
-    figure.update_layout(
-        coloraxis={
-            "colorscale": style.DIVERGING if view.diverging else style.SEQUENTIAL,
-            "cmin": -largest if view.diverging else float(finite.min(initial=0)),
-            "cmax": largest,
-            "colorbar": {
-                "title": {"text": title(view, values[0] if len(values) == 1 else "value"), "side": "right"},
-                "thickness": 12,
-                "outlinewidth": 0,
-                "exponentformat": "power",
-                "len": min(1, 320 / height),
-            },
-        }
-    )
-    return figure, height
+    panels: list[Panel] = []
+    traces = []
+    hover = f"{literal(title(view, y))} %{{y}}, {literal(title(view, view.x))} %{{x}}: %{{z:.4g}}<extra></extra>"
+    groups = list(table.groupby(["checkpoint", *listed(view.panel)], sort=False))
+    least = max(80 if values[1:] else 110, *(axis(view, view.x, rows).least for _, rows in groups))
+    # A checkpoint's maps make a row. Where only two fit side by side, two checkpoints' make two columns.
+    turned = len(groups) == 2 < len(values) and 2 <= (sheet.size.width - _BESIDE) // (least + 22) < len(values)
+    maps = [(group, value) for group in groups for value in values]
+    for ((checkpoint, *names), rows), value in sorted(maps, key=lambda map: turned * values.index(map[1])):
+        grid, place = rows.pivot(index=y, columns=view.x, values=value), refs(len(panels))
+        z = grid.to_numpy(float, na_value=np.nan).tolist()
+        look = {"coloraxis": "coloraxis", "hovertemplate": hover, "hoverongaps": False}
+        traces.append(go.Heatmap(x=grid.columns.tolist(), y=grid.index.tolist(), z=z, **look, **place))
+        if len(beyond := rows[rows[value].abs() > largest]):
+            traces.append(_printed(beyond[view.x], beyond[y], beyond[value]).update(place))
+        across = axis(view, view.x, rows, range=_ends(grid.columns))
+        down = axis(view, y, rows, range=_ends(grid.index)[::-1], **_BARE)
+        details = [*names, *([view.labels.get(value, value)] if len(values) > 1 else [])]
+        panels.append(Panel(across, down, str(checkpoint), "".join(f": {name}" for name in details)))
+
+    tall = max(min(4 * table[y].nunique(), 300), *(min(panel.y.least, 560) for panel in panels))
+    step = 2 if turned else len(values)
+    shape = Shape(step if values[1:] else 3, least, lambda width: max(tall, min(0.95 * width, 0.3 * width + 130)), step)
+    scale = {
+        "colorscale": style.DIVERGING if view.diverging else style.SEQUENTIAL,
+        "cmin": -largest if view.diverging else float(finite.min(initial=0)),
+        "cmax": largest,
+    }
+    figure, _ = sheet.figure(panels, shape, traces, scale=(title(view, "value" if values[1:] else values[0]), scale))
+    return figure.update_layout(plot_bgcolor="#c4c4c4") if view.grey_gaps else figure
+
+
+def _printed(x: pd.Series, y: pd.Series, values: pd.Series) -> go.Scatter:
+    """The cells that are off the scale. A number can be wider than its dark cell, so it has a halo."""
+    font = {"color": "white", "size": SMALL, "shadow": "auto"}
+    text = [f"{value:.2g}" for value in values]
+    look = {"mode": "text", "textfont": font, "hoverinfo": "skip", "showlegend": False}
+    return go.Scatter(x=x.tolist(), y=y.tolist(), text=text, **look)

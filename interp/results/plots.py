@@ -1,107 +1,83 @@
 """Draw a view: lines, points and scatter plots here, heat maps in `heatmaps`."""
 
-import math
-import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from interp.results import style
-from interp.results.axes import axis, hover_text, tick_room
+from interp.results.axes import axis, hover_text
 from interp.results.estimate import filtered
+from interp.results.grid import Panel, refs
 from interp.results.heatmaps import heatmaps
 from interp.results.layout import View, listed
 from interp.results.rankings import rankings
+from interp.results.sheet import Shape, Sheet
+from interp.results.sizes import SCREEN, Size
 from interp.results.style import literal
 from interp.results.token_maps import token_maps
 
-_LINE = 17  # The height of a line of the legend or the footnote, in pixels.
+#: The kinds that are not charts. Each takes a view, its table and a `Sheet`.
 _KINDS = {"heatmap": heatmaps, "token_maps": token_maps, "ranking": rankings}
 
 
-def draw(view: View, table: pd.DataFrame, provenance: Mapping[str, Mapping[str, Any]]) -> go.Figure:
+def draw(
+    view: View, table: pd.DataFrame, provenance: Mapping[str, Mapping[str, Any]], size: Size = SCREEN
+) -> go.Figure:
     table = filtered(table, view.where)
-    coloured = provenance if view.colour == "checkpoint" else table[view.colour].unique()
-    colours = {label: style.COLOURS[index % len(style.COLOURS)] for index, label in enumerate(coloured)}
-    figure, height = _KINDS[view.kind](view, table) if view.kind in _KINDS else _charts(view, table, colours)
-
     twins = [label for label, entry in provenance.items() if entry.get("twin")]
     footnote = f"{', '.join(twins)}: normscope's twin, not the paper's checkpoint. {view.twin_caveat}" if twins else ""
-    lines = textwrap.wrap(footnote, 140)
-    legend = sum(7 * len(trace.name) + 55 for trace in figure.data if trace.showlegend)
-    top = 44 + 22 * bool(figure.layout.annotations) + math.ceil(legend / (style.WIDTH - 120)) * (_LINE + 6)
-    below = 50 + tick_room(view, table)
-    bottom = below + _LINE * len(lines) + 6
-    total = height + top + bottom
-    if lines:
-        figure.add_annotation(
-            text="<br>".join(map(literal, lines)),
-            font={"size": 10.5, "color": "#555555"},
-            align="left",
-            showarrow=False,
-            **{"xref": "paper", "x": 0, "xanchor": "left", "xshift": -55},
-            **{"yref": "paper", "y": 0, "yanchor": "top", "yshift": -below},
-        )
-    return figure.update_layout(
-        template=style.TEMPLATE,
-        title={"text": literal(view.title), "y": 1 - 10 / total, "yanchor": "top"},
-        width=style.WIDTH,
-        height=total,
-        margin={"l": 65, "r": 20, "t": top, "b": bottom},
-        showlegend=bool(legend),
-        legend={"orientation": "h", "x": 0, "yref": "container", "y": 1 - 32 / total, "yanchor": "top"},
-    )
+    sheet = Sheet(view.title, footnote, size)
+    if view.kind in _KINDS:
+        return _KINDS[view.kind](view, table, sheet)
+    coloured = list(provenance if view.colour == "checkpoint" else table[view.colour].unique())
+    colours = dict(zip(coloured, style.palette(len(coloured)), strict=True))
+    return _charts(view, table, sheet, {k: v for k, v in colours.items() if (table[view.colour] == k).any()})
 
 
-def _charts(view: View, table: pd.DataFrame, colours: Mapping[str, str]) -> tuple[go.Figure, int]:
+def _charts(view: View, table: pd.DataFrame, sheet: Sheet, colours: Mapping[str, str]) -> go.Figure:
     """Panels of one column share their scale. Panels of different columns cannot."""
     groups = list(table.groupby(view.panel, sort=False)) if view.panel else [("", table)]
-    panels = [(title, y, rows) for y in listed(view.y) for title, rows in groups]
-    across = max(1, len(panels) if len(panels) <= 3 else len(groups) if 1 < len(groups) <= 3 else 2)
-    down = max(1, math.ceil(len(panels) / across))
-    height = (380 if view.diagonal and across == 1 else 300 if across == 1 else 240) * down + 70 * (down - 1)
-    shared = len(groups) > 1
-    figure = make_subplots(
-        down,
-        across,
-        subplot_titles=[literal(title) for title, _, _ in panels] if view.panel else None,
-        horizontal_spacing=0.04 if shared else 0.12,
-        vertical_spacing=80 / height if down > 1 else 0,
-    )
-    figure.update_annotations(font_size=13)
     series = list(table[view.series].unique()) if view.series else [None]
-    shown = [label for label in colours if (table[view.colour] == label).any()]
-    slots = len(shown) * len(series)
-    leaders: dict[str, str] = {}
-    for index, (_, y, rows) in enumerate(panels):
-        cell = {"row": index // across + 1, "col": index % across + 1}
-        for c, label in enumerate(shown):
-            for s, name in enumerate(series):
-                own = filtered(rows, {view.colour: [label]} | ({view.series: [name]} if view.series else {}))
-                shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if view.kind == "points" else 0
-                for trace in _traces(view, own, y, colours[label], s, shift):
-                    figure.add_trace(trace.update(name=literal(label), legendgroup=label, showlegend=False), **cell)
-        figure.update_xaxes(axis(view, view.x, rows), **cell)
-        figure.update_yaxes(axis(view, y, table), **cell)
-        if index and view.x not in view.ticks:
-            figure.update_xaxes(matches="x", **cell)
-        if y in leaders or (index and view.same_scale):
-            figure.update_yaxes(matches=leaders.get(y, "y"), **cell)
-        if y in leaders and cell["col"] > 1:
-            figure.update_yaxes(title=None, showticklabels=False, **cell)
-        leaders.setdefault(y, f"y{index + 1}" if index else "y")
-        if view.diagonal:
-            figure.add_trace(_diagonal(rows[[view.x, y]].to_numpy(float)), **cell)
-            if view.kind == "scatter" and view.hover:
-                figure.add_trace(_outliers(view, rows, y), **cell)
-    if view.diagonal and len(panels) == 1:
-        figure.update_xaxes(domain=[0.17, 0.79])  # About square, so that the diagonal looks like one.
-    _add_legend(figure, view, {label: colours[label] for label in shown}, series)
-    return figure, height
+    slots = len(colours) * len(series)
+    panels: list[Panel] = []
+    traces, matches = [], {}
+    for y in listed(view.y):
+        leader, up = "y" if view.same_scale else refs(len(panels))["yaxis"], axis(view, y, table)
+        for name, rows in groups:
+            place, own = refs(len(panels)), []
+            for c, (label, colour) in enumerate(colours.items()):
+                for s, member in enumerate(series):
+                    line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
+                    shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if view.kind == "points" else 0
+                    for trace in _traces(view, line, y, colour, s, shift) if len(line) else ():
+                        own.append(trace.update(name=literal(label), legendgroup=label, showlegend=False))
+            if view.diagonal:
+                own.append(_diagonal(rows[[view.x, y]].to_numpy(float)))
+                own += [_outliers(view, rows, y)] if view.kind == "scatter" and view.hover else []
+            traces += [trace.update(place) for trace in own]
+            if panels and view.x not in view.ticks:
+                matches[f"xaxis{len(panels) + 1}"] = {"matches": "x"}
+            if place["yaxis"] != leader:
+                matches[f"yaxis{len(panels) + 1}"] = {"matches": leader}
+            across = axis(view, view.x, rows if view.x in view.ticks else table)
+            if view.diagonal:  # It stretches each axis over the other's values.
+                ends = {"low": min(across.low, up.low), "high": max(across.high, up.high)}
+                across, up = (line if line.log else replace(line, **ends) for line in (across, up))
+            panels.append(Panel(across, up, str(name)))
+
+    # One entry for each colour and one for each dash, not one for every combination.
+    legend = [(str(label), _mark(view, colour, 0)) for label, colour in colours.items() if label != ""]
+    legend += [(str(name), _mark(view, "#555555", index)) for index, name in enumerate(series) if view.series]
+    least = max(110, *(panel.x.least for panel in panels))
+    step = len(groups) if len(panels) > len(groups) else 1
+    shape = Shape(max(3, step), least, lambda width: min(max(0.9 * width, 130), 0.25 * width + 125), step)
+    if view.diagonal:  # Square, so that the diagonal looks like one.
+        shape = replace(shape, height=lambda width: width, most_width=330)
+    return sheet.figure(panels, shape, traces, legend)[0].update_layout(matches)
 
 
 def _mark(view: View, colour: str, series: int, points: int = 0) -> dict[str, Any]:
@@ -181,12 +157,3 @@ def _outliers(view: View, rows: pd.DataFrame, y: str) -> go.Scatter:
         showlegend=False,
         cliponaxis=False,
     )
-
-
-def _add_legend(figure: go.Figure, view: View, colours: Mapping[str, str], series: list[Any]) -> None:
-    """One entry for each colour and one for each dash, not one for every combination."""
-    entries = [(label, _mark(view, colour, 0)) for label, colour in colours.items()]
-    if view.series:
-        entries += [(name, _mark(view, "#555555", index)) for index, name in enumerate(series)]
-    for name, mark in entries:
-        figure.add_trace(go.Scatter(x=[None], y=[None], name=literal(name), legendgroup=name, showlegend=True, **mark))

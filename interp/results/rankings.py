@@ -1,59 +1,58 @@
-"""The first entries of a ranked list as labelled bars, one panel for each checkpoint, with a picker."""
+"""Ranked lists as bars, one for each checkpoint, with a picker."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
-from interp.results import style
-from interp.results.axes import hover_text, title
+from interp.results import lettering, style
+from interp.results.axes import SMALL, Axis, axis, hover_text
+from interp.results.grid import Panel, refs
 from interp.results.layout import View, listed
-from interp.results.pickers import State, add_picker
+from interp.results.pickers import State, add_picker, detail, longest_detail
+from interp.results.sheet import Shape, Sheet
 from interp.results.style import literal
-from interp.results.token_maps import heading, shorten
 
 _SHOWN = 20
-_GAP = 90  # pixels between rows of panels
+_LONGEST = 130  # pixels of a label
 _REST = "other"  # Drawn in grey, so that the named series stand out.
 
 
-def rankings(view: View, table: pd.DataFrame) -> tuple[go.Figure, int]:
-    """`y` is the rank, from 1, and `series` colours the bars. Returns the figure and the height that it needs."""
+def rankings(view: View, table: pd.DataFrame, sheet: Sheet) -> go.Figure:
+    """`y` is the rank, from 1, and `series` colours the bars."""
     (rank,), series = listed(view.y), str(view.series)
     table = table[table[rank] <= _SHOWN]
     checkpoints, shown = list(table["checkpoint"].unique()), int(table[rank].max())
     named = sorted(set(table[series]) - {_REST})
     colours = {name: style.COLOURS[index % (len(style.COLOURS) - 1)] for index, name in enumerate(named)}
     colours |= {_REST: "#bbbbbb"} if (table[series] == _REST).any() else {}
-    across = min(2, len(checkpoints))
-    down = math.ceil(len(checkpoints) / across)
-    height = max(120, 18 * shown) * down + _GAP * (down - 1)
-    figure = make_subplots(
-        down,
-        across,
-        subplot_titles=[" "] * len(checkpoints),
-        horizontal_spacing=0.27,
-        vertical_spacing=_GAP / height if down > 1 else 0,
-    )
-    figure.update_annotations(font_size=13)
-    for index in range(len(checkpoints)):
-        figure.add_trace(go.Bar(orientation="h", showlegend=False), row=index // across + 1, col=index % across + 1)
-    for name, colour in colours.items():
-        marker = {"color": colour, "symbol": "square", "size": 11}
-        figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=literal(name), showlegend=True)
-    figure.update_xaxes(title=title(view, view.x), showgrid=True, matches="x")
-    figure.update_yaxes(range=[shown + 0.6, 0.4], showgrid=False, zeroline=False, tickfont_size=11, ticklen=2)
+
+    lengths = axis(view, view.x, table, showgrid=True)
+    lengths = replace(lengths, low=min(0, lengths.low))
+    settings = {"range": [shown + 0.6, 0.4], "showgrid": False, "zeroline": False, "ticklen": 2}
+    panels = []
+    for index, (checkpoint, rows) in enumerate(table.groupby("checkpoint", sort=False)):
+        # The room is set by the longest label of any choice. `low` keeps a list from sharing its neighbour's labels.
+        labels = dict.fromkeys(range(1, shown + 1), max(rows[view.ticks[rank]].unique(), key=lettering.width))
+        ranks = Axis("", low=index, labels={**labels}, longest=_LONGEST, settings=settings)
+        across = replace(lengths, settings=lengths.settings | ({"matches": "x"} if index else {}))
+        panels.append(Panel(across, ranks, str(checkpoint), longest_detail(view, table)))
+    bars = [go.Bar(orientation="h", showlegend=False, **refs(index)) for index in range(len(panels))]
+    legend = [
+        (name, {"mode": "markers", "marker": {"color": colour, "symbol": "square", "size": 11}})
+        for name, colour in colours.items()
+    ]
+    figure, grid = sheet.figure(panels, Shape(2, 90, lambda _: max(90, 15 * shown)), bars, legend)
 
     def state(chosen: pd.DataFrame, name: str) -> State:
         lists = [chosen[chosen["checkpoint"] == checkpoint] for checkpoint in checkpoints]
         layout: dict[str, Any] = {}
-        for index, (checkpoint, rows) in enumerate(zip(checkpoints, lists, strict=True)):
-            axis = f"yaxis{index + 1 if index else ''}"
-            layout[f"annotations[{index}].text"] = heading(checkpoint, name, not rows.empty, 30)
-            layout[f"{axis}.tickvals"] = rows[rank].tolist()
-            layout[f"{axis}.ticktext"] = [shorten(text, 28) for text in rows[view.ticks[rank]]]
+        for index, rows in enumerate(lists):
+            ticks = f"yaxis{index + 1 if index else ''}"
+            layout[f"annotations[{index}].text"] = grid.heading(index, detail(name, not rows.empty))
+            layout[f"{ticks}.tickvals"] = rows[rank].tolist()
+            layout[f"{ticks}.ticktext"] = [literal(lettering.cut(x, _LONGEST, SMALL)) for x in rows[view.ticks[rank]]]
         data = {
             "x": [rows[view.x].tolist() for rows in lists],
             "y": [rows[rank].tolist() for rows in lists],
@@ -62,5 +61,4 @@ def rankings(view: View, table: pd.DataFrame) -> tuple[go.Figure, int]:
         }
         return data, layout
 
-    add_picker(figure, view, table, state)
-    return figure, height
+    return add_picker(figure, view, table, state, sheet)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from interp.errors import NormscopeError, check_choice
 from interp.files import staged
-from interp.results import prose, storage
+from interp.results import prose, series, storage, tables
 from interp.results.contrast import Contrast, Part, contrast, identity
 from interp.results.estimate import filtered
 from interp.results.layout import Layout, View
+from interp.results.sizes import size_of
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -51,35 +52,58 @@ class Result:
     @property
     def views(self) -> list[str]:
         """The names that `plot` takes. The first is the main figure."""
-        return list(self._views)
+        return [*self._views, *[series.NAME] * series.is_series(list(self.provenance))]
 
-    def plot(self, view: str | None = None) -> "Figure":
-        """Draw the main figure, or another of `views`, as a plotly Figure."""
+    def plot(self, view: str | None = None, *, size: str | float = "screen", layer: int | None = None) -> "Figure":
+        """Draw the main figure, or another of `views`, as a plotly Figure.
+
+        Args:
+            view: One of `views`; or "series:loss", for any metric of the summary across the checkpoints.
+            size: "screen", "column", "two-columns", "slide", or a paper's width in inches.
+            layer: For a figure that has a menu of layers, the one to show.
+        """
         from interp.results.plots import draw
 
-        view = next(iter(self._views), None) if view is None else view
-        check_choice("view", view, self._views)
-        chosen = self._views[str(view)]
-        return draw(chosen, self.tables[chosen.table], self.provenance)
+        views = self._views
+        view = next(iter(views), series.NAME) if view is None else view
+        if view not in views and str(view).partition(":")[0] == series.NAME:
+            chosen, table = series.view(view, self._layout, self.summary, list(self.provenance))
+        else:
+            check_choice("view", view, [*views, series.NAME])
+            chosen, table = views[view], self.tables[views[view].table]
+        if layer is not None:
+            if chosen.picker != "layer":
+                raise NormscopeError(f"The view {view!r} has no menu of layers, so leave out layer.")
+            check_choice("layer", layer, table["layer"].unique().tolist())
+            table = table[table["layer"] == layer]
+        return draw(chosen, table, self.provenance, size_of(size))
 
-    def export(self, path: str | os.PathLike[str], name: str | None = None) -> Path:
-        """Write a figure to `.pdf`, `.svg`, `.png` or `.html`, or a table to `.csv`.
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        size: str | float = "screen",
+        layer: int | None = None,
+    ) -> Path:
+        """Write a figure to `.pdf`, `.svg`, `.png` or `.html`, or a table to `.tex`, `.md` or `.csv`.
 
-        `name` picks the view or the table. The defaults are the main figure and the summary.
+        `name` picks the view or the table. The defaults are the main figure and the summary. `size` and `layer` are
+        as in `plot`, and the file has that true size.
         """
-        from interp.results import export
-
         path = Path(path).expanduser()
         kind = path.suffix.lower()
-        check_choice("file type", kind, (".pdf", ".svg", ".png", ".html", ".csv"))
-        if kind == ".csv":
-            tables = {"summary": self.summary, "differences": self.differences, **self.tables}
-            check_choice("table", name or "summary", tables)
-            content = export.spreadsheet(tables[name or "summary"])
+        check_choice("file type", kind, (".pdf", ".svg", ".png", ".html", *tables.KINDS))
+        if kind in tables.KINDS:
+            if size != "screen" or layer is not None:
+                raise NormscopeError(f"size and layer are for figures, and a {kind} file holds a table.")
+            content = tables.render(self, name or "summary", kind)
+            with staged(path) as scratch:
+                scratch.write_bytes(content)
         else:
-            content = export.picture(self.plot(name), kind[1:])
-        with staged(path) as scratch:
-            scratch.write_bytes(content)
+            from interp.results.export import write_figures
+
+            write_figures({path: self.plot(name, size=size, layer=layer)}, size)
         return path
 
     def save(self, folder: str | os.PathLike[str]) -> Path:

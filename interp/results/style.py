@@ -3,6 +3,7 @@
 import html
 
 import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
 
 from interp.results.prose import visible
 
@@ -12,7 +13,6 @@ DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"]
 SYMBOLS = ["circle", "diamond-open", "square", "triangle-up-open", "x", "cross-open"]
 SEQUENTIAL, DIVERGING = "YlGnBu", "RdBu_r"
 INK, FAINT = "#222222", "#8a8a8a"
-WIDTH = 760
 
 _AXIS = {
     "showline": True,
@@ -42,6 +42,14 @@ TEMPLATE = go.layout.Template(
 def literal(text: object) -> str:
     """Text that plotly draws as typed. It would otherwise read tags as markup and $…$ as LaTeX."""
     return html.escape(visible(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def palette(count: int) -> list[str]:
+    """No two are the same. More than `COLOURS` has are usually an ordered series, and get a ramp."""
+    if count <= len(COLOURS):
+        return COLOURS[:count]
+    ramp = sample_colorscale("Viridis", count, high=0.9, colortype="tuple")
+    return ["#" + bytes(round(255 * part) for part in colour).hex() for colour in ramp]
 
 
 def translucent(colour: str, alpha: float) -> str:
