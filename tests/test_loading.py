@@ -35,6 +35,18 @@ def hub(monkeypatch):
     return held
 
 
+def test_another_architecture_is_refused_by_name_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    asked = []
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    monkeypatch.setattr(
+        names, "snapshot_download", lambda _, allow_patterns, **__: asked.extend(allow_patterns) or tmp_path
+    )
+    with pytest.raises(interp.NormscopeError, match=r"'mamba' is not supported.* gpt2, .*docs/architecture.md"):
+        interp.load("someone/mamba-big")
+    assert "config.json" in asked
+    assert not any("safetensors" in pattern for pattern in asked)
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_folder_loads_with_no_network(hub, folder, family):
     model = interp.load(folder(family))

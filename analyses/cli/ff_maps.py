@@ -11,6 +11,7 @@ from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
     from interp.results.result import Result
+    from interp.runner.resume import Store
 
 _REPORT_DOCUMENTS, _REPORT_TOKENS = 6, 24
 
@@ -50,7 +51,7 @@ def ff_maps(
     flags.run("ff_maps", models, None, categories=categories, **own)
 
 
-def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, str]]:
+def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tuple[list["Result"], dict[str, str]]:
     """The openings of the first few documents, because the time grows with the square of their length."""
     from analyses.questions.ff_maps import FFMaps
     from interp.runner import Settings, answer_all
@@ -61,4 +62,4 @@ def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, 
         min(given.max_tokens, _REPORT_TOKENS),
     )
     settings = replace(given, max_docs=documents, max_tokens=tokens, pack=False)
-    return answer_all([FFMaps(keep_maps=1)], models, settings.text(flags.texts()), settings)
+    return answer_all([FFMaps(keep_maps=1)], models, settings.text(flags.texts()), settings, store=store)

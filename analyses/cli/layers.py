@@ -11,6 +11,7 @@ from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
     from interp.results.result import Result
+    from interp.runner.resume import Store
 
 _SEVERAL = Parameter(consume_multiple=True)
 _REPORT_DOCS, _REPORT_TOKENS = 6, 24  # Each of about 17 plans reads them all.
@@ -123,7 +124,7 @@ def layer_finetuning(
     flags.run("layer_finetuning", models, validation.name, **own)
 
 
-def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, str]]:
+def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tuple[list["Result"], dict[str, str]]:
     """Three variants and the cosine matrix, on the starts of a few documents."""
     from analyses.questions.layer_order import LayerOrder
     from analyses.questions.layer_similarity import LayerSimilarity
@@ -133,4 +134,6 @@ def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, 
     documents, tokens = min(flags.max_docs or _REPORT_DOCS, _REPORT_DOCS), min(flags.max_tokens, _REPORT_TOKENS)
     settings = Settings.of(replace(flags, max_docs=documents, max_tokens=tokens, pack=False).options)
     sweep = Sweep.of(["skip", "reverse", "parallel"], None, 3, 1, None, settings.seed, by_default=True)
-    return answer_all([LayerOrder(sweep), LayerSimilarity()], models, settings.text(flags.texts()), settings)
+    return answer_all(
+        [LayerOrder(sweep), LayerSimilarity()], models, settings.text(flags.texts()), settings, store=store
+    )

@@ -11,6 +11,7 @@ from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
     from interp.results.result import Result
+    from interp.runner.resume import Store
 
 Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 Switch = Annotated[bool, Parameter(negative=())]
@@ -93,7 +94,7 @@ def patching(
     )
 
 
-def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, str]]:
+def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tuple[list["Result"], dict[str, str]]:
     """`resid_pre` on a few IOI pairs. The report's flags for reading text do not apply to them."""
     from analyses.questions.patching import Patching, prompts
     from analyses.questions.patching.choices import Choices
@@ -103,7 +104,7 @@ def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, 
     own = replace(flags, max_tokens=DEFAULTS.max_tokens, max_docs=REPORT_PAIRS, pack=False, bos=None)
     question, settings = Patching(Choices.of()), Settings.of(own.options)
     try:
-        return answer_all([question], models, prompts(None, settings), settings)
+        return answer_all([question], models, prompts(None, settings), settings, store=store)
     except NormscopeError as error:
         if not isinstance(error.__context__, SplitNamesError):
             raise

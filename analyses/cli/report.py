@@ -13,6 +13,7 @@ from interp.errors import NormscopeError
 if TYPE_CHECKING:
     from interp.runner import Question
 
+UNFINISHED = ".normscope-parts"
 #: The costlier analyses, each on a small input of its own: a title, the folders that it writes, and what runs it.
 _FURTHER = [
     ("Patching", ["patching"], patching.section),
@@ -37,28 +38,35 @@ def report(
 ) -> None:
     """Run the analyses, print the comparison and write an HTML report (by default to normscope-report/).
 
+    If it is interrupted, the same command goes on from the parts that were finished.
+
     Args:
         brief: Only the five analyses that read all the text.
     """
+    from interp import processes
     from interp.results.prose import as_text
     from interp.runner import Settings, answer_all
+    from interp.runner.resume import Store
 
     questions, further = text_questions(), [] if brief else _FURTHER
-    flags = replace(flags, out=flags.out or Path("normscope-report"))
+    out = flags.out or Path("normscope-report")
+    flags, store = replace(flags, out=out), Store(out / UNFINISHED)
     flags.check_output(*(q.layout.name for q in questions), *(name for _, names, _ in further for name in names))
     settings = Settings.of(flags.options)
-    leading, skipped = answer_all(questions, models, settings.text(flags.texts()), settings)
+    leading, skipped = answer_all(questions, models, settings.text(flags.texts()), settings, store=store)
     reasons = [f"{title} was skipped. {reason}" for title, reason in skipped.items()]
     if not leading:
         raise NormscopeError(" ".join(reasons))
-    print(as_text(leading, headline=True, extra=reasons), flush=True)
+    if processes.is_main():
+        print(as_text(leading, headline=True, extra=reasons), flush=True)
 
     results = list(leading)
     for title, _, section in further:
         try:
-            found, unanswered = section(models, flags)
+            found, unanswered = section(models, flags, store)
         except NormscopeError as error:  # Its own input may not suit a model. That must not lose the rest.
             found, unanswered = [], {title: str(error)}
         results += found
         skipped |= unanswered
     flags.write({result.analysis: result for result in results}, flags.source, skipped, len(leading))
+    store.clear()

@@ -91,10 +91,11 @@ class Flags:
 
         Figures come last, so a missing browser loses nothing else.
         """
+        from interp import processes
         from interp.results.export import write_figures
         from interp.results.page import write_page
 
-        if self.out is None:
+        if self.out is None or not processes.is_main():
             return
         for name, result in results.items():
             result.save(self.out / name)
@@ -112,13 +113,15 @@ class Flags:
     def run(self, analysis: str, models: list[str], source: str | None = None, **own: Any) -> None:
         """Run one of `analyses`' functions, print its summary, and write its files."""
         import analyses
+        from interp import processes
 
         self.check_output()
         if self.text:
             own["texts"] = self.texts()
         function: Callable[..., Result] = getattr(analyses, analysis)
         result = function(models, **own, **self.options)
-        print(result)
+        if processes.is_main():
+            print(result)
         self.write({"": result}, source or self.source, {})
 
 

@@ -51,6 +51,7 @@ def attention_sinks(
 @dataclass(frozen=True)
 class AttentionSinks(Question):
     threshold: float = 0.3
+    sharded = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.threshold, Real) or not 0 <= float(self.threshold) <= 1:

@@ -42,6 +42,8 @@ def confidence(models: Models, texts: Texts | None = None, **options: Unpack[Opt
 
 @dataclass(frozen=True)
 class Confidence(Question):
+    sharded = reads_baseline = True
+
     @property
     def layout(self) -> Layout:
         labels = {

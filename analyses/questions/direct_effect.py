@@ -67,6 +67,7 @@ class DirectEffect(Question):
     target: str = "next"
     positions: str = "all"
     on_pairs: bool = False
+    sharded = True
 
     def __post_init__(self) -> None:
         check_choice("target", self.target, ("next", "current"))

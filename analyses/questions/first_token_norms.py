@@ -42,6 +42,8 @@ def first_token_norms(models: Models, texts: Texts | None = None, **options: Unp
 
 @dataclass(frozen=True)
 class FirstTokenNorms(Question):
+    sharded = True
+
     @property
     def layout(self) -> Layout:
         def peak(name: str, label: str, top: list[str], bottom: list[str]) -> Metric:

@@ -18,6 +18,7 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from interp import processes
 from interp.data.glue import LabelledTask
 from interp.errors import NormscopeError, check_choice, check_count
 from interp.models.families import Family
@@ -114,6 +115,8 @@ class LayerFinetuning(Question):
         self.sweep.check(config.num_hidden_layers)
 
     def probe(self, context: Context) -> Probe:
+        if processes.count() > 1:
+            raise NormscopeError("layer_finetuning runs in one process: more would multiply its training batch.")
         if context.model.dtype.itemsize < 4:
             raise NormscopeError("Fine-tuning needs float32: in half precision most updates round to nothing.")
         return _Finetuning(self, context)

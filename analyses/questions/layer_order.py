@@ -68,6 +68,7 @@ def layer_order(
 @dataclass(frozen=True)
 class LayerOrder(Question):
     sweep: Sweep
+    sharded = True
 
     @property
     def options(self) -> dict[str, Any]:

@@ -69,6 +69,7 @@ def layer_similarity(
 class LayerSimilarity(Question):
     plan: Plan | None = None
     threshold: float = 0.8
+    sharded = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.threshold, Real) or not 0 < self.threshold < 1:

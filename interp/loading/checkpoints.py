@@ -87,6 +87,7 @@ def locate(
     parsed, on, precision = Name.parse(name, revision), pick_device(device), _pick_dtype(dtype)
     if parsed.recipe is not None:
         recipe_named(parsed.recipe)
+    checkpoint.check_architecture(fetch(parsed, weights=False)[0])  # Before gigabytes are downloaded.
     folder, commit = fetch(parsed)
     config = checkpoint.read_config(folder, parsed.base)
     if parsed.recipe:

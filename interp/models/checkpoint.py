@@ -74,6 +74,14 @@ def read_config(folder: Path, name: str) -> Any:
     return config
 
 
+def check_architecture(folder: Path) -> None:
+    """From config.json alone. normscope's own formats are checked when they are read."""
+    if (folder / "config.json").exists():
+        model_type = _read_json(folder / "config.json").get("model_type")
+        if not str(model_type).startswith("normscope"):
+            family_named(model_type)
+
+
 def check_tokenizer(tokenizer: Any, name: str) -> None:
     """Without tokenizer files transformers builds a vocabulary of special tokens alone, and does not warn."""
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):

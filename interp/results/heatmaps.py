@@ -65,7 +65,8 @@ def heatmaps(view: View, table: pd.DataFrame, sheet: Sheet) -> go.Figure:
 
 def _printed(x: pd.Series, y: pd.Series, values: pd.Series) -> go.Scatter:
     """The cells that are off the scale. A number can be wider than its dark cell, so it has a halo."""
-    font = {"color": "white", "size": SMALL, "shadow": "auto"}
+    halo = ", ".join(f"{across}px {up}px 0 {style.INK}" for across in (-0.7, 0.7) for up in (-0.7, 0.7))
+    font = {"color": "white", "size": SMALL, "shadow": halo}  # A blurred one would be a bitmap in a PDF.
     text = [f"{value:.2g}" for value in values]
     look = {"mode": "text", "textfont": font, "hoverinfo": "skip", "showlegend": False}
     return go.Scatter(x=x.tolist(), y=y.tolist(), text=text, **look)

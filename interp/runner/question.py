@@ -5,11 +5,12 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 from tqdm.auto import tqdm
 
+from interp import processes
 from interp.data.units import Batch, Unit, batches
 from interp.models.families import Family
 from interp.models.model import Activations, Model, Tap
@@ -39,16 +40,22 @@ class Context:
     identity: list[Any]
     is_baseline: bool
     has_others: bool
-    memo: dict[str, Any]  # Lasts over all the checkpoints, to carry things from the baseline.
+    memo: dict[str, Any]  # Lasts over all the checkpoints, to carry JSON values from the baseline.
     spill: Spill  # Lasts as long, for tensors that grow with the data.
     notes: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
+    sharded: bool = False
 
     def batches(self, stage: str = "") -> Iterator[Batch]:
-        """A pass over the input, with a progress bar."""
-        title, total = f"{self.label}{stage and ', '}{stage}", sum(len(unit.tokens) for unit in self.units)
-        with tqdm(desc=title, total=total, unit=" tokens", delay=2, mininterval=1, leave=False) as bar:
-            for batch in batches(self.units, self.model.device, self.batch_size):
+        """A pass over this process's share of the input, with a progress bar.
+
+        Units are dealt out by their place in the input, so each meets its baseline's spill in the same process.
+        """
+        units = self.units[processes.index() :: processes.count()] if self.sharded else self.units
+        title, total = f"{self.label}{stage and ', '}{stage}", sum(len(unit.tokens) for unit in units)
+        hidden = not processes.is_main()
+        with tqdm(desc=title, total=total, unit=" tokens", delay=2, mininterval=1, leave=False, disable=hidden) as bar:
+            for batch in batches(units, self.model.device, self.batch_size):
                 yield batch
                 bar.update(int(batch.lengths.sum()))
                 _release_freed_memory()
@@ -76,6 +83,13 @@ class Probe(ABC):
 @dataclass(frozen=True)
 class Question(ABC):
     """The fields of a subclass are the analysis's own options. Check them in `__post_init__`."""
+
+    #: Whether several processes may each read a share of the input. The runner joins their rows, and the probe must
+    #: join any other state that it keeps. Otherwise every process reads everything.
+    sharded: ClassVar[bool] = False
+    #: Whether later checkpoints read tensors that the baseline left in `memo` or `spill`. A resumed run then runs the
+    #: baseline again.
+    reads_baseline: ClassVar[bool] = False
 
     @property
     def options(self) -> dict[str, Any]:

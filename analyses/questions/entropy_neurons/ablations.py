@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp import processes
 from interp.data.units import Batch
 from interp.errors import NormscopeError
 from interp.measures.distributions import BITS_PER_NAT, loss_and_entropy
@@ -30,7 +31,7 @@ class Ablations(Probe):
         self.unembedding, self.all_weights = Unembedding.of(self.readout), weights.cpu().double()
         self.variance = self.unembedding.logit_variance(self.all_weights)
         self.score = (self.all_weights.norm(dim=1) / self.variance).nan_to_num(0)
-        self.chosen, self.controls = self._choose(wanted, controls, (model.n_layers, *weights.shape))
+        self.chosen, self.controls = self._choose(wanted, controls, [model.n_layers, *weights.shape])
         context.provenance["pairs_with"] = f"neurons {self.chosen}"
         self.neurons = self.chosen + self.controls
         self.weights = weights[self.neurons]
@@ -41,9 +42,7 @@ class Ablations(Probe):
             "neurons": Tap("mlp_post", [last], keep=lambda post: post[..., self.neurons]),
         }
 
-    def _choose(
-        self, wanted: Sequence[int] | None, controls: int, shape: tuple[int, ...]
-    ) -> tuple[list[int], list[int]]:
+    def _choose(self, wanted: Sequence[int] | None, controls: int, shape: list[int]) -> tuple[list[int], list[int]]:
         context, width = self.context, len(self.score)
         own = list(wanted or self.score.argsort(descending=True)[:_TOP].tolist())
         if max(own) >= width:
@@ -97,9 +96,9 @@ class Ablations(Probe):
         return torch.stack(runs, 1)
 
     def revisit(self) -> Iterator[Rows]:
-        if not self.count:
+        if not (count := sum(processes.gathered([self.count]))):
             return
-        mean, chunk = (self.total / self.count).to(self.weights), self.readout.chunk
+        mean, chunk = (processes.summed(self.total) / count).to(self.weights), self.readout.chunk
         small = max(1, chunk // 16) if mean.is_cpu else chunk  # Few enough rows of logits to stay in the CPU's cache.
         for batch in self.context.batches("ablating"):
             where = batch.predicting

@@ -66,6 +66,7 @@ def entropy_neurons(
 class EntropyNeurons(Question):
     neurons: Sequence[int] | None = None
     controls: int = 5
+    sharded = True
 
     def __post_init__(self) -> None:
         check_count("controls", self.controls, 0)

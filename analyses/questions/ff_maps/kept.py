@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 import psutil
+import torch
 from jaxtyping import Float
 
 from analyses.questions.ff_maps.scopes import ALL
+from interp import processes
 from interp.data.units import Unit
 from interp.errors import NormscopeError
 from interp.measures.sources import Map
@@ -72,6 +74,11 @@ class Kept:
             if unit is self.first:
                 self.corner[at] = found[:DRAWN, :DRAWN].cpu().numpy()
                 self.shares[at] = (found[:DRAWN, :DRAWN] / found[:DRAWN].sum(1, keepdim=True)).cpu().numpy()
+
+    def join(self) -> None:
+        """Take in the other processes' documents, for which this one holds zeros."""
+        for array in (self.norms, self.corner, self.shares):
+            array[:] = processes.summed(torch.from_numpy(array)).numpy()
 
     def _cells(self, stacks: Mapping[int, Stack]) -> pd.DataFrame:
         """The labels of every entry, written in place, because a table of maps can take gigabytes."""

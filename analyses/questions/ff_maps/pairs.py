@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 
+from interp import processes
 from interp.data.units import Unit
 from interp.data.words import BUILT_IN, Categories, Entry
 from interp.measures.ranks import dot, standard_ranks
@@ -114,14 +115,14 @@ class Amplification:
         self.finite &= bool(np.isfinite(columns["sums"]).all())
 
     def _slices(self) -> Iterator[_Types]:
-        count = -(-self.size // AT_ONCE)
+        count = -(-sum(processes.gathered([self.size])) // AT_ONCE)
         for index in range(count):
             parts = []
             for number in self.stored:
                 stored = self.context.spill.get((self.context.label, number), torch.device("cpu"))
                 keys, counts, sums = (stored[name].numpy() for name in ("keys", "counts", "sums"))
                 parts.append(_Types(keys, np.ones_like(keys), counts, sums)[pd.util.hash_array(keys) % count == index])
-            types = _Types.join(parts).merged()
+            types = _Types.join(processes.gathered(parts)).merged()
             yield types[types.counts[:, -1] >= LEAST]
 
     def _pmi(self, types: _Types) -> Float[np.ndarray, " type"]:
@@ -129,7 +130,8 @@ class Amplification:
         return np.log2(types.counts[:, -1] * self.targets.sum() / chance)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        if not self.finite:
+        self.targets, self.sources = np.sum(processes.gathered([(self.targets, self.sources)]), 0)
+        if not all(processes.gathered([self.finite])):
             self.context.notes.append("No pairs are ranked, because the scores of some are not finite.")
             return {}
         names, indices = np.array([*self.categories.names, OTHER], object), range(len(self.layers))

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from analyses.questions.ff_maps import scopes
 from analyses.questions.ff_maps.kept import Kept
 from analyses.questions.ff_maps.pairs import Amplification, Document
+from interp import processes
 from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.ranks import dot, standard_ranks
@@ -84,6 +85,9 @@ class Maps(Probe):
                 for unit in batch.units:
                     self.pairs.store(unit, documents[unit.number])
             yield {name: pd.DataFrame(records) for name, records in rows.items()}
+        if self.context.sharded:
+            self.outputs = {layer: np.sum(processes.gathered([own]), 0) for layer, own in self.outputs.items()}
+            self.kept.join()
 
     def _splits(self, parts: Parts) -> dict[str, Split]:
         return {scope: parts.splits[stage] for scope, stage in self.scopes.items() if stage in parts.splits}

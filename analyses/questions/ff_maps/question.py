@@ -94,6 +94,7 @@ class FFMaps(Question):
     keep_maps: int | None = None
     categories: dict[str, list[Entry]] = field(default_factory=dict)
     full_matrix: bool = False
+    sharded = True
 
     def __post_init__(self) -> None:
         check_choice("scopes", self.scopes, ("all", "before_ff"))

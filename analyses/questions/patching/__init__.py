@@ -93,6 +93,7 @@ def prompts(pairs: Pairs | None, settings: Settings) -> Prompts:
 @dataclass(frozen=True)
 class Patching(Question):
     choices: Choices
+    sharded = True
 
     @property
     def options(self) -> dict[str, Any]:

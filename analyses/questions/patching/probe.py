@@ -12,6 +12,7 @@ from torch import Tensor
 from analyses.questions.patching import statistics, tables
 from analyses.questions.patching.alignment import Alignment
 from analyses.questions.patching.choices import Choices
+from interp import processes
 from interp.data.pairs import Pair
 from interp.errors import NormscopeError
 from interp.measures.patching import DIRECTIONS, Design, Experiment, groups
@@ -70,14 +71,18 @@ class Patched(Probe):
         with torch.inference_mode(False), torch.no_grad():
             self.kind, frames = self._patcher(), []
             values: list[pd.DataFrame] = []
+            rounding = []
             for experiment in self._experiments("", self.design):
                 if self.choices.exact and not values:
-                    self.context.provenance["rounding"] = experiment.rounding()
+                    rounding.append(experiment.rounding())
                 values.append(self._values(experiment))
                 cells = pd.concat(self._estimate(experiment), ignore_index=True)
                 if self.choices.is_complete:
                     self._patch(experiment, cells, cells)
                 frames.append(cells)
+            values, frames, rounding = map(processes.gathered, (values, frames, rounding))
+            if rounding:
+                self.context.provenance["rounding"] = max(rounding)
             gaps = pd.concat(values).sort_values(["unit", "direction"], ignore_index=True)
             cells = pd.concat(frames).sort_values("unit", kind="stable", ignore_index=True)
             # A whole head has no position, so it needs no alignment.
@@ -85,14 +90,12 @@ class Patched(Probe):
             self.cells = cells = cells.merge(gaps[["unit", "direction", "span", "usable"]], how="left")
             if self.choices.screen:
                 self._screen(cells, self.choices.screen)
-                for experiment in self._experiments("verifying", replace(self.design, estimators=())):
-                    numbers = [pair.number for pair in experiment.patcher.pairs]
-                    self._patch(experiment, cells, cells[cells["unit"].isin(numbers)])
+                self._verify(cells)
             stats = {"pairs": gaps, **statistics.of(cells, self.choices)}
             if self.choices.together:
                 stats["recovery"] = self._together(cells)
         self._note(gaps)
-        return [stats]
+        return [stats] if processes.is_main() else []  # Every process has them all.
 
     def _values(self, experiment: Experiment) -> pd.DataFrame:
         """`span` is the source run's metric minus the base run's, by which effects are normalised."""
@@ -183,6 +186,15 @@ class Patched(Probe):
             weights |= dict.fromkeys(drawn, len(rows) / len(drawn))
         cells.loc[list(weights), "weight"], cells.loc[list(weights), "how"] = list(weights.values()), "audited"
 
+    def _verify(self, cells: pd.DataFrame) -> None:
+        effects = []
+        for experiment in self._experiments("verifying", replace(self.design, estimators=())):
+            own = cells[cells["unit"].isin([pair.number for pair in experiment.patcher.pairs])]
+            self._patch(experiment, cells, own)
+            effects.append(cells.loc[own.index, ["exact", *self.choices.causes]])
+        joined = pd.concat(processes.gathered(effects))
+        cells.loc[joined.index, joined.columns] = joined
+
     def _ranked(self, cells: pd.DataFrame) -> Sequence[tuple[int, int]]:
         """The user's heads, or those that move the metric furthest towards the source run's."""
         if not isinstance(self.choices.together, int):
@@ -207,6 +219,7 @@ class Patched(Probe):
                 patches = Patches(site, pair, torch.full_like(pair, -1), parts.repeat(len(pairs), 1, 1))
                 effects = _array(experiment.exact(direction, patches)).reshape(len(pairs), -1)
                 joint[site, direction] |= {pair.number: row for pair, row in zip(pairs, effects, strict=True)}
+        joint = {key: dict(processes.gathered(list(effects.items()))) for key, effects in joint.items()}
         frames = [statistics.recovery(rows, heads[key], joint[key], self.choices) for key, rows in series.items()]
         return pd.concat(frames, ignore_index=True)
 

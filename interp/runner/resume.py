@@ -1,0 +1,82 @@
+"""Finished parts on disk, so that an interrupted run goes on from them. A part is one question on one checkpoint.
+
+A part is reused only under the key that it was saved with. The key covers everything that made it: the question, the
+tokens, the weights, the settings, the code, and the keys of the checkpoints before it.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from interp import processes
+from interp.files import staged
+from interp.results.contrast import Part
+
+_INDEX = "part.json"
+
+
+@cache
+def _code() -> str:
+    """A version number does not change when someone edits their clone."""
+    digest = hashlib.sha256()
+    for spec in filter(None, map(find_spec, ("interp", "analyses"))):
+        for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def key_of(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps([_code(), *inputs], default=repr).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Finished:
+    key: str
+    part: Part
+    memo: dict[str, Any]  # As the question left it for the next checkpoint.
+
+
+@dataclass(frozen=True)
+class Store:
+    """One folder for each question and each place in the list of checkpoints."""
+
+    folder: Path
+
+    def _place(self, analysis: str, index: int) -> Path:
+        return self.folder / f"{analysis}-{index}"
+
+    def put(self, analysis: str, index: int, finished: Finished) -> None:
+        if not processes.is_main():
+            return
+        part = finished.part
+        about = {"key": finished.key, "memo": finished.memo, "provenance": part.provenance}
+        about |= {"stats": list(part.stats), "tables": list(part.tables)}
+        with staged(self._place(analysis, index)) as scratch:
+            scratch.mkdir()
+            for number, table in enumerate([part.units, *part.stats.values(), *part.tables.values()]):
+                table.to_parquet(scratch / f"{number}.parquet")
+            (scratch / _INDEX).write_text(json.dumps(about), encoding="utf-8")
+
+    def get(self, analysis: str, index: int) -> Finished | None:
+        """None if the part is missing or damaged: it is then computed again."""
+        place = self._place(analysis, index)
+        try:
+            about = json.loads((place / _INDEX).read_bytes())
+            count = 1 + len(about["stats"]) + len(about["tables"])
+            units, *frames = (pd.read_parquet(place / f"{number}.parquet") for number in range(count))
+            stats, tables = ({name: frames.pop(0) for name in about[kind]} for kind in ("stats", "tables"))
+            return Finished(about["key"], Part(about["provenance"], units, stats, tables), about["memo"])
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+            return None
+
+    def clear(self) -> None:
+        if processes.is_main() and self.folder.exists():
+            shutil.rmtree(self.folder)
