@@ -6,6 +6,7 @@ Each is computed for every next-token prediction and then pooled (Baroni et al.,
     KL  = KL(baseline ‖ checkpoint)
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from interp.data.texts import Texts
 from interp.data.units import Batch
-from interp.measures.distributions import entropy, jsd, kl
+from interp.measures.distributions import LogProbs, entropy, jsd, kl
 from interp.models.families import Family
 from interp.models.model import Activations, Tap, require_next_token
 from interp.models.readout import Readout
@@ -111,6 +112,11 @@ class _Baseline:
     origin: dict[str, Any]
 
 
+def _log_probs(readout: Readout, residual: Float[Tensor, "token d_model"], rows: int) -> Iterator[LogProbs]:
+    for logits in readout.unscaled(readout.norm.normalise(residual), rows):
+        yield logits.add_(readout.bias).log_softmax(-1)
+
+
 class _Confidence(Probe):
     def __init__(self, context: Context) -> None:
         model = context.model
@@ -128,9 +134,8 @@ class _Confidence(Probe):
                 context.notes.append(f"Its vocabulary is not {baseline.origin['label']}'s, so it has no KL or JSD.")
 
     def _measure(
-        self, residual: Float[Tensor, "token d_model"], targets: Int[Tensor, " token"], theirs: Tensor | None
+        self, targets: Int[Tensor, " token"], log_p: LogProbs, base: LogProbs | None = None
     ) -> dict[str, Tensor]:
-        log_p = self.readout.logits(residual).log_softmax(-1)
         best, guess = log_p.max(-1)
         found = {
             "loss": -log_p.gather(1, targets[:, None])[:, 0],
@@ -140,8 +145,8 @@ class _Confidence(Probe):
         }
         if self.baseline and self.context.is_baseline:
             found |= dict.fromkeys(("kl", "jsd"), 0 * found["loss"])  # From itself; an overflow still shows.
-        elif self.baseline and theirs is not None:
-            base = self.baseline.readout.logits(theirs).log_softmax(-1).to(log_p)
+        elif base is not None:
+            base = base.to(log_p)
             found |= {"kl": kl(base, log_p), "jsd": jsd(base, log_p)}
         return found
 
@@ -169,8 +174,11 @@ class _Confidence(Probe):
             return {}
         residual, targets = activations["final"][0][where], batch.next_tokens[where]
         theirs, shared = self._baseline_residuals(batch, residual)
-        spans = [slice(start, start + self.readout.chunk) for start in range(0, len(targets), self.readout.chunk)]
-        chunks = [self._measure(residual[at], targets[at], None if theirs is None else theirs[at]) for at in spans]
+        few = max(1, self.readout.chunk // (16 if residual.is_cpu else 1))
+        predictions = [_log_probs(self.readout, residual, few)]
+        if self.baseline and theirs is not None and not self.context.is_baseline:
+            predictions.append(_log_probs(self.baseline.readout, theirs, few))
+        chunks = [self._measure(*parts) for parts in zip(targets.split(few), *predictions, strict=True)]
         found = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().double() for name in chunks[0]}
         found |= {"count": torch.ones_like(found["loss"]), "excess": found["confidence"] - found["correct"]}
 

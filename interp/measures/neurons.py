@@ -9,6 +9,15 @@ from torch import Tensor
 from interp.models.readout import Readout
 
 
+def _gram(x: Float[Tensor, "row d_model"]) -> Float[Tensor, "d_model d_model"]:
+    """xᵀx, from the blocks on and above its diagonal."""
+    width = x.shape[1]
+    upper, step = x.new_zeros(width, width), -(-width // 6)
+    for start in range(0, width, step):
+        upper[start : start + step, start:] = x[:, start : start + step].T @ x[:, start:]
+    return upper.triu() + upper.triu(1).T
+
+
 @dataclass(frozen=True)
 class Unembedding:
     """The second moments of the folded unembedding, from which no neuron needs a pass over the vocabulary."""
@@ -23,10 +32,10 @@ class Unembedding:
         vocab, width = readout.directions.shape
         gram, unit_gram = torch.zeros(2, width, width, dtype=torch.float64)
         unit_mean = torch.zeros(width, dtype=torch.float64)
-        for rows in readout.directions.split(4096):
+        for rows in readout.directions.split(8192):
             units = torch.nn.functional.normalize(rows, dim=1, eps=1e-30)
-            gram += (rows.T @ rows).cpu()
-            unit_gram += (units.T @ units).cpu() / vocab
+            gram += _gram(rows).cpu()
+            unit_gram += _gram(units).cpu() / vocab
             unit_mean += units.sum(0).cpu() / vocab
         squares, vectors = torch.linalg.eigh(gram)
         values = (squares.flip(0) / squares[-1]).clamp(min=0).sqrt()

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
@@ -35,11 +36,21 @@ class Tap:
     keep: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
+_DIGESTS: dict[str, str] = {}
+
+
 def weights_digest(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    """SHA-256 takes seconds, so weights that this process has seen are recognised by a far quicker checksum."""
+    tensors = list(tensors)
+
+    def digested(digest: Any) -> str:
+        for tensor in tensors:
+            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    if (checksum := digested(xxhash.xxh3_128())) not in _DIGESTS:
+        _DIGESTS[checksum] = digested(hashlib.sha256())
+    return _DIGESTS[checksum]
 
 
 def encoder_for(config: Any, tokenizer: Any) -> Encoder:

@@ -1,7 +1,9 @@
 """The last step of a causal model: from the final residual to logits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -31,6 +33,16 @@ class Readout:
 
     def logits(self, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
         return self.bias.addmm(self.norm.normalise(residual), self.directions.T)
+
+    def unscaled(self, x: Float[Tensor, "token d_model"], rows: int) -> Iterator[Float[Tensor, "row vocab"]]:
+        """directions · x, for `rows` tokens at a time. Each is overwritten by a later one, so use it at once.
+
+        The product is quickest for many tokens, and whatever follows it for the few that stay in the CPU's cache.
+        """
+        many = rows * max(1, 2 * self.chunk // rows if x.is_cpu else 1)
+        held = x.new_empty(min(many, len(x)), len(self.bias))
+        for part in x.split(many):
+            yield from torch.mm(part, self.directions.T, out=held[: len(part)]).split(rows)
 
     @property
     def chunk(self) -> int:

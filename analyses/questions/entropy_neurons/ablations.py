@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from interp import processes
 from interp.data.units import Batch
 from interp.errors import NormscopeError
-from interp.measures.distributions import BITS_PER_NAT, loss_and_entropy
+from interp.measures.ablation import Ablator
 from interp.measures.neurons import Unembedding
 from interp.models.model import Activations, Tap
 from interp.results.estimate import Sample, ratio
@@ -35,7 +35,6 @@ class Ablations(Probe):
         context.provenance["pairs_with"] = f"neurons {self.chosen}"
         self.neurons = self.chosen + self.controls
         self.weights = weights[self.neurons]
-        self.logit_weights = self.weights @ self.readout.directions.T
         self.total, self.count = torch.zeros(len(self.neurons), dtype=torch.float64), 0
         self.taps = {
             "final": Tap("resid_post", [last]),
@@ -67,55 +66,18 @@ class Ablations(Probe):
             self.context.spill.put(unit.number, final=final[row, :end], neurons=neurons[row, :end])
         return {}
 
-    def _ablate(
-        self,
-        r: Float[Tensor, "token d_model"],
-        shift: Float[Tensor, "token neuron"],
-        raw: Float[Tensor, "token vocab"],
-        targets: Int[Tensor, " token"],
-    ) -> Float[Tensor, "token run 2"]:
-        """Loss and entropy for each run: unablated, then each neuron live and frozen, then the cumulative sets.
-
-        An ablation adds a multiple of one fixed vector to the unscaled logits `raw`, so no run needs the unembedding.
-        """
-        norm, bias, runs = self.readout.norm, self.readout.bias * BITS_PER_NAT, []
-
-        def run(unscaled: Float[Tensor, "token vocab"], scale: Float[Tensor, "token 1"]) -> None:
-            runs.append(loss_and_entropy(bias.addcmul(unscaled, BITS_PER_NAT / scale), targets))
-
-        moves = shift[..., None] * self.weights
-        frozen, live, together = norm.scale(r), norm.scale(r[:, None] + moves), norm.scale(r[:, None] + moves.cumsum(1))
-        run(raw, frozen)
-        for index, direction in enumerate(self.logit_weights):
-            moved = raw.addcmul(shift[:, index, None], direction)
-            run(moved, live[:, index])
-            run(moved, frozen)
-        for index, direction in enumerate(self.logit_weights[: len(self.chosen)]):
-            raw = raw.addcmul(shift[:, index, None], direction)
-            run(raw, together[:, index])
-        return torch.stack(runs, 1)
-
     def revisit(self) -> Iterator[Rows]:
         if not (count := sum(processes.gathered([self.count]))):
             return
-        mean, chunk = (processes.summed(self.total) / count).to(self.weights), self.readout.chunk
-        small = max(1, chunk // 16) if mean.is_cpu else chunk  # Few enough rows of logits to stay in the CPU's cache.
+        mean = (processes.summed(self.total) / count).to(self.weights)
+        ablate = Ablator(self.readout, self.weights, len(self.chosen))
         for batch in self.context.batches("ablating"):
             where = batch.predicting
             if not where.any():
                 continue
             saved = [self.context.spill.get(unit.number, mean.device) for unit in batch.units]
             final, neurons = (torch.cat([tensors[name] for tensors in saved]) for name in ("final", "neurons"))
-            runs = []
-            for r, shift, targets in zip(
-                *(x.split(chunk) for x in (final, mean - neurons, batch.next_tokens[where])), strict=True
-            ):
-                raw = self.readout.norm.centre(r) @ self.readout.directions.T
-                runs += [
-                    self._ablate(*parts)
-                    for parts in zip(*(x.split(small) for x in (r, shift, raw, targets)), strict=True)
-                ]
-            yield self._rows(batch, torch.cat(runs).cpu().double())
+            yield self._rows(batch, ablate(final, mean - neurons, batch.next_tokens[where]))
 
     def _rows(self, batch: Batch, runs: Float[Tensor, "token run 2"]) -> Rows:
         base, count = runs[:, :1], len(self.neurons)
