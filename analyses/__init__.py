@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from analyses.questions.layer_finetuning import layer_finetuning
     from analyses.questions.layer_order import layer_order
     from analyses.questions.layer_similarity import layer_similarity
+    from analyses.questions.norm_curves import norm_curves
+    from analyses.questions.norm_placement import norm_placement
+    from analyses.questions.norm_training import norm_training
     from analyses.questions.patching import patching
 
 __all__ = [
@@ -31,6 +34,9 @@ __all__ = [
     "layer_finetuning",
     "layer_order",
     "layer_similarity",
+    "norm_curves",
+    "norm_placement",
+    "norm_training",
     "patching",
 ]
 

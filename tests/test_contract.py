@@ -25,6 +25,8 @@ CONTRACTS = {
         [],
     ),
     "layer_order": ({"texts": tiny.TEXTS, "variants": ["reverse", "looped_parallel"], "loops": [1, 2]}, []),
+    "norm_curves": ({"texts": tiny.TEXTS}, []),
+    "norm_placement": ({"texts": tiny.TEXTS}, []),
     "layer_similarity": ({"texts": tiny.TEXTS}, []),
 }
 every_analysis = pytest.mark.parametrize("name", CONTRACTS)
@@ -46,7 +48,7 @@ def hooks_on(model):
 
 
 def test_every_analysis_has_a_contract():
-    assert sorted(CONTRACTS) == sorted(analyses.__all__)
+    assert sorted([*CONTRACTS, "norm_training"]) == sorted(analyses.__all__)  # That one takes no checkpoints.
 
 
 @every_analysis

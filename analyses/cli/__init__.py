@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, Parameter
 
-from analyses.cli import ff_maps, files, layers, patching, text_analyses
+from analyses.cli import ff_maps, files, layers, norm_lab, patching, text_analyses
 from analyses.cli.report import report
 from interp.errors import NormscopeError
 
@@ -30,6 +30,9 @@ COMMANDS: list[Callable[..., None]] = [
     layers.layer_similarity,
     layers.benchmarks,
     layers.layer_finetuning,
+    norm_lab.norm_curves,
+    norm_lab.norm_placement,
+    norm_lab.norm_training,
     files.remove_norm,
     files.describe,
     files.plot,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from analyses.cli import ff_maps, layers, patching
+from analyses.cli import ff_maps, layers, norm_lab, patching
 from analyses.cli.shared import DEFAULTS, Checkpoints, Flags
 from interp.errors import NormscopeError
 
@@ -18,6 +18,7 @@ _FURTHER = [
     ("Patching", ["patching"], patching.section),
     ("Maps through the feed-forward block", ["ff_maps"], ff_maps.section),
     ("Layer order", ["layer_order", "layer_similarity"], layers.section),
+    ("What the norms compute", ["norm_curves"], norm_lab.section),
 ]
 
 

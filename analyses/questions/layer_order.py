@@ -6,23 +6,21 @@ Each plan is scored on every next-token prediction, or in a masked model on 15% 
     loss        KL(unmodified ‖ plan)        the share of predictions whose top token is the unmodified model's
 """
 
-import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.texts import Texts
 from interp.data.units import Batch
-from interp.errors import UnsupportedError
 from interp.models.executor import Executor
 from interp.models.families import Family
 from interp.models.kernels import FastProducts
-from interp.models.planned import finals, log_probs, require_head, spans
+from interp.models.planned import finals, log_probs, masking_notes, require_head, scored_tokens, spans
 from interp.results.estimate import Sample, ratio
 from interp.results.layout import Layout, Metric
 from interp.results.result import Result
@@ -30,7 +28,6 @@ from interp.runner import Context, Models, Options, Probe, Question, Rows, Setti
 from interp.runner.provenance import some
 from interp.runner.sweep import UNMODIFIED, Numbers, Plans, Sweep, case_table, views
 
-_MASKED_SHARE = 0.15
 _EXPLODED = 100  # nats a token. A uniform guess over GPT-2's vocabulary costs 10.8.
 _SCORES = ("loss", "loss_increase", "kl", "agreement")
 
@@ -140,29 +137,10 @@ class _Order(Probe):
         self.cases = sweep.cases(model.n_layers)
         if sweep.variants:
             context.provenance["pairs_with"] = f"plans of {model.n_layers} layers"
-        if not model.family.causal:
-            if model.encoder.tokenizer.mask_token_id is None:
-                raise UnsupportedError("The masked-LM loss needs a mask token, and the tokenizer has none.")
-            context.notes.append(
-                f"The scores are on {_MASKED_SHARE:.0%} of the tokens, masked at random, with no fine-tuning. "
-                "The masked-LM loss does not compare with a next-token loss."
-            )
-
-    def _task(self, batch: Batch) -> tuple[Int[Tensor, "row position"], Bool[Tensor, "row position"], Tensor]:
-        """What the model reads, where it is scored, and the right tokens there."""
-        if self.model.family.causal:
-            return batch.tokens, batch.predicting, batch.next_tokens[batch.predicting]
-        tokenizer, where = self.model.encoder.tokenizer, torch.zeros_like(batch.real)
-        special = set(tokenizer.all_special_ids)
-        for row, unit in enumerate(batch.units):
-            words = [position for position, token in enumerate(unit.tokens.tolist()) if token not in special]
-            count = min(len(words), max(1, round(_MASKED_SHARE * len(words))))
-            # Seeded by the document, so that every plan, checkpoint and batch size hides the same tokens.
-            where[row, random.Random(f"{self.context.seed} {unit.digest}").sample(words, count)] = True
-        return batch.tokens.masked_fill(where, tokenizer.mask_token_id), where, batch.tokens[where]
+        context.notes += masking_notes(model)
 
     def _sweep(self, batch: Batch) -> Rows:
-        tokens, where, targets = self._task(batch)
+        tokens, where, targets = scored_tokens(self.model, batch, self.context.seed)
         if not len(targets):
             return {}
         executor, plans, chunks = self.executor, list(self.cases["plan"]), spans(self.model, len(targets))

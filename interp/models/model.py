@@ -19,6 +19,7 @@ from interp.models.checkpoint import check_tokenizer
 from interp.models.families import CUSTOM, Family, family_of
 from interp.models.native import NativeNormBridge
 from interp.models.norms import Norm, precise
+from interp.models.plain import call_to
 from interp.models.readout import Readout
 
 #: For each tap's name, its tensors in the order of its layers.
@@ -178,6 +179,13 @@ class Model:
         """Call `function` at a site, after the user's own hooks. What it returns replaces the activation."""
         return _hooked(self.bridge.blocks[layer].get_submodule(self.family.sites[site]), function)
 
+    @contextmanager
+    def around_matrix(self, layer: int, matrix: str, before: Hook, after: Hook) -> Iterator[None]:
+        """Call hooks on the input and the output of an MLP's `mlp_in` or `mlp_out`."""
+        linear = self.bridge.blocks[layer].mlp.get_submodule(matrix.removeprefix("mlp_"))
+        with _hooked(linear.hook_in, before), _hooked(linear.hook_out, after):
+            yield
+
     def capture(self, batch: Batch, taps: Sequence[Mapping[str, Tap]]) -> list[Activations]:
         """Run the blocks once, without the unembedding, and read each group of taps."""
         found: list[dict[str, list[Tensor]]] = [{name: [] for name in group} for group in taps]
@@ -190,11 +198,14 @@ class Model:
         return list(found)
 
     def norm_inputs(self, batch: Batch) -> dict[str, Float[Tensor, "row position d_model"]]:
-        """What each norm reads. A model with no head is run only as far as its last block."""
+        """What each norm reads. The pass stops before the unembedding, or in a model with no head at its last block."""
         found: dict[str, list[Tensor]] = {name: [] for name in self.norms}
-        stop = None if self.origin.has_head else self.n_layers
+        options = {"attention_mask": batch.real.long(), "use_cache": False}
         with ExitStack() as hooks:
             for name, into in found.items():
                 hooks.enter_context(_hooked(self.bridge.get_submodule(name).hook_in, _reader(into)))
-            self.bridge(batch.tokens, attention_mask=batch.real.long(), stop_at_layer=stop, use_cache=False)
+            if self.origin.has_head:
+                call_to(self.bridge.unembed, self.bridge, batch.tokens, **options)
+            else:
+                self.bridge(batch.tokens, stop_at_layer=self.n_layers, **options)
         return {name: tensors[0] for name, tensors in found.items() if tensors}

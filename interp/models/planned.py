@@ -1,12 +1,14 @@
 """Run plans: one, many that share their first steps, or one token at a time."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.data.units import Batch
 from interp.errors import UnsupportedError
 from interp.models.bridge import NO_HEAD
 from interp.models.executor import Executor, Frame, KeyValues, Residual
@@ -16,6 +18,7 @@ from interp.models.plan import Plan, Step, steps_of
 
 #: A frozen norm divides by sqrt(variance + ε). Past this share of ε it starts to normalise again.
 _STILL_FROZEN = 0.01
+_MASKED_SHARE = 0.15
 
 
 def _mean(outputs: Sequence[Residual]) -> Residual:
@@ -86,6 +89,34 @@ def overflowed(model: Model, residual: Float[Tensor, "*tokens d_model"]) -> Bool
 def require_head(model: Model) -> None:
     if not model.origin.has_head:
         raise UnsupportedError(f"{model.origin.name} {NO_HEAD}.")
+
+
+def masking_notes(model: Model) -> list[str]:
+    """What to know of `scored_tokens` in a masked model. Refuses one that cannot be scored."""
+    if model.family.causal:
+        return []
+    if model.encoder.tokenizer.mask_token_id is None:
+        raise UnsupportedError("The masked-LM loss needs a mask token, and the tokenizer has none.")
+    return [
+        f"The scores are on {_MASKED_SHARE:.0%} of the tokens, masked at random, with no fine-tuning. "
+        "The masked-LM loss does not compare with a next-token loss."
+    ]
+
+
+def scored_tokens(
+    model: Model, batch: Batch, seed: int
+) -> tuple[Int[Tensor, "row position"], Bool[Tensor, "row position"], Int[Tensor, " token"]]:
+    """What the model reads, where it is scored, and the right tokens there."""
+    if model.family.causal:
+        return batch.tokens, batch.predicting, batch.next_tokens[batch.predicting]
+    tokenizer, where = model.encoder.tokenizer, torch.zeros_like(batch.real)
+    special = set(tokenizer.all_special_ids)
+    for row, unit in enumerate(batch.units):
+        words = [position for position, token in enumerate(unit.tokens.tolist()) if token not in special]
+        count = min(len(words), max(1, round(_MASKED_SHARE * len(words))))
+        # Seeded by the document, so that every plan, checkpoint and batch size hides the same tokens.
+        where[row, random.Random(f"{seed} {unit.digest}").sample(words, count)] = True
+    return batch.tokens.masked_fill(where, tokenizer.mask_token_id), where, batch.tokens[where]
 
 
 def spans(model: Model, tokens: int) -> list[slice]:

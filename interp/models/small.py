@@ -25,6 +25,7 @@ from interp.models.dyt import SQUASHES, DyT
 
 NORMS = ("layernorm", "rmsnorm", "dyt", "none", "fixup", "skipinit", "sigma_reparam")
 EPSILON = 1e-5
+MLP_MATRICES = {"mlp_in": "First MLP matrix", "mlp_out": "Second MLP matrix"}
 
 Stream = Float[Tensor, "row position d_model"]
 

@@ -70,7 +70,7 @@ class View:
     """
 
     name: str
-    kind: Literal["line", "points", "scatter", "heatmap", "token_maps", "ranking"]
+    kind: Literal["line", "points", "scatter", "heatmap", "token_maps", "ranking", "curves"]
     table: str
     title: str
     x: str
@@ -92,6 +92,8 @@ class View:
     twin_caveat: str = ""  # Printed on the figure when it shows a twin.
     picker: str | None = None  # In token maps and rankings, the column whose value a menu chooses.
     colour: str = "checkpoint"  # The column that picks a chart's colours. With another, make checkpoints the panels.
+    guides: list[str] = field(default_factory=list)  # Columns that a chart draws as thin lines, such as a theory's.
+    diverged: str | None = None  # The column that counts runs that diverged. A chart marks them above the rest.
 
 
 @dataclass(frozen=True)

@@ -40,9 +40,13 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
         "seed": seed,
         "dtype": dtype,
         "device": str(model.device),
-        "versions": {package: version(package) for package in _PACKAGES},
+        "versions": versions(),
         "notes": notes,
     }
+
+
+def versions() -> dict[str, str]:
+    return {package: version(package) for package in _PACKAGES}
 
 
 def some(items: Sequence[object], most: int = 10) -> str:

@@ -6,6 +6,7 @@ import math
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from interp.data.stream import Rows, Streams
 from interp.errors import NormscopeError
 from interp.files import staged
 from interp.models.dyt import DyT
-from interp.models.small import Architecture, SmallTransformer
+from interp.models.small import MLP_MATRICES, Architecture, SmallTransformer
 from interp.models.small_files import write_small
 from interp.training.loop import train, warmup_then_decay
 from interp.training.saving import Saving
@@ -46,6 +47,11 @@ class Trial:
     held_out_tokens: int = 16_384
     gradients_at: tuple[int, ...] = ()  # The steps after which to take every layer's gradient.
 
+    @property
+    def marks(self) -> list[int]:
+        """The steps at which the curves have their points, from 0 to the last."""
+        return [*range(0, self.steps, math.ceil(self.steps / _POINTS)), self.steps]
+
     def key(self, streams: Streams) -> str:
         return hashlib.sha256(json.dumps([_FORMAT, asdict(self), streams.digest]).encode()).hexdigest()[:16]
 
@@ -68,7 +74,7 @@ class _NextToken(nn.Module):
         weights = {
             f"gradient/{layer}/{matrix}": getattr(block, matrix).weight
             for layer, block in enumerate(self.model.blocks)
-            for matrix in ("mlp_in", "mlp_out")
+            for matrix in MLP_MATRICES
         }
         with torch.enable_grad():
             losses = (self(some) * len(some) / len(rows) for some in rows.split(at_once))
@@ -107,11 +113,11 @@ def _train(task: _NextToken, trial: Trial, streams: Streams, saving: Saving | No
     parts = trial.accumulate * processes.count()
     if trial.batch_size % parts:
         raise NormscopeError(f"batch_size={trial.batch_size} must be a multiple of accumulate × processes, {parts}.")
-    at_once, every = trial.batch_size // parts, math.ceil(trial.steps / _POINTS)
+    at_once, marks = trial.batch_size // parts, trial.marks
     probe = streams.held_out("validation", _GRADIENT_BATCHES * trial.batch_size * streams.context)
 
     def measure(done: int) -> dict[str, float]:
-        on_curve, gradients = done % every == 0 or done == trial.steps, done in trial.gradients_at
+        on_curve, gradients = done in marks, done in trial.gradients_at
         if not (on_curve or gradients):
             return {}
         task.eval()  # So that σReparam's power iteration does not move.
@@ -133,10 +139,10 @@ def _train(task: _NextToken, trial: Trial, streams: Streams, saving: Saving | No
         label=label,
     )
     task.eval()
-    spans = [(first, outcome.losses[first : first + every]) for first in range(0, len(outcome.history), every)]
+    spans = [(end, outcome.losses[first:end]) for first, end in pairwise(marks) if end <= len(outcome.history)]
     record = {
         "diverged_at": outcome.diverged_at,
-        "curve": [[first + len(losses), sum(losses) / len(losses)] for first, losses in spans],
+        "curve": [[end, sum(losses) / len(losses)] for end, losses in spans],
         "measured": [
             [done, name, value]
             for done, scalars in enumerate([start, *outcome.history])

@@ -1,0 +1,131 @@
+"""Untrained models of both placements, over seeds and depths, beside what the paper predicts."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from interp.data.stream import BYTES, Streams
+from interp.data.texts import SAMPLE, Texts, load_texts
+from interp.errors import NormscopeError, check_choice, check_count
+from interp.loading.checkpoints import pick_device
+from interp.measures.initial import INITS, measure, untrained
+from interp.models.small import MLP_MATRICES
+from interp.results.contrast import Part
+from interp.results.layout import Layout, Metric, View
+from interp.results.result import Result
+from interp.runner import Settings
+from interp.runner.seeds import Seeded, seed_list, whole_numbers
+
+_PLACEMENTS = {"pre-LN": "pre", "post-LN": "post"}
+_SLOPES = {"pre": -0.5, "post": 0.0}
+_LABELS = {
+    "blocks": "Blocks completed",
+    "squared_norm": "‖x‖² ÷ d",
+    "lower": "Lemma 2: lower bound, or exact for post-LN",
+    "upper": "Lemma 2: upper bound",
+    "jacobian": "Spectral norm of the Jacobian",
+    "predicted": "Lemma 3: √d ÷ ‖x‖",
+    "depth": "Depth L",
+    "gradient": "Gradient's Frobenius norm",
+    "theory": "Theorem 1's slope: 0 or −½",
+}
+
+
+def _layout(depths: list[int]) -> Layout:
+    deepest = {"depth": depths[-1:]}
+    last = deepest | {"blocks": depths[-1:]}
+
+    def view(name: str, table: str, title: str, x: str, y: str, **more: object) -> View:
+        return View(name, "line", table, title, x, y, _LABELS, **more)  # type: ignore[arg-type]
+
+    return Layout(
+        "norm_placement",
+        "Where the norm sits",
+        "Hidden norms, Jacobians and gradients of untrained models, with the norm before each branch or after each sum.",
+        "Pre-LN's stream grows with depth, so its last norm shrinks every gradient. Post-LN's last layers keep "
+        "large gradients at any depth, which is why it needs warm-up.",
+        metrics=[
+            Metric("gradient_slope", "Log-log slope of the last gradient against depth", "slopes", "slope"),
+            Metric("last_gradient", "Last layer's gradient", "layers", "mlp_out", where=last),
+            Metric("last_to_first", "Last layer's gradient ÷ the first's", "slopes", "last", "first"),
+            Metric("last_squared_norm", "‖x‖² ÷ d after the last block", "layers", "squared_norm", where=last),
+            Metric("mean_squared_norm", "‖x‖² ÷ d over all blocks", "layers", "squared_norm", where=deepest),
+            Metric("jacobian_ratio", "Jacobian's norm ÷ (√d ÷ ‖x‖)", "jacobians", "jacobian", "predicted"),
+            Metric("relu_squared_norm", "‖ReLU output‖² ÷ its width", "layers", "relu", where=deepest),
+            Metric("above_mean", "Share of tokens over 1.1 times the mean ‖x‖²", "layers", "above", where=last),
+        ],
+        headline=["gradient_slope", "last_to_first"],
+        views=[
+            view("depths", "depths", "The last layer's gradient against depth", "depth", "gradient",
+                 log=["depth", "gradient"], guides=["theory"]),
+            view("hidden_norms", "layers", "The stream's squared norm after each MLP", "blocks", "squared_norm",
+                 where=deepest, log=["squared_norm"], guides=["lower", "upper"]),
+            view("jacobians", "jacobians", "The Jacobian of the norm that reads it", "blocks", "jacobian",
+                 guides=["predicted"]),
+            view("gradients", "gradients", "Gradients by layer", "layer", "gradient",
+                 where=deepest, panel="matrix", log=["gradient"]),
+        ],
+        published="Xiong et al. find the last gradient level for post-LN and falling for pre-LN, in translation models "
+        "of 6+6 to 14+14 layers. By layer, post-LN's gradients rise and pre-LN's are about flat.",
+    )  # fmt: skip
+
+
+def _part(label: str, layers: pd.DataFrame, seeded: Seeded, options: dict[str, object]) -> Part:
+    jacobians = layers.dropna(subset="jacobian")[["unit", "blocks", "jacobian", "predicted"]]
+    layers = layers.drop(columns=["jacobian", "predicted"])
+    last, deepest = layers[layers["blocks"] == layers["depth"]], layers[layers["depth"] == layers["depth"].max()]
+    slopes = deepest.groupby("unit")["mlp_out"].agg(["first", "last"])
+    slopes["slope"] = [
+        np.polyfit(*np.log(rows[["depth", "mlp_out"]]).T.values, 1)[0] for _, rows in last.groupby("unit")
+    ]
+    sample = seeded.sample({"layers": layers, "last": last, "jacobians": jacobians, "slopes": slopes.reset_index()})
+
+    by, placement = ["depth", "blocks"], _PLACEMENTS[label]
+    hidden = sample.table("layers", by, squared_norm="squared_norm")
+    band = {"lower": 1 + hidden["blocks"] / 2, "upper": 1 + 3 * hidden["blocks"] / 2}
+    depths = sample.table("last", ["depth"], gradient="mlp_out")
+    shape = depths["depth"] ** _SLOPES[placement]  # The theorem gives no constant, so the line is put through the data.
+    gradients = pd.concat(
+        [sample.table("layers", by, gradient=matrix).assign(matrix=name) for matrix, name in MLP_MATRICES.items()]
+    )
+    tables = {
+        "depths": depths.assign(theory=shape * np.exp(np.log(depths["gradient"] / shape).mean())),
+        "layers": hidden.assign(**band if placement == "pre" else {"lower": 1.5, "upper": np.nan}),
+        "jacobians": sample.table("jacobians", ["blocks"], jacobian="jacobian", predicted="predicted"),
+        "gradients": gradients.assign(layer=gradients.pop("blocks") - 1).reset_index(drop=True),
+    }
+    notes = [] if options["init"] == "paper" else ["Lemma 2's constants assume init='paper', so they need not hold."]
+    return seeded.part(label, (placement, options), "live", sample, tables, notes)
+
+
+def at_initialisation(
+    texts: Texts | None,
+    settings: Settings,
+    init: str = "paper",
+    width: int = 256,
+    depths: Iterable[int] = (6, 10, 14, 20, 28),
+    seeds: int = 10,
+) -> Result:
+    check_choice("init", init, INITS)
+    check_count("width", width, 4)
+    depths, numbers = whole_numbers("depths", depths), seed_list(seeds, settings.seed)
+    if len(depths) < 2:
+        raise NormscopeError(f"A slope against depth needs two depths at least, not only {depths[0]}.")
+    documents = load_texts(SAMPLE if texts is None else texts, limit=settings.max_docs)
+    streams = Streams.of(list(documents.values()), BYTES, settings.max_tokens)
+    device, rows = pick_device(settings.device), settings.batch_size or 8
+
+    found: dict[str, list[dict[str, float]]] = {label: [] for label in _PLACEMENTS}
+    for seed, depth, label in tqdm(list(product(numbers, depths, found)), unit=" models", delay=2, leave=False):
+        model = untrained(init, seed, width=width, depth=depth, context=streams.context, placement=_PLACEMENTS[label])
+        records = measure(model.to(device), streams.batch(rows, seed, 0).to(device), depth == depths[-1])
+        found[label] += [{"unit": seed, "depth": depth, "blocks": n, **record} for n, record in enumerate(records, 1)]
+
+    options = {"init": init, "width": int(width), "depths": depths, "seeds": len(numbers), "seed": settings.seed}
+    options |= {"max_tokens": streams.context, "batch_size": rows}
+    seeded = Seeded(numbers, streams.digest, rows * streams.context, device)
+    parts = {label: _part(label, pd.DataFrame(records), seeded, options) for label, records in found.items()}
+    return Result(_layout(depths), options, parts)

@@ -1,0 +1,60 @@
+"""The result of the experiment on what can replace a norm."""
+
+from analyses.questions.norm_training.presets import REPLACEMENTS
+from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from interp.results.contrast import Part
+from interp.results.layout import Layout, Metric, View
+from interp.results.result import Result
+
+_KINDS = {"layernorm": "A norm", "rmsnorm": "A norm", "dyt": "DyT and its ablations"}
+_LABELS = LABELS | {"place": ""}
+_LAYOUT = Layout(
+    "norm_training",
+    "What can replace a norm",
+    "The held-out loss of one small transformer with each norm, or stand-in for one, at its own best learning rate.",
+    "A difference counts only if its interval is clear of zero, and holds only for this size and length of training.",
+    metrics=[
+        Metric("loss", "Test loss", "runs", "loss", unit="nats"),
+        Metric("learning_rate", "Best learning rate", "runs", "rate"),
+    ],
+    headline=["loss"],
+    views=[
+        View(
+            "loss", "points", "losses", "Held-out loss, each at its best learning rate", "place", "loss", _LABELS,
+            ticks={"place": "checkpoint"}, hover=["rate", "seeds"], colour="kind", diverged="diverged",
+        ),
+        View(
+            "rates", "line", "rates", "The search for each learning rate, on the first seed", "rate", "validation",
+            _LABELS, panel="checkpoint", log=["rate"], colour="kind", guides=["unigram"], diverged="diverged",
+        ),
+        View(
+            "curves", "line", "curves", "Training loss at the best learning rate", "step", "training", _LABELS,
+            panel="checkpoint", colour="kind", diverged="diverged",
+        ),
+    ],
+    published="On ImageNet with ViT-B, Zhu et al. find DyT level with LayerNorm, hardtanh and sigmoid a little worse, "
+    "and the identity diverging. σReparam is close to DyT, and Fixup and SkipInit are far behind.",
+)  # fmt: skip
+
+
+def _part(runs: Runs, arm: str) -> Part:
+    table, rates = runs.table(arm), runs.plan.learning_rates
+    search = table[table["unit"] == runs.plan.seeds[0]]
+    rate = search["rate"][chosen(search, [], ["rate"])].item()
+    best, notes = table[table["rate"] == rate], []
+    if len(rates) > 1 and rate in (rates[0], rates[-1]):
+        notes.append(
+            f"Its best learning rate, {rate:g}, is at an end of learning_rates, so a better one may lie beyond."
+        )
+    tables = {
+        "losses": runs.means(best, ["rate"], "loss").assign(place=list(REPLACEMENTS).index(arm)),
+        "rates": runs.means(search, ["rate"], "validation").assign(unigram=runs.unigram["validation"]),
+        "curves": runs.means(runs.curves(best).drop(columns="failed"), ["step"], "training"),
+    }
+    kind = _KINDS.get(REPLACEMENTS[arm]["norm"], "No norm")
+    tables = {name: rows.assign(kind=kind) for name, rows in tables.items()}
+    return runs.part(arm, {"runs": best[["unit", "rate", "loss"]]}, tables, notes)
+
+
+def result(runs: Runs) -> Result:
+    return Result(_LAYOUT, runs.options, {arm: _part(runs, arm) for arm in runs.plan.arms})

@@ -1,0 +1,90 @@
+"""The result of the warm-up experiment."""
+
+import pandas as pd
+
+from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from interp.models.small import MLP_MATRICES
+from interp.results.contrast import Part
+from interp.results.layout import Layout, Metric, View
+from interp.results.result import Result
+
+_OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
+_SETTING = ["optimizer", "warmup"]
+_LABELS = LABELS | {"rung": LABELS["rate"], "gradient": "Gradient's Frobenius norm"}
+
+
+def _warmed(steps: int) -> str:
+    return f"{steps} warm-up steps" if steps else "no warm-up"
+
+
+def _named(table: pd.DataFrame) -> pd.DataFrame:
+    optimizer = table["optimizer"].map(_OPTIMIZERS)
+    rate = optimizer + ", rate " + table["rate"].map("{:g}".format)
+    return table.assign(warmed=table["warmup"].map(_warmed), optimizer_and_rate=rate)
+
+
+def _layout(settings: list[tuple[str, int]]) -> Layout:
+    metrics = [
+        Metric(
+            f"{column}_{optimizer}_{steps}", f"{label}: {_OPTIMIZERS[optimizer]}, {_warmed(steps)}", "runs", column,
+            where={"optimizer": [optimizer], "warmup": [steps], **where}, scale=scale, unit=unit,
+        )
+        for column, label, where, scale, unit in (
+            ("loss", "Test loss at the best rate", {"best": [True]}, 1, "nats"),
+            ("failed", "Runs that stalled or diverged", {}, 100, "%"),
+        )
+        for optimizer, steps in settings
+    ]  # fmt: skip
+
+    def losses(name: str, optimizer: str) -> View:
+        return View(
+            name, "line", "losses", f"Held-out loss against the learning rate, under {_OPTIMIZERS[optimizer]}", "rung",
+            "loss", _LABELS, panel="warmed", where={"optimizer": [optimizer]}, hover=["failed", "seeds"],
+            ticks={"rung": "rate"}, guides=["unigram"], diverged="diverged",
+        )  # fmt: skip
+
+    return Layout(
+        "norm_training",
+        "Warm-up and the norm's place",
+        "The held-out loss of small pre-LN and post-LN models, trained at each learning rate and warm-up length.",
+        "A model needs warm-up if, without it, its loss stays at the dashed line at rates that otherwise work.",
+        metrics=metrics,
+        headline=[metric.name for metric in metrics if metric.name.startswith("loss_adam")],
+        views=[
+            losses("loss", "adam"),
+            losses("loss_sgd", "sgd"),
+            View(
+                "curves", "line", "curves", "Training loss", "step", "training", _LABELS,
+                series="warmed", panel="optimizer_and_rate", diverged="diverged",
+            ),
+            View(
+                "gradients", "line", "gradients", "Gradients by layer, before and after the longest warm-up", "layer",
+                "gradient", _LABELS, series="matrix", panel="moment", where={"shown": [True]}, log=["gradient"],
+            ),
+        ],
+        published="In translation, Xiong et al.'s post-LN model reaches BLEU 8 without warm-up and 34 with it, and "
+        "their pre-LN model reaches 34 without. After warm-up, post-LN's gradients are very small.",
+    )  # fmt: skip
+
+
+def _part(runs: Runs, arm: str) -> Part:
+    table, by, longest = runs.table(arm), [*_SETTING, "rate"], runs.plan.warmups[-1]
+    table["best"] = chosen(table, _SETTING, ["rate"])
+    losses = runs.means(table, [*by, "best"], "loss").assign(unigram=runs.unigram["test"])
+    losses["rung"] = losses.groupby("optimizer")["rate"].rank(method="dense").astype(int)
+
+    measured = runs.measured(table, "gradient").merge(table[["run", "unit", "best", *by]])
+    measured["layer"] = measured["name"].str.split("/").str[0].astype(int)
+    measured["matrix"] = measured["name"].str.split("/").str[1].map(MLP_MATRICES)
+    gradients = runs.means(measured, [*by, "best", "step", "matrix", "layer"], "gradient")
+    gradients["moment"] = [f"After {step} steps" if step else "At initialisation" for step in gradients["step"]]
+    warmed = (gradients["optimizer"] == "adam") & (gradients["warmup"] == longest) & gradients["best"]
+    gradients["shown"] = warmed & gradients["step"].isin([0, longest])
+    curves = runs.means(runs.curves(table).drop(columns="failed"), [*by, "step"], "training")
+    tables = {"losses": _named(losses), "curves": _named(curves), "gradients": gradients}
+    return runs.part(arm, {"runs": table[["unit", *by, "best", "loss", "failed"]]}, tables, [])
+
+
+def result(runs: Runs) -> Result:
+    settings = list(dict.fromkeys((trial.optimizer, trial.warmup) for _, trial, _ in runs.found))
+    return Result(_layout(settings), runs.options, {arm: _part(runs, arm) for arm in runs.plan.arms})

@@ -1,0 +1,76 @@
+"""A result for models that an analysis makes itself. Its units are seeds, where other results' are documents."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+
+from interp.errors import NormscopeError, check_count
+from interp.results.contrast import Part
+from interp.results.estimate import Sample
+from interp.runner import provenance
+
+_FEW = 5
+
+
+def seed_list(seeds: int, first: int) -> list[int]:
+    check_count("seeds", seeds)
+    check_count("seed", first, 0)
+    return list(range(int(first), int(first + seeds)))
+
+
+def whole_numbers(name: str, values: object, least: int = 1) -> list[int]:
+    """One number or several, sorted and without repeats."""
+    found = several(name, values)
+    for value in found:
+        check_count(name, value, least)
+    return sorted(set(map(int, found)))
+
+
+def several(name: str, values: object) -> list:
+    found = list(values) if hasattr(values, "__iter__") and not isinstance(values, str) else [values]
+    if not found:
+        raise NormscopeError(f"{name} is empty. Give at least one.")
+    return found
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """What all the arms of one experiment share. Arms are paired by seed, if they read the same text."""
+
+    seeds: Sequence[int]
+    text_digest: str
+    tokens: int  # That one model reads.
+    device: torch.device
+
+    @property
+    def units(self) -> pd.DataFrame:
+        rows = [(seed, f"{self.text_digest[:24]}-{seed}", self.tokens, f"seed {seed}") for seed in self.seeds]
+        return pd.DataFrame(rows, columns=["unit", "hash", "tokens", "text"])
+
+    def sample(self, stats: dict[str, pd.DataFrame]) -> Sample:
+        return Sample(stats, self.units.set_index("unit")["hash"], self.seeds[0])
+
+    def part(
+        self, name: str, made_by: object, norm: str, sample: Sample, tables: dict[str, pd.DataFrame], notes: list[str]
+    ) -> Part:
+        """`made_by` is all that decides the arm's weights, and its hash stands for theirs."""
+        count = len(self.seeds)
+        few = f"The intervals are over only {count} seeds, so they are little more than the range of those."
+        record = {
+            "name": name,
+            "weights_hash": hashlib.sha256(repr(made_by).encode()).hexdigest(),
+            "family": "small transformer",
+            "norm_state": norm,
+            "token_hash": self.text_digest,
+            "inputs": count,
+            "tokens": count * self.tokens,
+            "seed": self.seeds[0],
+            "dtype": "float32",
+            "device": str(self.device),
+            "versions": provenance.versions(),
+            "notes": notes + [few] * (1 < count < _FEW),
+        }
+        return Part(record, self.units, dict(sample.stats), tables)
