@@ -144,7 +144,7 @@ def norm_training(
     result = analyses.norm_training(
         preset, flags.texts(), out=flags.out, arms=arms, architecture=_changes(architecture or []), steps=steps,
         batch_size=flags.batch_size, learning_rates=learning_rates, warmups=warmups, sgd_rates=sgd_rates,
-        alphas=_split("--alphas", alphas, "/", float, "0.5 or 0.8/0.2"), sizes=_split("--sizes", sizes, "x", int, "64x4"),
+        alphas=_split("--alphas", alphas, "/", float, "0.8/0.2"), sizes=_split("--sizes", sizes, "x", int, "64x4"),
         accumulate=accumulate, held_out_tokens=held_out_tokens, bos=flags.bos, seeds=seeds, seed=flags.seed,
         device=flags.device,
     )  # fmt: skip

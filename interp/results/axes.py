@@ -97,6 +97,7 @@ def title(view: View, column: str) -> str:
 def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
     """The axis for a column's values and their intervals."""
     columns = [name for name in (column, f"{column}_low", f"{column}_high") if name in rows]
+    columns += view.guides if column != view.x else []
     values = rows[columns].to_numpy(float, na_value=np.nan)
     values = values[np.isfinite(values)]
     positive = values[values > 0] if column in view.log else values[:0]

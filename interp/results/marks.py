@@ -1,5 +1,6 @@
 """What a chart can show beside its measurements: guides, such as a theory's prediction, and runs that diverged."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -21,7 +22,7 @@ def _cross(colour: str) -> dict[str, Any]:
     return {"mode": "markers", "marker": {"symbol": "x-thin", "size": 8, "line": {"color": colour, "width": 2}}}
 
 
-def guides(view: View, rows: pd.DataFrame, colours: dict[str, str]) -> list[go.Scatter]:
+def guides(view: View, rows: pd.DataFrame, colours: Mapping[str, str]) -> list[go.Scatter]:
     """One panel's. A guide that is the same for every colour is drawn once, in grey."""
     traces = []
     for index, column in enumerate(view.guides):

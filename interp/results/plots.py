@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results import style
+from interp.results import marks, style
 from interp.results.axes import axis, hover_text
+from interp.results.curves import curves
 from interp.results.estimate import filtered
 from interp.results.grid import Panel, refs
 from interp.results.heatmaps import heatmaps
@@ -21,7 +22,7 @@ from interp.results.style import literal
 from interp.results.token_maps import token_maps
 
 #: The kinds that are not charts. Each takes a view, its table and a `Sheet`.
-_KINDS = {"heatmap": heatmaps, "token_maps": token_maps, "ranking": rankings}
+_KINDS = {"heatmap": heatmaps, "token_maps": token_maps, "ranking": rankings, "curves": curves}
 
 
 def draw(
@@ -48,12 +49,13 @@ def _charts(view: View, table: pd.DataFrame, sheet: Sheet, colours: Mapping[str,
     for y in listed(view.y):
         leader, up = "y" if view.same_scale else refs(len(panels))["yaxis"], axis(view, y, table)
         for name, rows in groups:
-            place, own = refs(len(panels)), []
+            place, own = refs(len(panels)), marks.guides(view, rows, colours)
             for c, (label, colour) in enumerate(colours.items()):
                 for s, member in enumerate(series):
                     line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
                     shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if view.kind == "points" else 0
-                    for trace in _traces(view, line, y, colour, s, shift) if len(line) else ():
+                    drawn = _traces(view, line, y, colour, s, shift) if len(line) else []
+                    for trace in drawn + marks.crosses(view, line, up, colour, c * len(series) + s):
                         own.append(trace.update(name=literal(label), legendgroup=label, showlegend=False))
             if view.diagonal:
                 own.append(_diagonal(rows[[view.x, y]].to_numpy(float)))
@@ -72,6 +74,7 @@ def _charts(view: View, table: pd.DataFrame, sheet: Sheet, colours: Mapping[str,
     # One entry for each colour and one for each dash, not one for every combination.
     legend = [(str(label), _mark(view, colour, 0)) for label, colour in colours.items() if label != ""]
     legend += [(str(name), _mark(view, "#555555", index)) for index, name in enumerate(series) if view.series]
+    legend += marks.legend(view, table)
     least = max(110, *(panel.x.least for panel in panels))
     step = len(groups) if len(panels) > len(groups) else 1
     shape = Shape(max(3, step), least, lambda width: min(max(0.9 * width, 130), 0.25 * width + 125), step)

@@ -44,7 +44,7 @@ def _layout(depths: list[int]) -> Layout:
     return Layout(
         "norm_placement",
         "Where the norm sits",
-        "Hidden norms, Jacobians and gradients of untrained models, with the norm before each branch or after each sum.",
+        "Hidden norms, Jacobians and gradients of untrained models, with the norm before a branch or after its sum.",
         "Pre-LN's stream grows with depth, so its last norm shrinks every gradient. Post-LN's last layers keep "
         "large gradients at any depth, which is why it needs warm-up.",
         metrics=[
