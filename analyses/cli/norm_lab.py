@@ -78,7 +78,7 @@ def norm_placement(
     Args:
         init: By default paper, which the theory assumes.
         width: By default 256.
-        depths: By default 6 10 14 20 28.
+        depths: By default 6 10 14 20 32.
         seeds: How many models of each kind, by default 10.
     """
     flags.run("norm_placement", models, init=init, width=width, depths=depths, seeds=seeds)  # type: ignore[arg-type]

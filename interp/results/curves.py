@@ -13,7 +13,7 @@ from interp.results.layout import View, listed
 from interp.results.sheet import Shape, Sheet
 
 _REST = {"mode": "markers", "marker": {"color": "#b5b5b5", "size": 3}}
-_FIT = {"mode": "lines", "line": {"color": style.INK, "width": 1.2}}
+_FIT = {"mode": "lines", "line": {"color": style.INK, "width": 1.2, "simplify": False}}
 
 
 def _points(view: View, rows: pd.DataFrame, look: dict[str, Any]) -> go.Scatter:

@@ -27,7 +27,7 @@ def guides(view: View, rows: pd.DataFrame, colours: Mapping[str, str]) -> list[g
     traces = []
     for index, column in enumerate(view.guides):
         known = rows.dropna(subset=column).sort_values(view.x)
-        shared = (known.groupby(view.x)[column].nunique() == 1).all()
+        shared = len(known) == len(rows) and (known.groupby(view.x)[column].nunique() == 1).all()
         for label, own in [("", known)] if shared else known.groupby(view.colour, sort=False):
             own, look = own.drop_duplicates(view.x), _guide(index, style.FAINT if shared else colours[label])
             traces.append(go.Scatter(x=own[view.x].tolist(), y=own[column].tolist(), hoverinfo="skip", **look))

@@ -131,10 +131,11 @@ class Curves(Probe):
 
     def _places(self) -> pd.DataFrame:
         """A pre-norm block's norms come before its two halves, and a post-norm block's after them."""
-        after, depths = 0.5 * (not self.model.family.norm_first), []
+        family = self.model.family
+        after, second, depths = 0.5 * (not family.norm_first), 0.5 * (not family.parallel), []
         for name in self.sites:
             if name.startswith("blocks."):
-                depths.append(int(name.split(".")[1]) + 0.5 * name.endswith("2") + after)
+                depths.append(int(name.split(".")[1]) + second * name.endswith("2") + after)
             else:
                 depths.append(self.model.n_layers + after if name == "ln_final" else 0)
         return pd.DataFrame({"norm": list(self.sites), "depth": depths}).astype({"depth": float}).reset_index()

@@ -36,7 +36,7 @@ def norm_placement(
         init: "paper" (the default) is what the theory assumes. "xavier" has ordinary attention, as the paper's
             experiments do. "gpt2" is GPT-2's initialisation.
         width: By default 256.
-        depths: By default 6, 10, 14, 20 and 28.
+        depths: By default 6, 10, 14, 20 and 32.
         seeds: How many models of each kind, by default 10. The intervals are over these.
 
     Those four are for the untrained models, which read the text's bytes: `batch_size` rows (8) of `max_tokens` (32).

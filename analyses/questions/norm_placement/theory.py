@@ -63,8 +63,8 @@ def _layout(depths: list[int]) -> Layout:
                  log=["depth", "gradient"], guides=["theory"]),
             view("hidden_norms", "layers", "The stream's squared norm after each MLP", "blocks", "squared_norm",
                  where=deepest, log=["squared_norm"], guides=["lower", "upper"]),
-            view("jacobians", "jacobians", "The Jacobian of the norm that reads it", "blocks", "jacobian",
-                 guides=["predicted"]),
+            View("jacobians", "scatter", "jacobians", "The Jacobian of the norm after each MLP", "blocks", "jacobian",
+                 _LABELS, guides=["predicted"]),
             view("gradients", "gradients", "Gradients by layer", "layer", "gradient",
                  where=deepest, panel="matrix", log=["gradient"]),
         ],
@@ -106,7 +106,7 @@ def at_initialisation(
     settings: Settings,
     init: str = "paper",
     width: int = 256,
-    depths: Iterable[int] = (6, 10, 14, 20, 28),
+    depths: Iterable[int] = (6, 10, 14, 20, 32),
     seeds: int = 10,
 ) -> Result:
     check_choice("init", init, INITS)
