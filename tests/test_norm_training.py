@@ -99,6 +99,14 @@ def test_a_reported_loss_is_that_of_the_saved_checkpoint_and_arms_join_up(tmp_pa
     check_saved(result, tmp_path)
 
 
+def test_many_arms_are_printed_a_row_each():
+    arms = ["LayerNorm", "RMSNorm", "DyT, sigmoid", "Fixup", "SkipInit"]
+    result = train("replacements", arms=arms, learning_rates=0.03, steps=1, seeds=1)
+    loss, difference = (table["value"].iloc[-1] for table in (result.summary, result.differences))
+    assert str(result).splitlines()[6].split() == ["SkipInit", f"{loss:.3f}", f"{difference:+#.3g}"]
+    assert result._repr_html_().count("<tr>") == 6
+
+
 def test_an_interrupted_experiment_resumes_to_the_same_numbers(tmp_path, monkeypatch):
     options, steps, batch = {"arms": "Fixup", "learning_rates": 0.03}, [], Streams.batch
     whole = train("replacements", **options)

@@ -55,6 +55,11 @@ class Comparison:
     paired: list[str]
     lines: list[Line]
 
+    @property
+    def long(self) -> bool:
+        """Whether the checkpoints are too many for a column each, and so take a row each."""
+        return len(self.checkpoints) > 4
+
 
 def comparison(results: Sequence["Result"], *, headline: bool = False) -> Comparison:
     lines = []
@@ -112,14 +117,25 @@ def _improvement(result: "Result") -> list[str]:
     ]
 
 
+def _rows(table: Comparison, headline: bool) -> list[list[str]]:
+    rows = [["metric", *table.checkpoints, *(f"{label} − {table.checkpoints[0]}" for label in table.paired)]]
+    if table.long:
+        rows = [["metric", "checkpoint", "value", f"minus {table.checkpoints[0]}"]]
+    for line in table.lines:
+        name = line.metric.title if headline else line.metric.name
+        values = [" ".join(line.values.get(label) or "-") for label in table.checkpoints]
+        differences = {label: " ".join(line.differences.get(label) or "-") for label in table.paired}
+        if table.long:
+            for index, label in enumerate(table.checkpoints):
+                rows.append(["" if index else name, label, values[index], differences.get(label, "")])
+        else:
+            rows.append([name, *values, *differences.values()])
+    return rows
+
+
 def as_text(results: Sequence["Result"], *, headline: bool = False, extra: Sequence[str] = ()) -> str:
     table = comparison(results, headline=headline)
-    rows = [["metric", *table.checkpoints, *(f"{label} − {table.checkpoints[0]}" for label in table.paired)]]
-    for line in table.lines:
-        cells = [line.values.get(label) for label in table.checkpoints]
-        cells += [line.differences.get(label) for label in table.paired]
-        rows.append([line.metric.title if headline else line.metric.name, *(" ".join(cell or "-") for cell in cells)])
-    rows = [[visible(cell) for cell in row] for row in rows]
+    rows = [[visible(cell) for cell in row] for row in _rows(table, headline)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     printed = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     remarks = [] if headline else [sentence for result in results for sentence in agreement(result)]

@@ -13,10 +13,7 @@ _LAYOUT = Layout(
     "What can replace a norm",
     "The held-out loss of one small transformer with each norm, or stand-in for one, at its own best learning rate.",
     "A difference counts only if its interval is clear of zero, and holds only for this size and length of training.",
-    metrics=[
-        Metric("loss", "Test loss", "runs", "loss", unit="nats"),
-        Metric("learning_rate", "Best learning rate", "runs", "rate"),
-    ],
+    metrics=[Metric("loss", "Test loss at the best learning rate", "runs", "loss", unit="nats")],
     headline=["loss"],
     views=[
         View(
