@@ -1,4 +1,4 @@
-"""Peak memory of the five text analyses together, on some documents and on ten times as many.
+"""Time and peak memory of the five text analyses together, on some documents and on ten times as many.
 
 python benchmarks/memory.py [MODEL ...]
 """
@@ -7,7 +7,7 @@ import sys
 
 from measure import measure
 
-DOCUMENTS, LENGTH = 8, 128  # One full batch.
+DOCUMENTS, LENGTH = 32, 128  # The input of `make report`.
 
 
 def analyse(models, count):
@@ -18,11 +18,15 @@ def analyse(models, count):
 
     sample = interp.read_texts(SAMPLE)
     texts = [f"{number}. {sample[number % len(sample)]}" for number in range(count)]
-    settings = Settings(max_tokens=LENGTH)
-    return lambda: len(answer_all(text_questions(), models, settings.text(texts), settings)[0])
+    settings, bridges = Settings(max_tokens=LENGTH), [interp.load(model, device="cpu") for model in models]
+    return lambda: len(answer_all(text_questions(), bridges, settings.text(texts), settings)[0])
 
 
 if __name__ == "__main__":
     models = sys.argv[1:] or ["gpt2"]
-    (_, few, _), (_, many, _) = (measure(analyse, models, count) for count in (DOCUMENTS, 10 * DOCUMENTS))
-    print(f"{DOCUMENTS} documents: {few:.2f} GB. {10 * DOCUMENTS} documents: {many:.2f} GB, ratio {many / few:.2f}.")
+    usual, tenfold = (measure(analyse, models, count) for count in (DOCUMENTS, 10 * DOCUMENTS))
+    for count, (seconds, peak, _) in ((DOCUMENTS, usual), (10 * DOCUMENTS, tenfold)):
+        print(f"{count} documents of {LENGTH} tokens: {seconds:.1f} s, {peak:.2f} GB.")
+    print(
+        f"Ten times the input takes {tenfold[0] / usual[0]:.1f} times the time, {tenfold[1] / usual[1]:.2f} the memory."
+    )

@@ -4,6 +4,7 @@ python benchmarks/report_cost.py [DOCUMENTS] [MODEL]
 
 The default is the input of `make report`: 32 documents of 128 tokens. Both sides run in batches of 1,024 tokens, on a
 model that is already loaded. The five are timed from the call to the finished results, intervals included.
+normscope takes its large products through oneDNN, so the forward pass is timed with those kernels too.
 """
 
 import sys
@@ -18,6 +19,7 @@ import interp
 from analyses.cli.report import text_questions
 from interp.data.units import batches
 from interp.models import model as models
+from interp.models.kernels import FastProducts
 from interp.runner import Settings, answer_all
 
 SETUP, PER_TOKEN = "once", "for the tokens"
@@ -73,6 +75,9 @@ if __name__ == "__main__":
     together = time.perf_counter() - started
     plain = (before + (after := forward(bridge, units))) / 2
 
+    with FastProducts():
+        fast = forward(bridge, units)
+
     spent["the rest", SETUP] = together - spent.total()
     tokens = sum(len(unit.tokens) for unit in units)
     print(f"{tokens:,} tokens, {torch.get_num_threads()} threads. Forward pass: {before:.1f} s and {after:.1f} s.")
@@ -82,3 +87,4 @@ if __name__ == "__main__":
     sums = [sum(seconds for (_, at), seconds in spent.items() if at == kind) / plain for kind in (PER_TOKEN, SETUP)]
     print(f"{'all':22}{sums[0]:16.2f}{sums[1]:8.2f}")
     print(f"The five together: {together:.1f} s, {together / plain:.2f} forward passes. The target is 2.5.")
+    print(f"A forward pass with normscope's kernels: {fast:.1f} s. The five are {together / fast:.2f} of those.")

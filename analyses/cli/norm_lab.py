@@ -12,6 +12,7 @@ from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
     from interp.results.result import Result
+    from interp.runner.resume import Store
 
 _SEVERAL = Parameter(consume_multiple=True)
 _HIDDEN = Parameter(parse=False)
@@ -153,11 +154,11 @@ def norm_training(
         saved.write({"": result}, flags.source, {})
 
 
-def section(models: list[str], flags: Flags) -> tuple[list["Result"], dict[str, str]]:
+def section(models: list[str], flags: Flags, store: "Store") -> tuple[list["Result"], dict[str, str]]:
     """The openings of a few documents, which already give every norm some hundred thousand points."""
     from analyses.questions.norm_curves import NormCurves
     from interp.runner import Settings, answer_all
 
     documents, tokens = min(flags.max_docs or _REPORT_DOCS, _REPORT_DOCS), min(flags.max_tokens, _REPORT_TOKENS)
     settings = Settings.of(replace(flags, max_docs=documents, max_tokens=tokens, pack=False).options)
-    return answer_all([NormCurves()], models, settings.text(flags.texts()), settings)
+    return answer_all([NormCurves()], models, settings.text(flags.texts()), settings, store=store)

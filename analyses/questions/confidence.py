@@ -113,7 +113,7 @@ class _Baseline:
 
 
 def _log_probs(readout: Readout, residual: Float[Tensor, "token d_model"], rows: int) -> Iterator[LogProbs]:
-    for logits in readout.unscaled(readout.norm.normalise(residual), rows):
+    for logits in readout.project(readout.norm.normalise(residual), rows):
         yield logits.add_(readout.bias).log_softmax(-1)
 
 

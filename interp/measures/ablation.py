@@ -37,7 +37,7 @@ class Ablator:
     ) -> Float[Tensor, "token run 2"]:
         """Loss and entropy, in nats and float64."""
         norm = self.readout.norm
-        logits = self.readout.unscaled(norm.normalise(r) * BITS_PER_NAT, self.rows)
+        logits = self.readout.project(norm.normalise(r) * BITS_PER_NAT, self.rows)
         parts = zip(logits, *(x.split(self.rows) for x in (r, shift, targets)), strict=True)
         return torch.cat([self._score(*part) for part in parts]) / BITS_PER_NAT
 

@@ -15,6 +15,7 @@ from interp.models.executor import Executor, Frame, KeyValues, Residual
 from interp.models.model import Model
 from interp.models.norms import precise
 from interp.models.plan import Plan, Step, steps_of
+from interp.models.readout import logit_rows
 
 #: A frozen norm divides by sqrt(variance + ε). Past this share of ε it starts to normalise again.
 _STILL_FROZEN = 0.01
@@ -120,8 +121,8 @@ def scored_tokens(
 
 
 def spans(model: Model, tokens: int) -> list[slice]:
-    """Runs of tokens whose logits are held at once. On a CPU, larger tensors are paged in anew each time."""
-    size = max(1, (7_000_000 if model.device.type == "cpu" else 100_000_000) // model.config.vocab_size)
+    """Runs of tokens whose logits are held at once."""
+    size = logit_rows(model.config.vocab_size, model.device)
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 

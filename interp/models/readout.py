@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.models import kernels
 from interp.models.norms import Norm, precise
 
 
@@ -29,22 +30,21 @@ class Readout:
         directions *= norm.gain
         if norm.centres:
             directions -= directions.mean(-1, keepdim=True)
-        return cls(norm, directions, bias)
+        return cls(norm, directions.contiguous(), bias)
 
-    def logits(self, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
-        return self.bias.addmm(self.norm.normalise(residual), self.directions.T)
-
-    def unscaled(self, x: Float[Tensor, "token d_model"], rows: int) -> Iterator[Float[Tensor, "row vocab"]]:
-        """directions · x, for `rows` tokens at a time. Each is overwritten by a later one, so use it at once.
+    def project(self, x: Float[Tensor, "token d_model"], rows: int) -> Iterator[Float[Tensor, "row vocab"]]:
+        """directions · x, for `rows` tokens at a time.
 
         The product is quickest for many tokens, and whatever follows it for the few that stay in the CPU's cache.
         """
-        many = rows * max(1, 2 * self.chunk // rows if x.is_cpu else 1)
-        held = x.new_empty(min(many, len(x)), len(self.bias))
-        for part in x.split(many):
-            yield from torch.mm(part, self.directions.T, out=held[: len(part)]).split(rows)
+        for part in x.split(rows * max(1, self.chunk // rows)):
+            yield from kernels.linear(part, self.directions, None).split(rows)
 
     @property
     def chunk(self) -> int:
-        """How many tokens' logits to hold at once. On a CPU, larger tensors are paged in anew each time."""
-        return max(1, (7_000_000 if self.bias.is_cpu else 100_000_000) // len(self.bias))
+        return logit_rows(len(self.bias), self.bias.device)
+
+
+def logit_rows(vocab: int, device: torch.device) -> int:
+    """How many tokens' logits to hold at once. On a CPU, larger tensors are paged in anew each time."""
+    return max(1, (7_000_000 if device.type == "cpu" else 100_000_000) // vocab)

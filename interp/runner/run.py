@@ -15,6 +15,7 @@ from interp import processes
 from interp.data.units import Source
 from interp.errors import UnsupportedError
 from interp.models.families import family_of
+from interp.models.kernels import FastProducts
 from interp.models.model import Model
 from interp.results.contrast import Part, contrast, identity
 from interp.results.estimate import Sample
@@ -145,9 +146,10 @@ class _Run:
 
 def _listen(listeners: Sequence[tuple[Context, Probe, list[Rows]]]) -> None:
     if listeners:
-        context = listeners[0][0]
+        context, products = listeners[0][0], FastProducts()
         for batch in context.batches():
-            captured = context.model.capture(batch, [probe.taps for _, probe, _ in listeners])
+            with products:
+                captured = context.model.capture(batch, [probe.taps for _, probe, _ in listeners])
             for _, probe, rows in listeners:
                 rows.append(probe.observe(batch, captured.pop(0)))
 
