@@ -41,8 +41,9 @@ class Sublayer:
 
     norm: str
     module: str
-    readers: tuple[str, ...]
+    readers: tuple[str, ...]  # Attention's end with the values, and a gated MLP's begin with the gate.
     writer: str
+    activation: str = ""  # An MLP's.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Anatomy:
     blocks: str
     sublayers: tuple[Sublayer, ...]
     final_norm: str
+    #: How attention's one reader lays out q, k and v, in einops's words. Empty if each has a reader of its own.
+    fused: str = ""
+    bias_fields: tuple[str, ...] = ()  # The configuration's switches that give every linear layer a bias.
 
 
 @dataclass(frozen=True)
@@ -94,14 +98,48 @@ FAMILIES = {
             blocks="transformer.h",
             sublayers=(
                 Sublayer("ln_1", "attn", ("attn.c_attn",), "attn.c_proj"),
-                Sublayer("ln_2", "mlp", ("mlp.c_fc",), "mlp.c_proj"),
+                Sublayer("ln_2", "mlp", ("mlp.c_fc",), "mlp.c_proj", "mlp.act"),
             ),
             final_norm="transformer.ln_f",
+            fused="(part head d)",
         ),
         assumes={"scale_attn_weights": True, "add_cross_attention": False},
     ),
-    "gpt_neox": Family("GPT-NeoX", parallel=True, rotary=True, cache_argument="layer_past"),
-    "llama": Family("Llama", gated_mlp=True, rotary=True, epsilon_field="rms_norm_eps"),
+    "gpt_neox": Family(
+        "GPT-NeoX",
+        parallel=True,
+        rotary=True,
+        cache_argument="layer_past",
+        anatomy=Anatomy(
+            embeddings=("gpt_neox.embed_in",),
+            blocks="gpt_neox.layers",
+            sublayers=(
+                Sublayer("input_layernorm", "attention", ("attention.query_key_value",), "attention.dense"),
+                Sublayer("post_attention_layernorm", "mlp", ("mlp.dense_h_to_4h",), "mlp.dense_4h_to_h", "mlp.act"),
+            ),
+            final_norm="gpt_neox.final_layer_norm",
+            fused="(head part d)",
+            bias_fields=("attention_bias",),
+        ),
+    ),
+    "llama": Family(
+        "Llama",
+        gated_mlp=True,
+        rotary=True,
+        epsilon_field="rms_norm_eps",
+        anatomy=Anatomy(
+            embeddings=("model.embed_tokens",),
+            blocks="model.layers",
+            sublayers=(
+                Sublayer("input_layernorm", "self_attn", tuple(f"self_attn.{x}_proj" for x in "qkv"), "self_attn.o_proj"),
+                Sublayer(
+                    "post_attention_layernorm", "mlp", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj", "mlp.act_fn"
+                ),
+            ),
+            final_norm="model.norm",
+            bias_fields=("attention_bias", "mlp_bias"),
+        ),
+    ),
     "bert": _BERT,
     "roberta": replace(_BERT, name="RoBERTa", positions_follow_padding=True, masked_head="lm_head"),
 }

@@ -1,10 +1,13 @@
 """A plain transformers model, seen through its family's anatomy. Norm removal works on this view."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from einops import repeat
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -42,60 +45,114 @@ def input_of(target: nn.Module, module: nn.Module, *inputs: Any, **options: Any)
     return call_to(target, module, *inputs, **options)[0][0]
 
 
-@dataclass(frozen=True)
+@contextmanager
+def watching(
+    inputs: Iterable[nn.Module] = (), outputs: Iterable[nn.Module] = ()
+) -> Iterator[tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]]:
+    """What these modules last read and last returned."""
+    read: dict[nn.Module, Tensor] = {}
+    returned: dict[nn.Module, Tensor] = {}
+    with ExitStack() as hooks:
+        for module in inputs:
+            hooks.enter_context(module.register_forward_pre_hook(lambda at, args: read.__setitem__(at, args[0])))
+        for module in outputs:
+            hooks.enter_context(module.register_forward_hook(lambda at, _, out: returned.__setitem__(at, out)))
+        yield read, returned
+
+
+@dataclass
 class PlainSublayer:
     """Attention or an MLP: a norm, the matrices that read it, and the matrix that writes the residual stream."""
 
-    norm: nn.LayerNorm
+    norm: Any
     module: nn.Module
     readers: list[Any]
     writer: Any
+    activation: Any  # None in attention.
 
-    def hidden(self, residual: Float[Tensor, "row position d_model"]) -> Float[Tensor, "row position hidden"]:
-        """The heads' z or the MLP's neurons. Rows hold no padding, so SDPA's own causal mask is enough."""
+    def hidden(self, residual: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens hidden"]:
+        """The MLP's neurons, or without rotary positions the heads' z. Rows hold no padding, so they need no mask."""
         return input_of(self.writer, self.module, self.norm(residual))
 
 
 def anatomy_of(family: Family) -> Anatomy:
-    if family.anatomy is None:
-        reason = (
-            "twins can be made of GPT-2 models only"
-            if family.norm_first
-            else "its norms sit on the residual stream itself, so they cannot be folded into the matrices"
+    if family.anatomy is None or not family.norm_first:
+        raise UnsupportedError(
+            f"Cannot remove the norms of this {family.name} model: it is post-norm. Its norms sit on the residual "
+            "stream itself, so they cannot be folded into the matrices, and each one resets the scale of all that follows."
         )
-        raise UnsupportedError(f"Cannot remove the norms of a {family.name} model: {reason}.")
     return family.anatomy
 
 
 class PlainModel:
     def __init__(self, module: Any) -> None:
         self.family = family_of(module.config)
-        anatomy = anatomy_of(self.family)
+        self.anatomy = anatomy = anatomy_of(self.family)
         module.set_attn_implementation("sdpa")
         self.module = module
         self.embeddings = [module.get_submodule(path) for path in anatomy.embeddings]
         self.final_norm = module.get_submodule(anatomy.final_norm)
+        self.centres = isinstance(self.final_norm, nn.LayerNorm)
         self.sublayers = [
             PlainSublayer(
                 block.get_submodule(paths.norm),
                 block.get_submodule(paths.module),
                 [block.get_submodule(path) for path in paths.readers],
                 block.get_submodule(paths.writer),
+                block.get_submodule(paths.activation) if paths.activation else None,
             )
             for block in module.get_submodule(anatomy.blocks)
             for paths in anatomy.sublayers
         ]
 
-    def embed(self, tokens: Int[Tensor, "row position"]) -> Float[Tensor, "row position d_model"]:
-        return input_of(self.sublayers[0].norm, self.module, tokens, use_cache=False)
+    @property
+    def norms(self) -> list[Any]:
+        """In the order of the stream. A site is an index into this."""
+        return [*(sublayer.norm for sublayer in self.sublayers), self.final_norm]
+
+    @property
+    def d_head(self) -> int:
+        return len(matrix(self.sublayers[0].writer)) // self.module.config.num_attention_heads
+
+    @property
+    def value_columns(self) -> Bool[Tensor, " outputs"]:
+        """Which outputs of attention's last reader are values."""
+        if not self.anatomy.fused:
+            return torch.ones(matrix(self.sublayers[0].readers[-1]).shape[1], dtype=torch.bool)
+        sizes = {"head": self.module.config.num_attention_heads, "d": self.d_head}
+        return repeat(torch.tensor([False, False, True]), f"part -> {self.anatomy.fused}", **sizes)
+
+    def residual(self, site: int, tokens: Int[Tensor, "row position"]) -> Float[Tensor, "row position d_model"]:
+        """What a norm reads. Nothing after it is run."""
+        return input_of(self.norms[site], self.module.base_model, tokens, use_cache=False)
 
     def final(self, tokens: Int[Tensor, "row position"]) -> Float[Tensor, "row position d_model"]:
         """The final norm's output."""
         return self.module.base_model(tokens, use_cache=False).last_hidden_state
 
+    def scale(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens"]:
+        """σ, without epsilon."""
+        return x.std(-1, correction=0) if self.centres else x.square().mean(-1).sqrt()
+
     @torch.no_grad()
-    def freeze(self, norm: nn.LayerNorm, scale: float) -> None:
+    def freeze(self, norm: Any, scale: float) -> None:
         """Make a norm divide by a constant, in the published format."""
         norm.weight.mul_(FROZEN_EPSILON**0.5 / scale)
-        norm.eps = FROZEN_EPSILON
+        setattr(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon", FROZEN_EPSILON)
         setattr(self.module.config, self.family.epsilon_field, FROZEN_EPSILON)
+
+    def replace_norm(self, site: int, new: nn.Module) -> None:
+        path = next(path for path, module in self.module.named_modules() if module is self.norms[site])
+        self.module.set_submodule(path, new)
+        if site < len(self.sublayers):
+            self.sublayers[site].norm = new
+        else:
+            self.final_norm = new
+
+    def add_biases(self) -> None:
+        """Give every reader and writer a bias, of zeros if it had none. The stock architecture has room for them."""
+        for sublayer in self.sublayers:
+            for linear in (*sublayer.readers, sublayer.writer):
+                if linear.bias is None:
+                    linear.bias = nn.Parameter(linear.weight.new_zeros(len(linear.weight)), requires_grad=False)
+        self.module.config.update(dict.fromkeys(self.anatomy.bias_fields, True))

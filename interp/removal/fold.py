@@ -1,4 +1,4 @@
-"""Exact rewrites of a model's weights, which leave each norm as a bare division by σ."""
+"""Exact rewrites of a model's weights, which leave each norm as a bare division by σ, or take a frozen one out."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from interp.models.norms import Norm
 from interp.models.plain import PlainModel, matrix
 
 
 @dataclass(frozen=True)
 class Head:
-    """The unembedding, centred on both axes, and the bias that transformers' `lm_head` has no room for."""
+    """The unembedding, centred over the vocabulary, and the bias that transformers' `lm_head` has no room for."""
 
     weight: Float[Tensor, "vocab d_model"]
     bias: Float[Tensor, " vocab"]
@@ -23,40 +24,54 @@ def centred(x: Float[Tensor, "*shape"], dim: int = -1) -> Float[Tensor, "*shape"
 
 @torch.no_grad()
 def fold(model: PlainModel) -> Head:
-    """Move every norm's gain and bias into the matrices that read it, and centre all that writes the stream.
+    """Move every norm's gain and bias into the matrices that read it. Under LayerNorm, centre the stream's writers.
 
     The model's own `lm_head` is stale afterwards, until `attach` replaces it.
     """
-    norm = model.final_norm
-    unembed = centred(model.module.get_output_embeddings().weight, 0)
-    head = Head(centred(unembed * norm.weight), unembed @ norm.bias)
-    norm.reset_parameters()
-    for embedding in model.embeddings:
-        embedding.weight.copy_(centred(embedding.weight))
+    model.add_biases()
+    norm, unembed = Norm.of(model.final_norm), centred(model.module.get_output_embeddings().weight, 0)
+    head = Head(norm.centre(unembed * norm.gain), unembed @ norm.bias)
     for sublayer in model.sublayers:
+        norm = Norm.of(sublayer.norm)
         for reader in sublayer.readers:
-            reader.bias += sublayer.norm.bias @ matrix(reader)
-            matrix(reader).copy_(centred(sublayer.norm.weight[:, None] * matrix(reader), 0))
-        sublayer.norm.reset_parameters()
+            reader.bias += norm.bias @ matrix(reader)
+            matrix(reader).copy_(norm.centre(matrix(reader).T * norm.gain).T)
+    for module in model.norms:
+        for name, parameter in module.named_parameters():
+            parameter.fill_(name == "weight")
     centre_writers(model)
     return head
 
 
 @torch.no_grad()
 def centre_writers(model: PlainModel) -> None:
-    for sublayer in model.sublayers:
-        matrix(sublayer.writer).copy_(centred(matrix(sublayer.writer)))
-        sublayer.writer.bias.copy_(centred(sublayer.writer.bias))
+    """LayerNorm ignores the stream's mean, so this changes no prediction."""
+    writers = [sublayer.writer for sublayer in model.sublayers]
+    for weight in (*(part.weight for part in model.embeddings), *map(matrix, writers), *(part.bias for part in writers)):
+        if model.centres:
+            weight.copy_(centred(weight))
 
 
 @torch.no_grad()
 def attach(model: PlainModel, head: Head) -> None:
     """Store a head as an untied `lm_head`, its bias included. The final norm's gain must be uniform.
 
-    The norm's output then has no component along the all-ones direction, so that direction is free
-    to carry the bias exactly: β is all ones, and each token's row gains its bias divided by the width.
+    A LayerNorm's output then has no component along the all-ones direction, so that direction is free to carry the
+    bias exactly: β is all ones, and each token's row gains its bias divided by the width. RMSNorm brings no bias.
     """
-    model.final_norm.bias.fill_(1)
-    weight = centred(head.weight) + head.bias[:, None] / head.weight.shape[1]
-    model.module.get_output_embeddings().weight = nn.Parameter(weight)
+    output, weight = model.module.get_output_embeddings(), head.weight
+    if isinstance(model.final_norm, nn.LayerNorm):
+        model.final_norm.bias.fill_(1)
+        weight = centred(weight) + head.bias[:, None] / weight.shape[1]
+    elif head.bias.any():  # The norms were replaced, and normscope's own format has room for it.
+        output.bias = nn.Parameter(head.bias, requires_grad=False)
+    output.weight = nn.Parameter(weight, requires_grad=False)
     model.module.config.tie_word_embeddings = False
+
+
+def fold_away(model: PlainModel) -> None:
+    """Replace the frozen norms of an LN-free model by the identity."""
+    head = fold(model)
+    for site in range(len(model.norms)):
+        model.replace_norm(site, nn.Identity())
+    attach(model, head)

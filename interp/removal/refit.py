@@ -1,6 +1,6 @@
-"""Replace each norm by a constant, and repair the damage by ridge regression, one sublayer at a time."""
+"""The first stage of `quick-1`: freeze each norm, and repair the damage by ridge regression, a sublayer at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Float, Int
@@ -9,31 +9,9 @@ from torch import Tensor, nn
 from interp.models.plain import PlainModel, matrix
 from interp.removal.fold import centred
 from interp.removal.precision import fast_matmuls
+from interp.removal.ridge import ridge
 
 Rows = Float[Tensor, "row position d_model"]
-
-
-def ridge(
-    chunks: Iterable[tuple[Float[Tensor, "*tokens inputs"], Float[Tensor, "*tokens outputs"]]],
-    penalty: float,
-) -> tuple[Float[Tensor, "inputs outputs"], Float[Tensor, " outputs"]]:
-    """Regress y on x with an intercept, from streamed (x, y) chunks.
-
-    The penalty is relative to the median of the centred Gram matrix's diagonal.
-    """
-    sums: list[Tensor] = []
-    count = 0
-    for x, y in chunks:
-        x, y = x.flatten(0, -2).float(), y.flatten(0, -2).float()
-        terms = [x.T @ x, x.T @ y, x.sum(0), y.sum(0)]
-        sums = [total.add_(term) for total, term in zip(sums, terms, strict=True)] if sums else terms
-        count += len(x)
-    gram, cross, x_sum, y_sum = (total.cpu().double() for total in sums)
-    gram -= x_sum.outer(x_sum) / count
-    cross -= x_sum.outer(y_sum) / count
-    gram.diagonal().add_(penalty * gram.diagonal().median().clamp(min=1e-6 * gram.diagonal().max()))
-    weight = torch.linalg.solve(gram, cross)
-    return weight.to(sums[0]), ((y_sum - x_sum @ weight) / count).to(sums[0])
 
 
 def _scales(rows: Rows) -> Float[Tensor, "row position 1"]:
@@ -67,7 +45,7 @@ def refit(
     Each writer aims at the teacher's next residual, rescaled token by token to that site's median σ.
     This takes the huge first-token vector out of the stream, and lets a sublayer mend earlier errors.
     """
-    theirs = [teacher.embed(tokens) for tokens in batches]
+    theirs = [teacher.residual(0, tokens) for tokens in batches]
     ours = list(theirs)
     for old, new in zip(teacher.sublayers, student.sublayers, strict=True):
         student.freeze(new.norm, _median_scale(theirs))

@@ -1,0 +1,106 @@
+"""Correct each reader for the σ that its norm no longer divides by.
+
+With δ = σ/σ̄ − 1, a frozen norm makes a reader's output a too large by δ·a. δ is nearly linear in the residual, so the
+reader can subtract δ̂·m for one fixed vector m. Plain least squares would take m to be the mean of a, and that is worse
+than no correction: the mean key is far from any key that is attended to, and the mean neuron is off. So each token is
+weighted by what its error costs in KL, head by head and neuron by neuron:
+
+    m = argmin Σ_tokens (g · (error − δ·m))²,    g the gradient of a random, Fisher-distributed projection of the logits
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interp.models.plain import PlainModel, matrix, watching
+from interp.removal.fold import Head
+from interp.removal.logits import fisher_noise
+from interp.removal.ridge import Moments
+from interp.removal.survey import Survey, Tokens
+
+_PROBE_PENALTY, _SHIFT_PENALTY = 0.03, 3e-3
+
+
+@dataclass
+class Calibration:
+    """What the later stages need to know of the original, on the calibration batches."""
+
+    batches: Sequence[Tokens]
+    ordinary: list[Bool[Tensor, "row position"]] = field(default_factory=list)  # All but the sinks.
+    finals: list[Float[Tensor, "token d_model"]] = field(default_factory=list)  # The final norm's output, for those.
+    inputs: dict[int, Moments] = field(default_factory=lambda: defaultdict(Moments))  # By site, what readers read.
+    curvature: Moments = field(default_factory=Moments)  # Its covariance is the KL's mean Hessian in the final state.
+
+
+class _Shift:
+    """The normal equations for one reader's m, in blocks of outputs."""
+
+    def __init__(self, block: int) -> None:
+        self.block = block
+        self.gram: Any = 0
+        self.cross: Any = 0
+
+    def add(
+        self, gradient: Float[Tensor, "token out"], error: Float[Tensor, "token out"], delta: Float[Tensor, "token 1"]
+    ) -> None:
+        gradient, error = (x.unflatten(1, (-1, self.block)).transpose(0, 1) for x in (gradient, error))
+        weighted = gradient * delta
+        self.gram += weighted.mT @ weighted if self.block > 1 else weighted.square().sum(1, keepdim=True)
+        self.cross += (weighted * (gradient * error).sum(-1, keepdim=True)).sum(1)
+
+    def solve(self) -> Float[Tensor, " out"]:
+        gram, cross = self.gram.cpu().double(), self.cross.cpu().double()
+        sizes = gram.diagonal(dim1=1, dim2=2)
+        sizes += _SHIFT_PENALTY * (sizes.mean(1, keepdim=True) if self.block > 1 else sizes.median()) + 1e-30
+        return torch.linalg.solve(gram, cross).flatten().to(self.cross)
+
+
+@torch.no_grad()
+def correct_readers(
+    teacher: PlainModel,
+    student: PlainModel,
+    head: Head,
+    seen: Survey,
+    batches: Sequence[Tokens],
+    samples: int,
+    on_batch: Callable[[], object],
+) -> Calibration:
+    """`student` is a copy of the folded `teacher`, with its norms frozen or replaced."""
+    found = Calibration(batches)
+    shifts = {
+        reader: _Shift(1 if sublayer.activation else teacher.d_head)
+        for sublayer in teacher.sublayers
+        for reader in sublayer.readers
+    }
+    for tokens in batches:
+        with torch.enable_grad(), watching(teacher.norms, shifts) as (residuals, outputs):
+            embedded = teacher.embeddings[0](tokens).requires_grad_()
+            final = teacher.module.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state
+        ordinary = ~seen.sinks(teacher.scale(residuals[teacher.norms[seen.peak]]))
+        ordinary[:, -1] = False  # It predicts nothing, and GPT-2 never trained its last position's embedding.
+        noise = torch.zeros_like(final)
+        noise[ordinary] = fisher_noise(final[ordinary], head, samples)
+        gradients = dict(zip(outputs, torch.autograd.grad(final, list(outputs.values()), noise), strict=True))
+        for site, (old, new) in enumerate(zip(teacher.sublayers, student.sublayers, strict=True)):
+            x = residuals[old.norm][ordinary]
+            delta, read = teacher.scale(x)[:, None] / seen.scales[site] - 1, new.norm(x)
+            found.inputs[site].add(read, delta)
+            for reader in old.readers:
+                shifts[reader].add(gradients[reader][ordinary], reader(read) - outputs[reader][ordinary], delta)
+        found.ordinary.append(ordinary)
+        found.finals.append(final[ordinary])
+        found.curvature.add(noise[ordinary])
+        on_batch()
+
+    for site, (old, new) in enumerate(zip(teacher.sublayers, student.sublayers, strict=True)):
+        probe, offset = found.inputs[site].solve(_PROBE_PENALTY)
+        for theirs, ours in zip(old.readers, new.readers, strict=True):
+            shift = shifts[theirs].solve()
+            matrix(ours).sub_(probe * shift)
+            ours.bias -= offset * shift
+    return found
