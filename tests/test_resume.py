@@ -53,11 +53,11 @@ def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_p
         run(("confidence", 1))
     assert computed == whole[:5]
     with pytest.raises(SystemExit, match="130"):
-        run(("layer_similarity", 1))
+        run(whole[-1])
     # The KL needs the baseline's residuals again. The entropy neurons need only its choice of neurons.
     assert computed == [("confidence", 0), *whole[5:-1]]
     assert run(None) == 0
-    assert computed == [("layer_similarity", 1)]
+    assert computed == whole[-1:]
     assert "Finished parts reused: 10" in capsys.readouterr().err
     assert not (tmp_path / "out" / UNFINISHED).exists()
     for name in {analysis for analysis, _ in whole}:

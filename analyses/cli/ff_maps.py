@@ -1,6 +1,5 @@
 """`normscope ff-maps`, and its section of the report."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -54,12 +53,5 @@ def ff_maps(
 def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tuple[list["Result"], dict[str, str]]:
     """The openings of the first few documents, because the time grows with the square of their length."""
     from analyses.questions.ff_maps import FFMaps
-    from interp.runner import Settings, answer_all
 
-    given = Settings.of(flags.options)
-    documents, tokens = (
-        min(given.max_docs or _REPORT_DOCUMENTS, _REPORT_DOCUMENTS),
-        min(given.max_tokens, _REPORT_TOKENS),
-    )
-    settings = replace(given, max_docs=documents, max_tokens=tokens, pack=False)
-    return answer_all([FFMaps(keep_maps=1)], models, settings.text(flags.texts()), settings, store=store)
+    return flags.ask_of_openings([FFMaps(keep_maps=1)], models, _REPORT_DOCUMENTS, _REPORT_TOKENS, store)

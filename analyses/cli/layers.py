@@ -1,6 +1,6 @@
 """The subcommands that change the order of layers, and their section of the report."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -128,12 +128,7 @@ def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tu
     """Three variants and the cosine matrix, on the starts of a few documents."""
     from analyses.questions.layer_order import LayerOrder
     from analyses.questions.layer_similarity import LayerSimilarity
-    from interp.runner import Settings, answer_all
     from interp.runner.sweep import Sweep
 
-    documents, tokens = min(flags.max_docs or _REPORT_DOCS, _REPORT_DOCS), min(flags.max_tokens, _REPORT_TOKENS)
-    settings = Settings.of(replace(flags, max_docs=documents, max_tokens=tokens, pack=False).options)
-    sweep = Sweep.of(["skip", "reverse", "parallel"], None, 3, 1, None, settings.seed, by_default=True)
-    return answer_all(
-        [LayerOrder(sweep), LayerSimilarity()], models, settings.text(flags.texts()), settings, store=store
-    )
+    sweep = Sweep.of(["skip", "reverse", "parallel"], None, 3, 1, None, flags.seed, by_default=True)
+    return flags.ask_of_openings([LayerOrder(sweep), LayerSimilarity()], models, _REPORT_DOCS, _REPORT_TOKENS, store)

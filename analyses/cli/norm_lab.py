@@ -154,11 +154,8 @@ def norm_training(
         saved.write({"": result}, flags.source, {})
 
 
-def section(models: list[str], flags: Flags, store: "Store") -> tuple[list["Result"], dict[str, str]]:
+def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tuple[list["Result"], dict[str, str]]:
     """The openings of a few documents, which already give every norm some hundred thousand points."""
     from analyses.questions.norm_curves import NormCurves
-    from interp.runner import Settings, answer_all
 
-    documents, tokens = min(flags.max_docs or _REPORT_DOCS, _REPORT_DOCS), min(flags.max_tokens, _REPORT_TOKENS)
-    settings = Settings.of(replace(flags, max_docs=documents, max_tokens=tokens, pack=False).options)
-    return answer_all([NormCurves()], models, settings.text(flags.texts()), settings, store=store)
+    return flags.ask_of_openings([NormCurves()], models, _REPORT_DOCS, _REPORT_TOKENS, store)

@@ -1,8 +1,8 @@
 """The flags that the analysis commands share, and what they all do with a result."""
 
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,6 +10,8 @@ from cyclopts import Parameter
 
 if TYPE_CHECKING:
     from interp.results.result import Result
+    from interp.runner import Question
+    from interp.runner.resume import Store
 
 PAGE = "report.html"
 
@@ -67,6 +69,17 @@ class Flags:
         from interp.data.texts import read_texts
 
         return read_texts(self.text, column=self.column) if self.text else None
+
+    def ask_of_openings(
+        self, questions: Sequence["Question"], models: list[str], documents: int, tokens: int, store: "Store | None"
+    ) -> tuple[list["Result"], dict[str, str]]:
+        """For the report's costlier sections: read only the first `tokens` of the first `documents`."""
+        from interp.runner import Settings, answer_all
+
+        given = Settings.of(self.options)
+        limits = min(given.max_docs or documents, documents), min(given.max_tokens, tokens)
+        settings = replace(given, max_docs=limits[0], max_tokens=limits[1], pack=False)
+        return answer_all(questions, models, settings.text(self.texts()), settings, store=store)
 
     def check_output(self, *subfolders: str) -> None:
         """Before any work, so that a long run does not end in a refusal."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from interp import processes
 from interp.data.texts import FITTING, load_texts
 from interp.errors import NormscopeError, check_choice
 from interp.loading import twins
@@ -34,7 +35,7 @@ def pick_device(device: Device) -> torch.device:
     check_choice("device", chosen.type, counts)
     if (chosen.index or 0) >= counts[chosen.type]:
         raise NormscopeError(f"The device {str(chosen)!r} is not available on this machine.")
-    return chosen
+    return processes.own_device(chosen)
 
 
 def _pick_dtype(dtype: DType) -> torch.dtype:

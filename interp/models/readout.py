@@ -32,6 +32,9 @@ class Readout:
             directions -= directions.mean(-1, keepdim=True)
         return cls(norm, directions.contiguous(), bias)
 
+    def logits(self, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+        return kernels.linear(self.norm.normalise(residual), self.directions, self.bias)
+
     def project(self, x: Float[Tensor, "token d_model"], rows: int) -> Iterator[Float[Tensor, "row vocab"]]:
         """directions · x, for `rows` tokens at a time.
 

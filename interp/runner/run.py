@@ -72,6 +72,7 @@ class _Run:
         config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
         read = [self.source.options, units.to_dict("list"), model.encoder.vocabulary_digest]
         special = model.encoder.tokenizer.special_tokens_map
+        record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
         return key_of(entry.label, record, config, read, special, self.settings.batch_size)
 
     def _key(self, inquiry: _Inquiry, previous: str, inputs: str) -> str:
