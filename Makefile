@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install report test lint
+.PHONY: install browser report test lint
 
 install: .venv/installed
 
@@ -9,6 +9,13 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# Figures are exported through Chrome or Chromium. Without one, the tests that draw are skipped.
+browser: install
+	@$(BIN)/python -c 'from choreographer.browsers import Chromium; exit(not Chromium.find_browser(skip_local=False))' \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+	|| $(BIN)/kaleido_get_chrome \
+	|| echo "No browser could be installed, so the tests that draw will be skipped." >&2
 
 report: install
 	$(BIN)/normscope report gpt2 gpt2:ln-free --max-tokens 128 --out out/report
@@ -19,5 +26,5 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

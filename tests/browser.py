@@ -2,17 +2,16 @@
 
 import html
 import json
-import os
 import re
-import shutil
 import subprocess
 
 import pytest
+from choreographer.browsers import Chromium
 from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chrome or Chromium")
+BROWSER = Chromium.find_browser(skip_local=False)  # The one that exports use.
+needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chrome or Chromium: run `make browser`")
 
 _FLAGS = [
     "--headless",
@@ -22,7 +21,7 @@ _FLAGS = [
     "--no-first-run",
     "--host-resolver-rules=MAP * ~NOTFOUND",
     "--enable-logging=stderr",
-    *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+    "--no-sandbox",  # As in kaleido. The sandbox cannot start as root or in most containers, and the pages are our own.
 ]
 #: A box holds a line's ascent and descent, so two may overlap by a little without their letters touching.
 _MEASURE = """

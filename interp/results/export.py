@@ -71,7 +71,8 @@ def _write(path: Path, content: bytes) -> None:
 
 
 async def _render(figures: Mapping[Path, go.Figure], size: Size) -> None:
-    async with kaleido.Kaleido(mathjax=False) as browser:  # MathJax would be fetched from the network.
+    # MathJax would be fetched from the network. A large map on a busy machine outlasts the default 90 seconds.
+    async with kaleido.Kaleido(mathjax=False, timeout=900) as browser:
         for path, figure in figures.items():
             kind, width, height = path.suffix[1:].lower(), figure.layout.width, figure.layout.height
             dpi = _CSS_DPI if kind != "png" else 3 * _CSS_DPI if size.on_screen else 300

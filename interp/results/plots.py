@@ -67,8 +67,8 @@ def _charts(view: View, table: pd.DataFrame, sheet: Sheet, colours: Mapping[str,
                 matches[f"yaxis{len(panels) + 1}"] = {"matches": leader}
             across = axis(view, view.x, rows if view.x in view.ticks else table)
             if view.diagonal:  # It stretches each axis over the other's values.
-                ends = {"low": min(across.low, up.low), "high": max(across.high, up.high)}
-                across, up = (line if line.log else replace(line, **ends) for line in (across, up))
+                low, high = min(across.low, up.low), max(across.high, up.high)
+                across, up = (line if line.log else replace(line, low=low, high=high) for line in (across, up))
             panels.append(Panel(across, up, str(name)))
 
     # One entry for each colour and one for each dash, not one for every combination.

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -26,6 +26,7 @@ _LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
     | {"−": "$-$", "÷": r"$\div$", "×": r"$\times$", "→": r"$\to$", "←": r"$\gets$", "≤": r"$\le$", "≥": r"$\ge$"}
     | {"ρ": r"$\rho$", "σ": r"$\sigma$", "ε": r"$\epsilon$", "α": r"$\alpha$", "γ": r"$\gamma$", "β": r"$\beta$"}
+    | {"²": r"$^2$", "Σ": r"$\Sigma$", "√": r"$\surd$", "‖": r"$\|$", "±": r"$\pm$", "≈": r"$\approx$"}
 )
 
 
@@ -88,11 +89,11 @@ def _tidy(table: pd.DataFrame) -> list[list[Cell]]:
     bounded |= {"value": ("low", "high")} if {"value", "low", "high"} <= set(table) else {}
     names = [name for name in table if not any(name in pair for pair in bounded.values())]
 
-    def cell(row: dict[str, object], name: str) -> Cell:
+    def cell(row: dict[str, Any], name: str) -> Cell:
         if pd.isna(value := row[name]) and not isinstance(value, float):
             return None
         if isinstance(value, float):
-            return rounded(value, *([row[end] for end in bounded[name]] if name in bounded else [math.nan] * 2))  # type: ignore[arg-type]
+            return rounded(value, *([row[end] for end in bounded[name]] if name in bounded else [math.nan] * 2))
         return Number(str(value)) if type(value) is int else str(value)
 
     return [list(names), *([cell(row, name) for name in names] for row in table.to_dict("records"))]

@@ -1,0 +1,25 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Keep GPT-2, which the known answers are measured on
+        uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface/hub
+          key: checkpoints-${{ hashFiles('tests/gpt2-expected.json') }}
+      - run: make test
