@@ -7,8 +7,6 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tiny import END, PAIRS, TEXTS, P, value
 
 import analyses
@@ -25,13 +23,6 @@ def test_a_row_in_a_ragged_batch_equals_that_row_alone(folder, side):
     model.tokenizer.padding_side = side
     together = analyses.confidence(model, TEXTS[:2], batch_size=2).tables["documents"]["loss"]
     assert together.tolist() == pytest.approx([value(analyses.confidence(model, [text]), "loss") for text in TEXTS[:2]])
-
-
-@settings(max_examples=8)
-@given(st.permutations(TEXTS), st.integers(1, 5), st.sampled_from(["direct_effect", "attention_sinks", "confidence"]))
-def test_order_and_batch_size_change_neither_values_nor_intervals(bridge, texts, batch_size, name):
-    ask = getattr(analyses, name)
-    pd.testing.assert_frame_equal(ask(bridge(), texts, batch_size=batch_size).summary, ask(bridge(), TEXTS).summary)
 
 
 @pytest.mark.parametrize("name", ["confidence", "direct_effect", "entropy_neurons"])

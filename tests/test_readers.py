@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 
 import interp
 from interp.data import records
+from interp.data.encoder import Encoder
+from interp.data.glue import LabelledTask
+from interp.data.tasks import Suite
 from interp.data.texts import FITTING, SAMPLE, load_texts
 
 DOCS = ["First, with a comma; and more", "NA", "null", 'She said "hi"']
@@ -126,12 +129,50 @@ def test_pairs_keep_their_spaces_in_every_format(tmp_path):
     [
         ("clean, answer, wrong\nHi, Mary, John\n", "line 1: a space follows each separator"),
         ("clean,answer,wrong\nHi,, John\n", "line 2: 'answer' is empty"),
-        ("clean,answer\nHi, Mary\n", "Columns found: 'clean', 'answer'"),
+        ("clean,answer\nHi, Mary\n", "no column called 'wrong'. Columns found: 'clean', 'answer'"),
     ],
 )
 def test_bad_pair_files(tmp_path, content, message):
     with pytest.raises(interp.NormscopeError, match=message):
         interp.read_pairs(write(tmp_path, "pairs.csv", content))
+
+
+prompt = st.fixed_dictionaries(dict.fromkeys(["clean", "corrupt", "answer", "wrong"], document.map(" a{}".format)))
+
+
+@given(st.lists(prompt, min_size=1, max_size=3), st.sampled_from(",;\t"))
+def test_pairs_are_returned_as_written(tmp_path_factory, pairs, separator):
+    folder, frame = tmp_path_factory.mktemp("written"), pd.DataFrame(pairs)
+    frame.to_csv(folder / "pairs.csv", sep=separator, index=False)
+    frame.to_parquet(folder / "pairs.parquet")
+    write(folder, "pairs.jsonl", "\n".join(map(json.dumps, pairs)))
+    assert all(interp.read_pairs(path) == pairs for path in folder.iterdir())
+
+
+def labelled(tmp_path, *labels, header="sentence;label"):
+    path = write(tmp_path, "task.csv", "\n".join([header, *(f"A dog;{label}" for label in labels)]))
+    return LabelledTask.read(path, path, 128, None, False)
+
+
+def test_labels_as_spreadsheets_write_them(tmp_path):
+    assert labelled(tmp_path, "0.0", "1E+00", header="Sentence ;LABEL") == labelled(tmp_path, 0, 1)
+    assert (labelled(tmp_path, 0, 1).classes, labelled(tmp_path, 0, 0.5, 1).classes) == ([0, 1], [])
+    encoder = Encoder(tiny.tokenizer(), tiny.CONTEXT, tiny.VOCAB, causal=True)
+    assert "read as scores" in labelled(tmp_path, 0.0, 1.0, 2.0).tokenise(encoder).notes[0]
+    with pytest.raises(interp.NormscopeError, match="line 2: the label '3,8' has a comma"):
+        labelled(tmp_path, "3,8", "0,5")
+    with pytest.raises(interp.NormscopeError, match="line 3: the label is '#DIV/0!'"):
+        labelled(tmp_path, 1, "#DIV/0!")
+
+
+def test_benchmark_items_in_any_letter_case_and_with_no_empty_cell(tmp_path):
+    def load(rows):
+        path = write(tmp_path, "items.csv", "Sentence,Option1,Option2,ANSWER\nWe met _.,Mary,it,1\n" + rows)
+        return Suite.load({"winogrande": path}, None, 0, {"max_docs": None})
+
+    assert [item.prompts for item in load("").items] == [["We met Mary .", "We met it ."]]
+    with pytest.raises(interp.NormscopeError, match="line 3: no value for option2"):
+        load("We met _.,Mary,,1")
 
 
 def test_the_default_sample_is_not_the_text_that_twins_are_fitted_on():

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,6 +44,8 @@ def _label(where: str, value: Any) -> int | float | str:
                 raise
             except ValueError:
                 continue
+        if re.fullmatch(r"[-+]?\d+,\d+", value.strip()):
+            raise NormscopeError(f"{where}: the label {value!r} has a comma. Write a score with a decimal point.")
         return value.strip()
     if not isinstance(value, Real) or not math.isfinite(value):
         raise NormscopeError(f"{where}: the label must be a class or a number, not {value!r}.")
@@ -52,7 +55,7 @@ def _label(where: str, value: Any) -> int | float | str:
 
 
 def _examples(source: Any, noun: str) -> list[Example]:
-    rows = read_records(source, ["label"], noun)
+    rows = read_records(source, ["label"], ["label", *(name for names in _COLUMNS for name in names)], noun)
     where, first = rows[0]
     columns = next((names for names in _COLUMNS if set(names) <= set(first)), None)
     if columns is None or "label" not in first:
@@ -90,7 +93,14 @@ class LabelledTask:
             )
         kinds = {type(example.label) for example in [*fitted, *held]}
         if str in kinds and len(kinds) > 1:
-            raise NormscopeError("Some labels are names and some are numbers. Use one kind.")
+            named = next(example for example in [*fitted, *held] if isinstance(example.label, str))
+            raise NormscopeError(
+                f"{named.where}: the label is {named.label!r}. Some labels are names and some are numbers. Use one kind."
+            )
+        if float in kinds and {example.label for example in [*fitted, *held]} == {0, 1}:
+            # pandas writes a column of classes as 0.0 and 1.0 once it has held a missing value.
+            fitted, held = ([replace(one, label=int(one.label)) for one in part] for part in (fitted, held))
+            kinds = {int}
         labels = sorted({example.label for example in fitted})
         if len(labels) < 2:
             raise NormscopeError(f"Every training example has the label {labels[0]!r}, so there is nothing to learn.")
@@ -143,6 +153,8 @@ class LabelledTask:
         length, notes = min(self.max_tokens, encoder.context), []
         if cut := sum(row["cut"] for row in train + held):
             notes.append(f"{cut} of {len(train + held)} examples were cut at {length} tokens.")
+        if not self.classes and all(float(example.label).is_integer() for example in self.train):
+            notes.append("The labels were read as scores. If they are classes, write them with no decimal point.")
         seen = {example.texts for example in self.train}
         if leaked := sum(example.texts in seen for example in self.validation):
             notes.append(f"{leaked} of {len(held)} validation examples are also in the training set.")

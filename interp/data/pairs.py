@@ -43,9 +43,7 @@ def read_pairs(source: str | os.PathLike[str] | Iterable[Any]) -> list[dict[str,
         if pair and (missing := [key for key in _REQUIRED if key not in pair]):
             raise NormscopeError(f"{where}: {missing[0]!r} is empty.")
         if pair:
-            named = roles.read_roles(
-                where, next((row[key] for key in row if str(key).strip().lower() == "roles"), None)
-            )
+            named = roles.read_roles(where, next((row[key] for key in row if records.plain_name(key) == "roles"), None))
             pairs.append(pair | ({"roles": named} if named else {}))
     if not pairs:
         raise NormscopeError(f"{name} holds no pairs.")

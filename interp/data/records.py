@@ -41,7 +41,7 @@ def decode(path: Path) -> str:
     return text
 
 
-def _plain(name: object) -> str:
+def plain_name(name: object) -> str:
     return str(name).strip().casefold()
 
 
@@ -73,11 +73,12 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, i
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         for cells in islice((row for row in reader if any(row)), HEADER_WITHIN):
             seen.append((reader.line_num, cells))
-            if set(map(_plain, required)) <= set(map(_plain, cells)):
+            if set(map(plain_name, required)) <= set(map(plain_name, cells)):
                 found.append((reader.line_num, -sum(map(bool, cells)), separator, cells))
     if not found:
         line, cells = min(seen, key=lambda row: (row[0], -len(row[1])), default=(1, []))
-        raise _no_column(f"{path}, line {line}", required, cells)
+        missing = [name for name in required if plain_name(name) not in map(plain_name, cells)]
+        raise _no_column(f"{path}, line {line}", missing, cells)
     line, minus_width, separator, cells = min(found)
     if minus_width == -1 and (later := [other[0] for other in found if other[0] > line]):
         raise NormscopeError(f"{path}: the header could be line {line} or line {min(later)}. Delete or rename one.")
@@ -97,8 +98,8 @@ def _delimited(path: Path, required: Sequence[str], exact_spaces: bool) -> Itera
             f"{path}, line {line}: a space follows each separator, so it is unclear whether a cell starts with one. "
             "That changes its tokens. Remove the spaces that are not part of the text."
         )
-    names = [_plain(name) for name in header]
-    if repeated := [name for name in required if names.count(_plain(name)) > 1]:
+    names = [plain_name(name) for name in header]
+    if repeated := [name for name in required if names.count(plain_name(name)) > 1]:
         raise NormscopeError(f"{path}, line {line}: more than one column is called {repeated[0]!r}.")
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
@@ -168,7 +169,7 @@ def select(where: str, row: object, required: Sequence[str], optional: Sequence[
         raise NormscopeError(f"{where}: expected an object with {', '.join(required)}, not {type(row).__name__}.")
     cells = {}
     for name in (*required, *optional):
-        keys = [key for key in row if _plain(key) == _plain(name)]
+        keys = [key for key in row if plain_name(key) == plain_name(name)]
         if len(keys) > 1:
             raise NormscopeError(f"{where}: more than one column could be {name!r}: {keys}.")
         if keys:

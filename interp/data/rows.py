@@ -9,8 +9,13 @@ from interp.data import records
 from interp.errors import NormscopeError
 
 
-def read_records(source: Any, header: Sequence[str], noun: str) -> list[tuple[str, Mapping[str, Any]]]:
-    """A file's or a table's rows, each with where it came from. `header` finds the first line of a CSV file."""
+def read_records(
+    source: Any, header: Sequence[str], columns: Sequence[str], noun: str
+) -> list[tuple[str, Mapping[str, Any]]]:
+    """A file's or a table's rows, each with where it came from.
+
+    `header` finds the first line of a CSV file. `columns` get that spelling, whatever their letter case was.
+    """
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         records.check_file(path, records.TABLE_SUFFIXES)
@@ -19,7 +24,14 @@ def read_records(source: Any, header: Sequence[str], noun: str) -> list[tuple[st
         rows = list(records.number_rows(source, noun))
     if not rows:
         raise NormscopeError(f"There is not one {noun}.")
-    for where, row in rows:
-        if not isinstance(row, Mapping):
-            raise NormscopeError(f"{where}: expected an object with named columns, not {type(row).__name__}.")
-    return rows
+    spellings = {records.plain_name(name): name for name in columns}
+    return [(where, _respelt(where, row, spellings)) for where, row in rows]
+
+
+def _respelt(where: str, row: object, spellings: Mapping[str, str]) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise NormscopeError(f"{where}: expected an object with named columns, not {type(row).__name__}.")
+    cells = {spellings.get(records.plain_name(key), key): cell for key, cell in row.items()}
+    if len(cells) < len(row):
+        raise NormscopeError(f"{where}: two of the columns {list(row)} differ only in letter case or spaces.")
+    return cells

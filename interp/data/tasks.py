@@ -68,10 +68,14 @@ def hushed() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
 def _local_rows(name: str, source: Any) -> list[dict[str, Any]]:
     columns, rows = DEFINITIONS[name].columns, []
-    for where, row in read_records(source, columns[:1], f"{name} item"):
-        if missing := [column for column in columns if row.get(column) is None]:
+    for where, row in read_records(source, columns[:1], columns, f"{name} item"):
+        if missing := [column for column in columns if _is_blank(row.get(column))]:
             raise NormscopeError(
                 f"{where}: no value for {', '.join(missing)}. {name} needs {', '.join(columns)}. "
                 f"Columns found: {', '.join(map(str, row))}."
