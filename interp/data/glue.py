@@ -95,7 +95,7 @@ class LabelledTask:
         if str in kinds and len(kinds) > 1:
             named = next(example for example in [*fitted, *held] if isinstance(example.label, str))
             raise NormscopeError(
-                f"{named.where}: the label is {named.label!r}. Some labels are names and some are numbers. Use one kind."
+                f"{named.where}: the label is {named.label!r}, but others are numbers. Use only names or only numbers."
             )
         if float in kinds and {example.label for example in [*fitted, *held]} == {0, 1}:
             # pandas writes a column of classes as 0.0 and 1.0 once it has held a missing value.
