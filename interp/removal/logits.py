@@ -56,5 +56,5 @@ def fisher_noise(states: States, head: Head, samples: int) -> States:
         some = _sampled(chunk, head, samples)
         p = _logits(chunk, some).softmax(-1)
         noise = p.sqrt() * torch.randn_like(p).sign()
-        found.append((noise - p * noise.sum(-1, keepdim=True)) @ some.weight)
-    return torch.cat(found)
+        found.append((noise - p * noise.sum(-1, keepdim=True)).to(some.weight) @ some.weight)
+    return torch.cat(found).to(states)

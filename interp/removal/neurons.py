@@ -57,3 +57,9 @@ def wire(mlp: PlainSublayer, neurons: Int[Tensor, " neuron"], gate: Affine, valu
     for reader, (weight, bias) in zip(mlp.readers, parts, strict=True):
         matrix(reader)[:, neurons] = weight.expand(-1, len(neurons))
         reader.bias[neurons] = bias.expand(len(neurons))
+
+
+def silence(mlp: PlainSublayer, neurons: Int[Tensor, " neuron"]) -> None:
+    """Switch neurons so far off that training cannot find a use for them."""
+    bias = mlp.writer.bias
+    wire(mlp, neurons, (torch.zeros_like(bias)[:, None], bias.new_tensor([-200.0])))

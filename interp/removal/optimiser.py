@@ -11,8 +11,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.models.plain import matrix
-
 #: Directions in columns, and the share of each that is taken away.
 Damping = tuple[Float[Tensor, "inputs rank"], Float[Tensor, " rank"]]
 
@@ -25,11 +23,11 @@ def damping(x: Float[Tensor, "token inputs"], rank: int) -> Damping:
 
 
 class Whitened(torch.optim.Optimizer):
-    """Each group is one tensor. Beside `lr` it may have `linear` and its `damping`, and `fixed`: an output direction
-    of length 1 in which it must not change."""
+    """Each group is one tensor. A matrix may have a `damping`, and is `transposed` if its rows are outputs. `fixed` is
+    an output direction of length 1 in which the tensor must not change."""
 
     def __init__(self, groups: Iterable[dict[str, Any]], betas: Sequence[float]) -> None:
-        super().__init__(groups, {"betas": tuple(betas), "linear": None, "damping": None, "fixed": None, "cols": 0})
+        super().__init__(groups, {"betas": tuple(betas), "transposed": False, "damping": None, "fixed": None, "cols": 0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -38,7 +36,7 @@ class Whitened(torch.optim.Optimizer):
             if parameter.grad is None:
                 continue
             weight, gradient = parameter, parameter.grad
-            if group["linear"] is not None and matrix(group["linear"]) is not parameter:
+            if group["transposed"]:
                 weight, gradient = weight.T, gradient.T
             state = self.state[parameter]
             if not state:
@@ -49,7 +47,7 @@ class Whitened(torch.optim.Optimizer):
             state["mean"].lerp_(gradient, 1 - first)
             state["square"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
             update = torch.sqrt(state["square"], out=gradient)
-            if group["cols"] and group["linear"] is not None:
+            if group["cols"] and group["damping"] is not None:
                 size = update.mean(0)
                 update *= (size / size.median()).clamp(min=group["cols"][1]) ** group["cols"][0]
             update = torch.div(state["mean"], update.add_(1e-12), out=update)

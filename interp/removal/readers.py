@@ -20,6 +20,7 @@ from torch import Tensor
 from interp.models.plain import PlainModel, matrix, watching
 from interp.removal.fold import Head
 from interp.removal.logits import fisher_noise
+from interp.removal.precision import fast_matmuls
 from interp.removal.ridge import Moments
 from interp.removal.survey import Survey, Tokens
 
@@ -31,7 +32,8 @@ class Calibration:
     """What the later stages need to know of the original, on the calibration batches."""
 
     batches: Sequence[Tokens]
-    ordinary: list[Bool[Tensor, "row position"]] = field(default_factory=list)  # All but the sinks.
+    sinks: list[Bool[Tensor, "row position"]] = field(default_factory=list)
+    ordinary: list[Bool[Tensor, "row position"]] = field(default_factory=list)  # The rest, but for each row's last.
     finals: list[Float[Tensor, "token d_model"]] = field(default_factory=list)  # The final norm's output, for those.
     inputs: dict[int, Moments] = field(default_factory=lambda: defaultdict(Moments))  # By site, what readers read.
     curvature: Moments = field(default_factory=Moments)  # Its covariance is the KL's mean Hessian in the final state.
@@ -78,10 +80,11 @@ def correct_readers(
         for reader in sublayer.readers
     }
     for tokens in batches:
-        with torch.enable_grad(), watching(teacher.norms, shifts) as (residuals, outputs):
+        with torch.enable_grad(), fast_matmuls(tokens.device), watching(teacher.norms, shifts) as (residuals, outputs):
             embedded = teacher.embeddings[0](tokens).requires_grad_()
             final = teacher.module.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state
-        ordinary = ~seen.sinks(teacher.scale(residuals[teacher.norms[seen.peak]]))
+        found.sinks.append(seen.sinks(teacher.scale(residuals[teacher.norms[seen.peak]])))
+        ordinary = ~found.sinks[-1]
         ordinary[:, -1] = False  # It predicts nothing, and GPT-2 never trained its last position's embedding.
         noise = torch.zeros_like(final)
         noise[ordinary] = fisher_noise(final[ordinary], head, samples)
@@ -91,7 +94,9 @@ def correct_readers(
             delta, read = teacher.scale(x)[:, None] / seen.scales[site] - 1, new.norm(x)
             found.inputs[site].add(read, delta)
             for reader in old.readers:
-                shifts[reader].add(gradients[reader][ordinary], reader(read) - outputs[reader][ordinary], delta)
+                with fast_matmuls(tokens.device):
+                    error = (read - old.norm(x)) @ matrix(reader)
+                shifts[reader].add(gradients[reader][ordinary].float(), error.float(), delta)
         found.ordinary.append(ordinary)
         found.finals.append(final[ordinary])
         found.curvature.add(noise[ordinary])

@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
 from interp.measures.tanh import fit_tanh
 from interp.models.dyt import DyT
 from interp.models.plain import PlainModel, watching
 from interp.removal.fold import Head
 from interp.removal.readers import correct_readers
-from interp.removal.sinks import rebuild_sinks, steer, switch_off
+from interp.removal.sinks import Sink, reserve_sink
 from interp.removal.survey import Survey, Tokens, survey
 from interp.removal.temperature import rebuild_temperature
 
@@ -22,10 +21,9 @@ _CURVE_TOKENS = 128
 @dataclass(frozen=True)
 class Rebuilt:
     last: nn.Linear  # From the final norm's output into the unembedding.
-    flag: Float[Tensor, " d_model"] | None = None  # The direction that marks a sink.
-    #: By site, the neurons that no longer do what they did in the original.
-    sink_neurons: dict[int, list[int]] | None = None
-    temperature_neurons: list[int] | None = None
+    seen: Survey
+    sink: Sink | None
+    temperature_neurons: list[int]  # Of the last MLP.
 
 
 def _fit_curves(teacher: PlainModel, student: PlainModel, seen: Survey, rows: Tokens) -> None:
@@ -48,13 +46,12 @@ def rebuild(
     head: Head,
     batches: Sequence[Tokens],
     first: Tokens,
-    starts: Tokens,
     *,
     tanh: bool,
     samples: int,
     on_work: Callable[[], object],
 ) -> Rebuilt:
-    """`student` is a copy of the folded `teacher`. `first` has rows of one token, and `starts` rows of a few.
+    """`student` is a copy of the folded `teacher`. `first` has rows of one token.
 
     `on_work` is called once for each batch, and twice more.
     """
@@ -66,13 +63,8 @@ def rebuild(
             student.freeze(norm, scale)
     calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
     # Beside the embeddings the flag is huge, and a tanh would flatten it.
-    gate = rebuild_sinks(teacher, student, seen, calibration, first, starts, not (tanh or student.family.rotary))
+    sink = reserve_sink(student, seen, calibration, first[::4], not (tanh or student.family.rotary))
     on_work()
-    last, reused = rebuild_temperature(student, head, calibration, gate.flag if gate else None)
+    last, reused = rebuild_temperature(student, head, calibration, sink)
     on_work()
-    if gate is None:
-        return Rebuilt(last, temperature_neurons=reused)
-    mlp, few = student.sublayers[-1], first[:64]
-    switch_off(mlp, gate.flag, mlp.norm(student.residual(-2, few)))
-    steer(last, gate.flag, student.final(few), lambda _: seen.first_final)
-    return Rebuilt(last, gate.flag, gate.neurons, reused)
+    return Rebuilt(last, seen, sink, reused)

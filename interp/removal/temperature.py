@@ -18,13 +18,16 @@ from interp.models.plain import PlainModel, PlainSublayer, matrix, watching
 from interp.removal import neurons
 from interp.removal.fold import Head
 from interp.removal.logits import States, divergence
+from interp.removal.precision import fast_matmuls
 from interp.removal.readers import Calibration
 from interp.removal.ridge import Moments, eigen, ridge
+from interp.removal.sinks import Sink, standing_in
 
 _SPREAD, _SMALL = 0.35, 0.1  # The standard deviations of s and of each u.
 _SHARE = 0.25  # of the MLP's neurons, at most
 _STEPS = (0.0, -0.5, 0.5)  # Three neurons carry s alone, at these offsets, so that its own curve can be cancelled.
-_PENALTY = 3.0
+_PENALTY, _SAMPLES = 3.0, 16
+_RUNAWAY = 5.0  # A residual this many times the median would decide a least-squares fit alone.
 
 
 @dataclass(frozen=True)
@@ -91,18 +94,22 @@ def _fit(
 
 @torch.no_grad()
 def rebuild_temperature(
-    student: PlainModel, head: Head, calibration: Calibration, flag: Float[Tensor, " d_model"] | None
+    student: PlainModel, head: Head, calibration: Calibration, sink: Sink | None
 ) -> tuple[nn.Linear, list[int]]:
     """The map into the unembedding, and the neurons that were reused: none, if that is better on a batch kept back."""
     mlp, batches = student.sublayers[-1], []
-    for tokens, ordinary, target in zip(calibration.batches, calibration.ordinary, calibration.finals, strict=True):
-        with watching([mlp.norm], [mlp.writer]) as (residuals, outputs):
-            final = student.residual(-1, tokens)
-        batches.append(_Batch(residuals[mlp.norm][ordinary], (final - outputs[mlp.writer])[ordinary], target))
+    parts = calibration.batches, calibration.sinks, calibration.ordinary, calibration.finals
+    for tokens, sinks, ordinary, target in zip(*parts, strict=True):
+        with standing_in(sink, student, sinks), watching([mlp.norm], [mlp.writer]) as (residuals, outputs):
+            with fast_matmuls(tokens.device):
+                final = student.residual(-1, tokens)
+        read, rest = residuals[mlp.norm][ordinary], (final - outputs[mlp.writer])[ordinary]
+        sound = (sizes := rest.norm(dim=-1)) <= _RUNAWAY * sizes.median()
+        batches.append(_Batch(read[sound], rest[sound], target[sound]))
     *fitting, check = batches
     fisher = calibration.curvature.covariance
     width = len(fisher)
-    fixed = torch.full_like(fisher, student.centres / width) + (0 if flag is None else flag.outer(flag))
+    fixed = torch.full_like(fisher, student.centres / width) + (0 if sink is None else sink.flag.outer(sink.flag))
 
     def state(of: PlainSublayer, batch: _Batch) -> States:
         return student.final_norm(batch.rest + of.writer(of.hidden(batch.read)))
@@ -125,7 +132,7 @@ def rebuild_temperature(
 
     maps = [_fit(trial, student.final_norm, fitting, freed, fixed) for trial, freed in trials]
     errors = [
-        divergence(check.target, state(trial, check) @ last, head).nan_to_num(torch.inf)
+        divergence(check.target, state(trial, check) @ last, head, _SAMPLES).nan_to_num(torch.inf)
         for (trial, _), last in zip(trials, maps, strict=True)
     ]
     best = int(torch.stack(errors).argmin())

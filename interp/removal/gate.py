@@ -1,0 +1,143 @@
+"""Wire the sink into the trained twin's weights, so that it needs no hook.
+
+1. A learned position embedding sets the flag exactly. With rotary positions, two neurons set it from a classifier.
+2. The freed neurons fire on the flag alone, and erase the token's content.
+3. Each later attention reads the flag as the sink's query, key and value, and each later MLP as "off".
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from interp.models.plain import PlainModel, PlainSublayer, matrix, watching
+from interp.removal import neurons
+from interp.removal.ridge import Moments, eigen, ridge
+from interp.removal.sinks import Sink
+from interp.removal.survey import Tokens
+
+#: Rows, and which of their tokens are sinks in the original.
+Marked = tuple[Tokens, Bool[Tensor, "row position"]]
+
+_ON, _OFF = 8.0, -16.0  # Pre-activations at which GELU, SiLU and ReLU are all linear, or all silent.
+_SHARPNESS = 6.0  # From the classifier's log-odds to a pre-activation.
+_FEW = 128  # first tokens are enough once their content is gone.
+
+
+def _classifier(x: Float[Tensor, "token d_model"], labels: Bool[Tensor, " token"]) -> neurons.Affine:
+    """Logistic regression by Newton's method."""
+    inputs, targets = nn.functional.pad(x.cpu().double(), (0, 1), value=1), labels.cpu().double()
+    weight, penalty = inputs.new_zeros(inputs.shape[1]), torch.eye(inputs.shape[1]).double()
+    penalty[-1, -1] = 1e-6
+    for _ in range(12):
+        p = (inputs @ weight).sigmoid()
+        hessian = inputs.T @ (inputs * (p * (1 - p))[:, None]) + penalty
+        weight -= torch.linalg.solve(hessian, inputs.T @ (p - targets) + penalty @ weight)
+    return weight[:-1, None].to(x), weight[-1:].to(x)
+
+
+def _detect(student: PlainModel, sink: Sink, site: int, examples: Sequence[Marked]) -> None:
+    """act(s + 4) − act(s − 4) is 0 far below s = 0, and 8 far above it."""
+    mlp, pair = student.sublayers[site], sink.freed[site]
+    x = torch.cat([student.residual(site, tokens).flatten(0, 1) for tokens, _ in examples])
+    weight, bias = _classifier(mlp.norm(x), torch.cat([sinks.flatten() for _, sinks in examples]))
+    neurons.wire(mlp, pair, (_SHARPNESS * weight, _SHARPNESS * bias + bias.new_tensor([4, -4])))
+    matrix(mlp.writer)[pair] = sink.mark / 8 * sink.mark.new_tensor([[1], [-1]])
+
+
+def _steer(
+    linear: Any, flag: Float[Tensor, " d_model"], x: Float[Tensor, "*sinks d_model"], to: Callable[[Tensor], Tensor]
+) -> None:
+    """Change what `linear` makes of the flag, so that its mean output on `x` becomes `to` of what it is."""
+    mean = x.flatten(0, -2).mean(0)
+    output = mean @ matrix(linear) + (0 if linear.bias is None else linear.bias)
+    matrix(linear).add_((flag / (mean @ flag)).outer(to(output) - output))
+
+
+def _switch_off(mlp: PlainSublayer, flag: Float[Tensor, " d_model"], x: Float[Tensor, "*sinks d_model"]) -> None:
+    x, gate = x.flatten(0, -2), mlp.readers[0]
+    mean = x.mean(0)
+    spread = ((x - (x @ flag / (mean @ flag)).outer(mean)) @ matrix(gate)).abs().amax(0)
+    _steer(gate, flag, x, lambda output: output.minimum(_OFF - 2 * spread))
+
+
+def _flagged(x: Float[Tensor, "*tokens d_model"], sink: Sink) -> Bool[Tensor, "*tokens"]:
+    """A classifier can miss a rare first token, and such a token must not spoil the fit for the rest."""
+    level = x @ sink.flag
+    return (level - level.median()).abs() <= 0.05 * level.median()
+
+
+def _read_flag(student: PlainModel, sink: Sink, sites: range, first: Tokens) -> None:
+    """One pass, in which each sublayer is set just before it runs, since each changes what the next one reads."""
+
+    def setter(site: int) -> Callable[..., None]:
+        def set_readers(norm: nn.Module, inputs: Any, x: Tensor) -> None:
+            layer, x = student.sublayers[site], x[_flagged(inputs[0], sink)]
+            if layer.activation:
+                return _switch_off(layer, sink.flag, x)
+            for reader, output in zip(layer.readers, sink.outputs[str(site)], strict=True):
+                _steer(reader, sink.flag, x, lambda _, output=output: output)  # type: ignore[misc]
+            return None
+
+        return set_readers
+
+    hooks = [student.norms[site].register_forward_hook(setter(site)) for site in sites]
+    student.residual(sites.stop, first)
+    for hook in hooks:
+        hook.remove()
+
+
+def _erase(student: PlainModel, site: int, sink: Sink, usual: Moments, first: Tokens) -> None:
+    """The other neurons are off for a sink, so what is left of its content is linear in this MLP's input."""
+    mlp, flag, freed = student.sublayers[site], sink.flag, sink.freed[site]
+    with watching([mlp.norm]) as (residuals, _):
+        after = student.residual(site + 1, first)[:, 0]
+    before = residuals[mlp.norm][:, 0]
+    flagged = _flagged(before, sink)
+    before, after, read = before[flagged], after[flagged], mlp.norm(before[flagged])
+    variances, directions = (part[..., : len(freed) - 1] for part in eigen(Moments().add(read).covariance))
+    directions = directions - flag.outer(flag @ directions)
+    directions /= (variances + variances.median() + 1e-3 * variances[0] + 1e-12).sqrt()
+    offsets = -read.mean(0) @ directions
+
+    # Shut for other tokens by six standard deviations of what they would pass on.
+    spread = ((usual.covariance @ directions) * directions).sum(0).sqrt()
+    shut = _OFF - (0 if neurons.is_gated(mlp) else (usual.mean @ directions + offsets).abs() + 6 * spread)
+    shut = nn.functional.pad(torch.zeros_like(offsets) + shut, (0, 1), value=_OFF)
+    gates = flag.outer((_ON - shut) / (read @ flag).median())
+    neurons.wire(mlp, freed[:-1], (gates[:, :-1], shut[:-1]), (directions, offsets))
+    neurons.wire(mlp, freed[-1:], (gates[:, -1:], shut[-1:]))  # A constant for sinks alone.
+    hidden = mlp.hidden(before)[:, freed]
+    mean, content = hidden.mean(0), after - after.mean(0)
+    weight, _ = ridge([(hidden[:, :-1] - mean[:-1], -content)], 1e-4)
+    weight = torch.cat([weight, -(mean[:-1] @ weight)[None] / mean[-1]])
+    matrix(mlp.writer)[freed] = weight - (weight @ flag).outer(flag)
+
+
+@torch.no_grad()
+def wire_sink(student: PlainModel, last: nn.Linear, sink: Sink, first: Tokens, examples: Sequence[Marked]) -> None:
+    """`first` has rows of one token. `last` is the map into the unembedding."""
+    usual = {site: Moments() for site in sink.erasing}
+    for tokens, sinks in examples:
+        with sink.standing_in(student, sinks), watching((), student.norms) as (_, read):
+            student.residual(sink.erasing[-1] + 1, tokens)
+        for site, moments in usual.items():
+            moments.add(read[student.norms[site]][~sinks])
+    for site, freed in sink.freed.items():
+        matrix(student.sublayers[site].writer)[freed] = 0
+
+    if sink.detecting is None:
+        student.embeddings[1].weight[0] += sink.mark
+    else:
+        _detect(student, sink, sink.detecting, examples)
+    done, few = sink.start, first[:: max(1, len(first) // _FEW)]
+    for site in sink.erasing:
+        _read_flag(student, sink, range(done, site + 1), first)
+        _erase(student, site, sink, usual[site], first)
+        done = site + 1
+    _read_flag(student, sink, range(done, len(student.sublayers)), few)
+    # A sink has no content left, so it predicts what the original's first tokens predict on average.
+    final = student.final(few)[_flagged(student.residual(done, few), sink)]
+    _steer(last, sink.flag, final, lambda _: sink.final)
