@@ -1,7 +1,9 @@
-"""The TransformerLens behaviour that `interp/models` works round or relies on.
+"""The behaviour of TransformerLens, transformers and the Hub's client that normscope works round or relies on.
 
 A failure here means that upstream changed. Read the workaround that the test names, and remove it if it is spent.
 """
+
+import shutil
 
 import pytest
 import tiny
@@ -79,3 +81,27 @@ def test_starting_at_a_layer_saves_no_work_and_stopping_skips_the_head(folder):
     residual = model(TOKENS, stop_at_layer=tiny.LAYERS)
     model(residual, start_at_layer=2)
     assert ran == ["block 0", "block 0", "head"]
+
+
+def test_transformers_builds_an_empty_tokenizer_from_a_folder_with_none(tmp_path):
+    """checkpoint.check_tokenizer"""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save(tiny.plain(), tmp_path, with_tokenizer=False))
+    assert len(tokenizer) <= len(tokenizer.all_special_ids)
+
+
+def test_the_hubs_client_finds_each_revision_in_its_cache_and_names_the_folder_by_its_commit(
+    folder, tmp_path, monkeypatch
+):
+    """names.fetch"""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    cache, commits = tmp_path / "models--someone--tiny", {"step1": "a" * 40, "step2": "b" * 40}
+    (cache / "refs").mkdir(parents=True)
+    for seed, (revision, commit) in enumerate(commits.items()):
+        shutil.copytree(folder("gpt2", seed), cache / "snapshots" / commit)
+        (cache / "refs" / revision).write_text(commit)
+    found = analyses.attention_sinks([f"someone/tiny@{revision}" for revision in commits], tiny.TEXTS).provenance
+    assert [entry["revision"] for entry in found.values()] == list(commits.values())
+    assert len({entry["weights_hash"] for entry in found.values()}) == 2
+    with pytest.raises(interp.NormscopeError, match="'someone/tiny@step3' is not a folder, and could not be down"):
+        interp.load("someone/tiny@step3")
