@@ -1,83 +1,115 @@
-"""Train the refitted student on the KL divergence from the teacher's next-token distribution."""
+"""`quick-2`, `careful-1` and `dyt-1`: rebuild what the norms did, then train on the KL divergence from the original."""
 
-from collections.abc import Callable, Sequence
+import copy
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from interp.errors import NormscopeError
-from interp.models.plain import PlainModel
-from interp.removal.fold import Head
-from interp.removal.precision import fast_matmuls, has_fast_bfloat16
-from interp.removal.recipes import Recipe
-from interp.training.loop import train, warmup_then_decay
+from interp.models.plain import PlainModel, matrix, watching
+from interp.removal.fold import Head, attach, centre_writers, fold
+from interp.removal.gate import wire_sink
+from interp.removal.job import Batch, Job, Made
+from interp.removal.logits import divergence
+from interp.removal.optimiser import Whitened, damping
+from interp.removal.precision import fast_matmuls, in_bfloat16
+from interp.removal.rebuild import Rebuilt, rebuild
+from interp.removal.recipes import Rebuild
+from interp.removal.sinks import standing_in
+from interp.removal.survey import Tokens
+from interp.training.loop import warmup_then_decay
 
-Tokens = Int[Tensor, "row position"]
-
-_CHUNK = 128  # tokens whose logits are held at once
-_LEAST_SIZE = 1e-3  # So that a tensor that starts at zero still learns.
-
-
-def divergence(
-    theirs: Float[Tensor, "token d_model"], ours: Float[Tensor, "token d_model"], head: Head
-) -> Float[Tensor, ""]:
-    """The mean KL(teacher ‖ student) under one frozen head, differentiable in `ours`.
-
-    Its gradient is (q − p) · W, so it is found chunk by chunk and no logits are kept for the backward pass.
-    """
-    total, gradients = torch.zeros((), device=ours.device), []
-    with torch.no_grad():
-        for pair in zip(theirs.split(_CHUNK), ours.split(_CHUNK), strict=True):
-            log_p, log_q = (
-                (x.to(head.weight) @ head.weight.T).to(head.bias).add_(head.bias).log_softmax(-1) for x in pair
-            )
-            p = log_p.exp()
-            total += log_p.sub_(log_q).mul_(p).sum()
-            gradients.append(log_q.exp_().sub_(p).to(head.weight) @ head.weight)
-    linear = (torch.cat(gradients).to(head.bias) * ours).sum()
-    return (total + (linear - linear.detach())) / len(ours)
+_START = 32  # tokens in each of the short rows from which a sink is told apart
+#: Learning rates as a share of the matrices'. Nothing turns these tensors' loudest directions down.
+_POSITIONS, _SINK, _CURVES = 0.5, 2.0, 0.1
 
 
-def distil(
-    teacher: PlainModel,
-    student: PlainModel,
-    last: nn.Linear,
-    head: Head,
-    batches: Sequence[Tokens],
-    recipe: Recipe,
-    on_step: Callable[[Tokens], object],
-) -> Head:
-    """Train all but the token embedding and the head. Returns the head with `last`, the map into it, folded in."""
-    device = head.weight.device
-    fast = Head(head.weight.bfloat16(), head.bias) if has_fast_bfloat16(device) else head
-    modules = [
-        last,
-        *student.embeddings[1:],
-        *(part for layer in student.sublayers for part in (layer.norm, layer.module)),
-    ]
-    parameters = [parameter.requires_grad_() for module in modules for parameter in module.parameters()]
-    groups = [
-        {"params": [p], "lr": recipe.learning_rate * max(p.abs().median().item(), _LEAST_SIZE)} for p in parameters
-    ]
+class _Task(nn.Module):
+    def __init__(self, teacher: PlainModel, student: PlainModel, rebuilt: Rebuilt, head: Head, samples: int) -> None:
+        super().__init__()
+        self.teacher, self.student, self.seen, self.head, self.samples = teacher, student, rebuilt.seen, head, samples
+        self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
 
-    def loss(tokens: Tokens) -> Float[Tensor, ""]:
-        with fast_matmuls(device):
-            theirs, ours = teacher.final(tokens), last(student.final(tokens))
-        return divergence(theirs.flatten(0, 1), ours.flatten(0, 1), fast)
+    def theirs(self, tokens: Tokens) -> tuple[Float[Tensor, "row position d_model"], Bool[Tensor, "row position"]]:
+        """The original's final state, and which tokens the twin makes sinks of."""
+        peak = self.teacher.norms[self.seen.peak]
+        with fast_matmuls(tokens.device), watching([peak]) as (inputs, _):
+            final = self.teacher.final(tokens)
+        sinks = self.seen.sinks(self.teacher.scale(inputs[peak]))
+        if self.sink is None or self.sink.detecting is None:
+            sinks[:, self.sink is not None :] = False
+        return final, sinks
 
-    optimizer = torch.optim.Adam(groups, betas=recipe.betas, fused=True)
-    task = nn.Module()
-    task.forward = loss
-    outcome = train(
-        task,
-        optimizer,
-        lambda step: [batches[step]],
-        len(batches),
-        schedule=warmup_then_decay(recipe.warmup, len(batches)),
-        on_step=lambda step, _: on_step(batches[step]) and None,
-    )
-    if outcome.diverged_at is not None:
-        raise NormscopeError(f"Distillation diverged at step {outcome.diverged_at}, so no twin was written.")
-    with torch.no_grad():
-        return Head(head.weight @ last.weight, head.bias + head.weight @ last.bias)
+    def ours(self, tokens: Tokens, sinks: Bool[Tensor, "row position"]) -> Float[Tensor, "row position d_model"]:
+        with fast_matmuls(tokens.device), standing_in(self.sink, self.student, sinks):
+            return self.last(self.student.final(tokens))
+
+    def forward(self, batch: Batch) -> Float[Tensor, ""]:
+        theirs, sinks = self.theirs(batch[1])
+        counted = ~sinks
+        counted[:, -1] = False  # GPT-2 never trained its last position's embedding.
+        return divergence(theirs[counted], self.ours(batch[1], sinks)[counted], self.head, self.samples)
+
+
+def _optimiser(task: _Task, recipe: Rebuild, tokens: Tokens) -> Whitened:
+    """The token embedding, the head and the frozen norms stay as they are, and nothing may write the sink's flag."""
+    student, flag = task.student, None if task.sink is None else task.sink.flag
+    writers = [layer.writer for layer in student.sublayers]
+    linears = [*(reader for layer in student.sublayers for reader in layer.readers), *writers, task.last]
+    _, sinks = task.theirs(tokens)
+    with watching(linears) as (inputs, _):
+        task.ours(tokens, sinks)
+
+    def rate(tensor: Tensor) -> float:
+        return recipe.learning_rate * tensor.abs().median().item()
+
+    groups: list[dict[str, Any]] = []
+    for number, linear in enumerate(linears):
+        quieter = damping(inputs[linear][~sinks], recipe.rank)
+        for part, tensor in enumerate(quieter):
+            task.register_buffer(f"damping_{number}_{part}", tensor)
+        size = recipe.learning_rate / len(linear.weight) ** 0.5 if linear is task.last else rate(linear.weight)
+        shared = {"lr": size, "fixed": flag if linear in writers else None}
+        transposed = matrix(linear) is not linear.weight
+        groups.append({"params": [linear.weight], "damping": quieter, "transposed": transposed, **shared})
+        groups += [{"params": [linear.bias], **shared}] * (linear.bias is not None)
+    groups += [{"params": [x.weight], "lr": _POSITIONS * rate(x.weight), "fixed": flag} for x in student.embeddings[1:]]
+    groups += [{"params": [x], "lr": _SINK * rate(x)} for x in (() if task.sink is None else task.sink.parameters())]
+    if recipe.tanh:
+        groups += [{"params": [norm.alpha], "lr": _CURVES * rate(norm.alpha)} for norm in student.norms]
+    for group in groups:
+        group["params"][0].requires_grad_()
+    return Whitened(groups, recipe.betas)
+
+
+@torch.no_grad()
+def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
+    text, device = job.text, job.device
+    fitting = [text.batch(number, rows).to(device) for number, rows in enumerate(recipe.fit_rows)]
+    first = text.first_tokens(max(text.length, 2 * teacher.module.config.hidden_size)).to(device)
+    head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
+    fast = head.rounded(in_bfloat16())
+    with job.progress("Rebuilding", len(fitting) + 2) as bar:
+        rebuilt = rebuild(teacher, student, fast, fitting, first, recipe.tanh, recipe.samples, bar.update)
+
+    task = _Task(teacher, student, rebuilt, fast, recipe.samples)
+    optimizer = _optimiser(task, recipe, fitting[1])
+    batches = job.batches(recipe.step_rows, recipe.accumulate, len(fitting))
+    history = job.train("Distilling", task, optimizer, batches, recipe.steps, warmup_then_decay(recipe.warmup, recipe.steps))
+    task.requires_grad_(False)
+
+    reused = {len(student.sublayers) // 2 - 1: rebuilt.temperature_neurons}
+    if rebuilt.sink is not None:
+        rows = [fitting[0]]
+        if rebuilt.sink.detecting is not None:
+            rows += [first, *fitting[1:], *(text.batch(number, text.length // _START or 1).to(device) for number in (0, 1))]
+        wire_sink(student, rebuilt.last, rebuilt.sink, first, [(tokens, task.theirs(tokens)[1]) for tokens in rows])
+        reused |= {site // 2: sorted(freed.tolist()) for site, freed in rebuilt.sink.freed.items()}
+    if not recipe.tanh:
+        centre_writers(student)
+    attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))
+    attach(teacher, head)
+    silenced = rebuilt.sink.silenced if rebuilt.sink else {}
+    record = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced}
+    return Made(student.module, history, (len(fitting) + recipe.steps * recipe.accumulate) * text.length, record)

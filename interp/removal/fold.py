@@ -17,6 +17,9 @@ class Head:
     weight: Float[Tensor, "vocab d_model"]
     bias: Float[Tensor, " vocab"]
 
+    def rounded(self, bfloat16: bool) -> "Head":
+        return Head(self.weight.bfloat16(), self.bias) if bfloat16 else self
+
 
 def centred(x: Float[Tensor, "*shape"], dim: int = -1) -> Float[Tensor, "*shape"]:
     return x - x.mean(dim, keepdim=True)

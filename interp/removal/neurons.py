@@ -40,7 +40,7 @@ def free(
     mlp.writer.bias += seen.mean[freed] @ writer[freed] - seen.mean[kept] @ taken_over
     writer[kept] += taken_over
     writer[freed] = 0
-    return freed.to(writer.device)
+    return freed.to(writer.device, copy=True)
 
 
 def is_gated(mlp: PlainSublayer) -> bool:

@@ -46,7 +46,6 @@ def rebuild(
     head: Head,
     batches: Sequence[Tokens],
     first: Tokens,
-    *,
     tanh: bool,
     samples: int,
     on_work: Callable[[], object],

@@ -1,5 +1,6 @@
-"""The first stage of `quick-1`: freeze each norm, and repair the damage by ridge regression, a sublayer at a time."""
+"""`quick-1`: freeze each norm, repair the damage by ridge regression a sublayer at a time, and distil with Adam."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,11 +8,17 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.models.plain import PlainModel, matrix
-from interp.removal.fold import centred
-from interp.removal.precision import fast_matmuls
+from interp.removal.fold import Head, attach, centre_writers, centred, fold
+from interp.removal.job import Batch, Job, Made
+from interp.removal.logits import divergence
+from interp.removal.precision import fast_matmuls, in_bfloat16
+from interp.removal.recipes import Refit
 from interp.removal.ridge import ridge
+from interp.training.loop import warmup_then_decay
 
 Rows = Float[Tensor, "row position d_model"]
+
+_LEAST_SIZE = 1e-3  # So that a tensor that starts at zero still learns.
 
 
 def _scales(rows: Rows) -> Float[Tensor, "row position 1"]:
@@ -72,3 +79,38 @@ def refit(
     last = nn.Linear(len(weight), len(weight), device="meta")
     last.weight, last.bias = nn.Parameter(weight.T.contiguous()), nn.Parameter(bias)
     return last
+
+
+class _Task(nn.Module):
+    """All but the token embedding and the head is trained."""
+
+    def __init__(self, teacher: PlainModel, student: PlainModel, last: nn.Linear, head: Head) -> None:
+        super().__init__()
+        self.teacher, self.student, self.last, self.head = teacher, student, last, head
+        layers = (part for layer in student.sublayers for part in (layer.norm, layer.module))
+        self.trained = nn.ModuleList([*student.embeddings[1:], *layers]).requires_grad_()
+
+    def forward(self, batch: Batch) -> Float[Tensor, ""]:
+        with fast_matmuls(batch[1].device):
+            theirs, ours = self.teacher.final(batch[1]), self.last(self.student.final(batch[1]))
+        return divergence(theirs.flatten(0, 1), ours.flatten(0, 1), self.head)
+
+
+def refit_and_distil(teacher: PlainModel, recipe: Refit, job: Job) -> Made:
+    counts = [*recipe.refit_rows, *(recipe.step_rows[n % len(recipe.step_rows)] for n in range(recipe.steps))]
+    batches = [rows.to(job.device) for rows in (job.text.first_tokens(job.text.length), *job.text.in_order(counts))]
+    fitting, steps = batches[: -recipe.steps], batches[-recipe.steps :]
+    head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
+    with job.progress("Refitting", len(student.sublayers)) as bar:
+        last = refit(teacher, student, fitting, recipe.ridge, bar.update)
+    task = _Task(teacher, student, last.requires_grad_(), head.rounded(in_bfloat16()))
+    sizes = {p: max(p.abs().median().item(), _LEAST_SIZE) for p in task.parameters()}
+    groups = [{"params": [p], "lr": recipe.learning_rate * size} for p, size in sizes.items()]
+    optimizer = torch.optim.Adam(groups, betas=recipe.betas, fused=True)
+    schedule = warmup_then_decay(recipe.warmup, recipe.steps)
+    history = job.train("Distilling", task, optimizer, lambda step: [(step, steps[step])], recipe.steps, schedule)
+    task.requires_grad_(False)
+    centre_writers(student)
+    attach(student, Head(head.weight @ last.weight, head.bias + head.weight @ last.bias))
+    attach(teacher, head)
+    return Made(student.module, history, sum(tokens.numel() for tokens in batches))

@@ -29,10 +29,12 @@ class Sink(nn.Module):
 
     def __init__(self, seen: Survey, flag: Float[Tensor, " d_model"], detecting: int | None, erasing: list[int]):
         super().__init__()
-        self.flag, self.detecting, self.erasing, self.final = flag, detecting, erasing, seen.first_final
-        self.mark = flag * seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5  # As long as a typical residual.
+        self.flag, self.final = nn.Buffer(flag.contiguous()), nn.Buffer(seen.first_final)
+        self.mark = nn.Buffer(flag * seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5)  # A typical residual's length.
+        self.detecting, self.erasing = detecting, erasing
         self.start = 0 if detecting is None else detecting + 1  # The first site that sees the flag.
         self.freed: dict[int, Int[Tensor, " neuron"]] = {}
+        self.silenced: dict[int, list[int]] = {}  # By layer, the neurons that wrote the huge vector.
         self.unflagged: dict[nn.Module, Tensor] = {}  # Until the content is erased, a reader's mean on first tokens.
         attention = [site for site in range(self.start, len(seen.first_outputs)) if site not in seen.massive]
         self.outputs: Any = nn.ModuleDict(
@@ -106,6 +108,8 @@ def reserve_sink(student: PlainModel, seen: Survey, calibration: Calibration, fi
             writer = student.sublayers[site].writer
             writer.bias += usual @ matrix(writer)[massive]
             matrix(writer)[massive] = 0
+            neurons.silence(student.sublayers[site], massive)
+            sink.silenced |= {site // 2: massive.tolist()} if len(massive) else {}
 
     early = [x for layer in student.sublayers[sink.start : sink.erasing[0]] for x in layer.readers]
     with watching((), early) as (_, outputs):
@@ -120,6 +124,8 @@ def reserve_sink(student: PlainModel, seen: Survey, calibration: Calibration, fi
         mlp = student.sublayers[site]
         sink.freed[site] = neurons.free(mlp, neurons.activity(mlp, residuals), count)
         neurons.silence(mlp, sink.freed[site])
+    for number, tensor in enumerate([*sink.freed.values(), *sink.unflagged.values()]):
+        sink.register_buffer(f"decided_{number}", tensor)  # So that a resumed run restores them.
     return sink
 
 

@@ -1,10 +1,11 @@
 """Make a twin from start to finish, and write it as a checkpoint."""
 
 import copy
+import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -12,28 +13,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jaxtyping import Int
-from torch import Tensor
-from tqdm.auto import tqdm
 
+from interp import processes
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 from interp.files import is_vacant, staged
-from interp.models.checkpoint import MANIFEST, MANIFEST_FORMAT, quiet
+from interp.models.bridge import Origin, boot
+from interp.models.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_model
+from interp.models.custom import write_custom
 from interp.models.families import family_of
-from interp.models.model import encoder_for, weights_digest
+from interp.models.model import Model, encoder_for, weights_digest
 from interp.models.norms import FROZEN_ABOVE
 from interp.models.plain import PlainModel, anatomy_of
-from interp.removal.distil import distil
-from interp.removal.fold import attach, centre_writers, fold
-from interp.removal.precision import has_fast_bfloat16
-from interp.removal.recipes import Recipe
-from interp.removal.refit import refit
-from interp.removal.text import FittingText
+from interp.removal.card import fidelity_card, training_curve
+from interp.removal.distil import rebuild_and_distil
+from interp.removal.finetune import fine_tune
+from interp.removal.job import Job, Made, state_file
+from interp.removal.precision import is_harmless, is_native, using_bfloat16
+from interp.removal.recipes import FineTune, Rebuild, Recipe, Refit
+from interp.removal.refit import refit_and_distil
+from interp.removal.text import Documents, FittingText
+from interp.training.saving import Saving
 
-#: The time of each piece of work, in steps of distillation, so that the bar's time left holds across stages.
-_REFIT_BATCH, _MEASURED_BATCH = 1.4, 0.7
-_SHORT_ROWS = 8
+#: The results that are saved inside a twin's folder.
+CARD, CURVE = "fidelity", "training"
+_PROMPTS = 8  # For a recipe that does not say.
+_SAVE_EVERY = 300.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -54,83 +59,108 @@ class Original:
         return encoder_for(self.module.config, self.tokenizer)
 
 
-def check_removable(config: Any, name: str) -> None:
+def check_removable(config: Any, name: str, recipe: Recipe) -> None:
     family = family_of(config)
     anatomy_of(family)
     if family.custom:
         raise NormscopeError(f"{name} is in a format of normscope's own. Twins are made of stock architectures only.")
     if getattr(config, family.epsilon_field) > FROZEN_ABOVE:
         raise NormscopeError(f"{name} is already LN-free.")
+    if isinstance(recipe, Refit) and config.model_type != "gpt2":
+        raise NormscopeError(f"The recipe {recipe.name} is for GPT-2 models only. Use 'ln-free'.")
+
+
+def _train(original: Original, recipe: Recipe, job: Job, control: Job | None) -> dict[str, Made]:
+    """Afterwards the original's weights may be folded, but it predicts what it did."""
+    if not isinstance(recipe, FineTune):
+        method: Any = refit_and_distil if isinstance(recipe, Refit) else rebuild_and_distil
+        return {"twin": method(PlainModel(original.module), recipe, job)}
+    jobs, made = ({"control": control} if control else {}) | {"twin": job}, {}
+    for label, own in jobs.items():
+        model = PlainModel(copy.deepcopy(original.module))
+        made[label] = fine_tune(model, recipe, own, original.encoder.separator, remove=own is job)
+    return made
+
+
+def _write(module: Any, tokenizer: Any, folder: Path, custom: bool) -> None:
+    with quiet():
+        if custom:
+            write_custom(module.cpu(), model_class(module.config), folder)
+        else:
+            module.cpu().save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def _publish(
+    original: Original, made: dict[str, Made], recipe: Recipe, job: Job, folders: dict[str, Path], manifest: dict[str, Any]
+) -> None:
+    """Write the models, measure them as they were written, and only then give the folders their names."""
+    started, modules = time.monotonic(), {"original": original.module.cpu()}
+    with ExitStack() as stack:
+        scratch = {label: stack.enter_context(staged(folders[label])) for label in made}
+        for label, model in made.items():
+            _write(model.module, original.tokenizer, scratch[label], isinstance(recipe, Rebuild) and recipe.tanh)
+            model.module.to("meta")
+            modules[label] = read_model(scratch[label], label, torch.float32)[0]
+        names = {label: str(folder) for label, folder in folders.items()} | {"original": original.name}
+        models = {label: Model(boot(x, original.tokenizer, Origin(names[label]), job.device)) for label, x in modules.items()}
+        card, record = fidelity_card(models, job, getattr(recipe, "prompts", _PROMPTS))
+        if not all(math.isfinite(row["twin"]) for row in record["held_out"]):
+            raise NormscopeError(f"The twin of {original.name} has a loss that is not finite, so it was not written.")
+        card.save(scratch["twin"] / CARD)
+        if recipe.steps:
+            training_curve({label: x.history for label, x in made.items()}, models, job).save(scratch["twin"] / CURVE)
+        manifest |= record | {"seconds": round(manifest["seconds"] + time.monotonic() - started)}
+        (scratch["twin"] / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+        for folder in folders.values():
+            if not is_vacant(folder):
+                raise NormscopeError(f"Something was written to {folder} while the twin was made. It is left as it is.")
 
 
 @torch.no_grad()
-def _held_out_losses(module: Any, text: FittingText, on_batch: Callable[[], object]) -> dict[int, float]:
-    """The mean loss by row length, from the model exactly as transformers runs it."""
-    losses = {}
-    for length in (max(2, text.length // _SHORT_ROWS), text.length):
-        found = []
-        for tokens in text.held_out.split(text.length):
-            rows: Int[Tensor, "row position"] = (
-                tokens[: len(tokens) // length * length].view(-1, length).to(module.device)
-            )
-            logits = module(rows, use_cache=False).logits[:, :-1]
-            found.append(torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()).item())
-            on_batch()
-        losses[length] = sum(found) / len(found)
-    return losses
-
-
 def make_twin(
-    original: Original, recipe: Recipe, documents: Mapping[int, str], device: torch.device, folder: Path, seed: int = 0
+    original: Original,
+    recipe: Recipe,
+    documents: Documents,
+    device: torch.device,
+    folder: Path,
+    seed: int = 0,
+    precision: str = "auto",
+    control: Path | None = None,
 ) -> None:
-    """Nothing is written until the twin is finished and has been measured."""
-    started = time.monotonic()
+    """A folder appears only when it is finished and measured. Until then, the same call resumes the training."""
+    started, device = time.monotonic(), processes.own_device(device)
     text = FittingText(documents, original.encoder, recipe, seed)
     source = {"name": original.name, "revision": original.revision, "weights_hash": original.weights_hash}
-    calibration = [tokens.to(device) for tokens in (text.first_tokens(), *map(text.batch, recipe.refit_rows))]
-    steps = [text.batch(recipe.step_rows[step % len(recipe.step_rows)]).to(device) for step in range(recipe.steps)]
-    teacher = PlainModel(original.module.to(device).requires_grad_(False))
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    teacher, bfloat16 = PlainModel(original.module.to(device).requires_grad_(False)), precision == "bfloat16"
+    if precision == "auto" and is_native(device):
+        bfloat16 = isinstance(recipe, Refit) or is_harmless(teacher, text.batch(0, 4)[:1].to(device))
+    bfloat16 = processes.gathered([bfloat16])[0]
 
-    refitting, measuring = _REFIT_BATCH * len(calibration), _MEASURED_BATCH * 4 * len(text.held_out) / text.length
-    shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
-    with tqdm(total=refitting + len(steps) + measuring + 1e-6, bar_format=shape, smoothing=0.1, mininterval=1) as bar:
-        bar.set_description_str("Measuring the original")
-        before = _held_out_losses(teacher.module, text, lambda: bar.update(_MEASURED_BATCH))
-        bar.set_description_str("Refitting")
-        head = fold(teacher)
-        student = PlainModel(copy.deepcopy(teacher.module))
-        last = refit(
-            teacher, student, calibration, recipe.ridge, lambda: bar.update(refitting / len(student.sublayers))
-        )
-        bar.set_description_str("Distilling")
-        head = distil(teacher, student, last, head, steps, recipe, lambda _: bar.update())
-        centre_writers(student)
-        attach(student, head)
-        bar.set_description_str("Measuring the twin")
-        after = _held_out_losses(student.module, text, lambda: bar.update(_MEASURED_BATCH))
-    if not all(map(math.isfinite, after.values())):
-        raise NormscopeError(f"The twin of {original.name} has a loss that is not finite, so it was not written.")
-
-    manifest = {
-        "format": MANIFEST_FORMAT,
-        "source": source,
-        "recipe": asdict(recipe),
-        "seed": seed,
-        "text": {"hash": text.digest, "tokens": len(text.stream), "held_out_tokens": len(text.held_out)},
-        "tokens_read": sum(tokens.numel() for tokens in calibration + steps),
-        "held_out": [
-            {"length": length, "original": before[length], "twin": after[length], "gap": after[length] - before[length]}
-            for length in before
-        ],
-        "device": device.type,
-        "bfloat16": has_fast_bfloat16(device),
-        "seconds": round(time.monotonic() - started),
-        "versions": {package: version(package) for package in ("normscope", "transformers", "torch")},
-    }
-    with staged(folder) as scratch, quiet():
-        student.module.cpu().save_pretrained(scratch)
-        original.tokenizer.save_pretrained(scratch)
-        (scratch / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        if not is_vacant(folder):
-            raise NormscopeError(f"Something was written to {folder} while the twin was made. It is left as it is.")
+    key = hashlib.sha256(json.dumps([original.weights_hash, asdict(recipe), text.digest, seed]).encode()).hexdigest()
+    folders = {"twin": folder} | ({"control": control} if control else {})
+    jobs = {label: Job(text, device, seed, Saving(state_file(at), label + key, _SAVE_EVERY)) for label, at in folders.items()}
+    for label, job in jobs.items():
+        folders[label].parent.mkdir(parents=True, exist_ok=True)
+        job.saving.history()  # Another run's state is refused before any work is done.
+    with using_bfloat16(bfloat16), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        made = _train(original, recipe, jobs["twin"], jobs.get("control"))
+    if processes.is_main():
+        manifest = {
+            "format": MANIFEST_FORMAT,
+            "source": source,
+            "recipe": asdict(recipe),
+            "seed": seed,
+            "text": {"hash": text.digest, "tokens": len(text.stream), "held_out_tokens": len(text.held_out)},
+            "tokens_read": made["twin"].tokens_read,
+            **made["twin"].record,
+            "device": device.type,
+            "bfloat16": bfloat16,
+            "seconds": time.monotonic() - started,
+            "versions": {package: version(package) for package in ("normscope", "transformers", "torch")},
+        }
+        _publish(original, made, recipe, jobs["twin"], folders, manifest)
+        for job in jobs.values():
+            job.saving.file.unlink(missing_ok=True)
+    processes.wait()
