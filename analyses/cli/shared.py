@@ -1,8 +1,8 @@
 """The flags that the analysis commands share, and what they all do with a result."""
 
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,6 +10,8 @@ from cyclopts import Parameter
 
 if TYPE_CHECKING:
     from interp.results.result import Result
+    from interp.runner import Question
+    from interp.runner.resume import Store
 
 PAGE = "report.html"
 
@@ -68,6 +70,17 @@ class Flags:
 
         return read_texts(self.text, column=self.column) if self.text else None
 
+    def ask_of_openings(
+        self, questions: Sequence["Question"], models: list[str], documents: int, tokens: int, store: "Store | None"
+    ) -> tuple[list["Result"], dict[str, str]]:
+        """For the report's costlier sections: read only the first `tokens` of the first `documents`."""
+        from interp.runner import Settings, answer_all
+
+        given = Settings.of(self.options)
+        limits = min(given.max_docs or documents, documents), min(given.max_tokens, tokens)
+        settings = replace(given, max_docs=limits[0], max_tokens=limits[1], pack=False)
+        return answer_all(questions, models, settings.text(self.texts()), settings, store=store)
+
     def check_output(self, *subfolders: str) -> None:
         """Before any work, so that a long run does not end in a refusal."""
         from interp.errors import NormscopeError
@@ -91,10 +104,11 @@ class Flags:
 
         Figures come last, so a missing browser loses nothing else.
         """
+        from interp import processes
         from interp.results.export import write_figures
         from interp.results.page import write_page
 
-        if self.out is None:
+        if self.out is None or not processes.is_main():
             return
         for name, result in results.items():
             result.save(self.out / name)
@@ -112,13 +126,15 @@ class Flags:
     def run(self, analysis: str, models: list[str], source: str | None = None, **own: Any) -> None:
         """Run one of `analyses`' functions, print its summary, and write its files."""
         import analyses
+        from interp import processes
 
         self.check_output()
         if self.text:
             own["texts"] = self.texts()
         function: Callable[..., Result] = getattr(analyses, analysis)
         result = function(models, **own, **self.options)
-        print(result)
+        if processes.is_main():
+            print(result)
         self.write({"": result}, source or self.source, {})
 
 
