@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install report test lint
+.PHONY: install report notebooks test lint
 
 install: .venv/installed
 
@@ -12,6 +12,10 @@ install: .venv/installed
 
 report: install
 	$(BIN)/normscope report gpt2 gpt2:ln-free --max-tokens 128 --out out/report
+
+# Store every notebook's outputs, or some: make notebooks ONLY=notebooks/01-compare.ipynb
+notebooks: install
+	$(BIN)/python notebooks/execute.py $(ONLY)
 
 lint: install
 	$(BIN)/ruff check .
