@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from interp.loading.checkpoints import load
     from interp.loading.converted import save_converted
     from interp.loading.describe import describe
-    from interp.loading.remove import remove_norm
+    from interp.loading.remove import fold_norms, remove_norm
     from interp.models.convert import to_dyt
     from interp.models.dyt import DyT
     from interp.models.plan import Plan
@@ -28,6 +28,7 @@ __all__ = [
     "Result",
     "compare",
     "describe",
+    "fold_norms",
     "ioi",
     "load",
     "load_result",
@@ -47,6 +48,7 @@ __getattr__, __dir__ = lazy_exports(
         "Result": "results.result",
         "compare": "results.result",
         "describe": "loading.describe",
+        "fold_norms": "loading.remove",
         "ioi": "data.ioi",
         "load": "loading.checkpoints",
         "load_result": "results.result",

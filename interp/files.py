@@ -1,5 +1,6 @@
 """Write files and folders whole or not at all."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -36,3 +37,12 @@ def check_replaceable(folder: Path) -> None:
     """A folder is written beside its place and then renamed, which these two kinds do not survive."""
     if folder.resolve() == Path.cwd() or folder.is_mount():
         raise NormscopeError(f"{folder} is the current folder or a mount point. Name a folder inside it.")
+
+
+def new_folder(out: str | os.PathLike[str]) -> Path:
+    """A place for a checkpoint, which is never written over anything."""
+    folder = Path(out).expanduser()
+    check_replaceable(folder)
+    if not is_vacant(folder):
+        raise NormscopeError(f"{folder} already exists and is not empty. Choose a new folder.")
+    return folder

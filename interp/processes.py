@@ -1,10 +1,15 @@
 """The processes that `accelerate launch` started. Without it there is one, and all of this does nothing."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import torch
+
+_ALONE = ContextVar("alone", default=False)
 
 
 @cache
@@ -16,7 +21,17 @@ def _accelerator() -> Any:
 
 def count() -> int:
     # Asked of the launcher first: an Accelerator is a singleton, and a notebook's own must stay the user's to set up.
-    return _accelerator().num_processes if int(os.environ.get("WORLD_SIZE", "1")) > 1 else 1
+    return _accelerator().num_processes if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not _ALONE.get() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that one process does while the others wait on a lock, and so cannot join in."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 def index() -> int:

@@ -19,10 +19,11 @@ from interp.data.texts import SAMPLE
 from interp.loading import twins
 from interp.models.plain import PlainModel
 from interp.removal import twin as making
-from interp.removal.distil import divergence
+from interp.removal.logits import divergence
 from interp.removal.fold import Head, attach, fold
 from interp.removal.recipes import RECIPES
-from interp.removal.refit import refit, ridge
+from interp.removal.refit import refit
+from interp.removal.ridge import ridge
 from interp.training.loop import train
 
 TOKENS = tiny.ids(tiny.P)

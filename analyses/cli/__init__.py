@@ -34,6 +34,7 @@ COMMANDS: list[Callable[..., None]] = [
     norm_lab.norm_placement,
     norm_lab.norm_training,
     files.remove_norm,
+    files.fold_norms,
     files.describe,
     files.plot,
 ]

@@ -18,28 +18,57 @@ def remove_norm(
     text: Path | None = None,
     column: str = "text",
     recipe: str = "ln-free",
+    tokens: int | None = None,
+    accumulate: int | None = None,
+    precision: str = "auto",
+    control: Path | None = None,
+    auxiliary: float | None = None,
     seed: int = 0,
     device: str | None = None,
     tokenizer: str | None = None,
 ) -> None:
-    """Write an LN-free twin of a GPT-2 checkpoint.
+    """Write an LN-free twin of a checkpoint, and print its fidelity card. The same command resumes a run.
 
     Args:
         model: A Hub name or a folder.
         out: A new or empty folder.
         text: Text to fit on. By default, model-written text that ships with normscope.
         column: The column of the file that holds the text.
-        recipe: A versioned recipe, or ln-free for the current default.
+        recipe: ln-free, careful, dyt, paper-small, paper-medium, paper-large, paper-xl, or a versioned name.
+        tokens: A budget, in place of the recipe's own.
+        accumulate: Batches in each step, over all processes.
+        precision: auto, bfloat16 or float32.
+        control: With a paper recipe, a new folder for the vanilla control. The card then compares all three.
+        auxiliary: With a paper recipe, the weight of the auxiliary loss.
         seed: Chooses the held-out text and the order of the rest.
         device: cpu, cuda or mps. By default CUDA if there is one.
         tokenizer: For a checkpoint that has no tokenizer files.
     """
+    from interp import processes
+    from interp.data.texts import stream_texts
     from interp.models.checkpoint import read_manifest
+    from interp.removal.twin import CARD
     from interp.results.prose import twin_notice
 
-    texts = interp.read_texts(text, column=column) if text else None
-    folder = interp.remove_norm(model, texts, out=out, recipe=recipe, seed=seed, device=device, tokenizer=tokenizer)
-    print(f"{folder} is {twin_notice(read_manifest(folder) or {})}")
+    texts = (document for _, document in stream_texts(text, column=column, any_size=True)) if text else None
+    folder = interp.remove_norm(
+        model, texts, out=out, recipe=recipe, tokens=tokens, accumulate=accumulate, precision=precision,
+        control=control, auxiliary=auxiliary, seed=seed, device=device, tokenizer=tokenizer,
+    )  # fmt: skip
+    if processes.is_main():
+        print(interp.load_result(folder / CARD), end="\n\n")
+        print(f"{folder} is {twin_notice(read_manifest(folder) or {})}")
+
+
+def fold_norms(model: str, /, *, out: Path, tokenizer: str | None = None) -> None:
+    """Write an LN-free checkpoint with its frozen norms folded away entirely.
+
+    Args:
+        model: A Hub name, a folder or a twin's name.
+        out: A new or empty folder.
+        tokenizer: For a checkpoint that has no tokenizer files.
+    """
+    print(f"Wrote {interp.fold_norms(model, out=out, tokenizer=tokenizer)}")
 
 
 def describe(model: str, /, *, tokenizer: str | None = None) -> None:

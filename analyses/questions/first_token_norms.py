@@ -19,7 +19,7 @@ from interp.results.layout import Layout, Metric, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 
-_BUILT_IN = "A twin is fitted to a rescaled residual stream, so its flat first-token norms are built in."
+_BUILT_IN = "A twin's recipe takes the huge first-token vector out, so its first-token norms are built in."
 _GROUPS = {"first": "position 0", "rest": "later positions"}
 _AFTER_SUBLAYERS = {"kind": ["attention", "mlp"]}
 _LABELS = {

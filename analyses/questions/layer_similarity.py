@@ -84,7 +84,7 @@ class LayerSimilarity(Question):
         def middle(name: str, label: str, count: str | None) -> Metric:
             return Metric(f"middle_{name}", f"Middle layers' {label}", "cosines", name, count, where={"middle": [True]})
 
-        caveat = "A twin's first token is built to be no larger than the rest."
+        caveat = "A twin's recipe takes the huge first-token vector out."
         return Layout(
             "layer_similarity",
             "Layer similarity",

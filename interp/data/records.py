@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from interp.errors import NormscopeError
 
@@ -21,24 +22,33 @@ _SEPARATORS = ",;\t|"
 Located = tuple[str, Any]
 
 
-def check_file(path: Path, suffixes: Sequence[str]) -> None:
+def check_file(path: Path, suffixes: Sequence[str], *, streamed: bool = False) -> None:
+    """A file that is `streamed` may have any size, unless it is a table that has to be read whole."""
     if not path.is_file():
         raise NormscopeError(f"{path} is a folder, not a file." if path.is_dir() else f"There is no file {path}.")
     if path.suffix.lower() not in suffixes:
         raise NormscopeError(f"{path}: cannot read this kind of file. Use one of: {', '.join(suffixes)}.")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if path.stat().st_size > MAX_FILE_BYTES and (not streamed or path.suffix.lower() in (".csv", ".tsv")):
         raise NormscopeError(f"{path} is over the limit of {MAX_FILE_BYTES >> 30} GiB. Pass a part of it.")
 
 
-def decode(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise NormscopeError(f"{path}, line {line}: the file is not UTF-8. Save it again as UTF-8.") from None
-    if not text.strip():
+def lines(path: Path) -> Iterator[str]:
+    """Read only as far as they are asked for."""
+    empty = True
+    with path.open("rb") as file:
+        for number, raw in enumerate((part for chunk in file for part in chunk.splitlines()), 1):
+            try:
+                line = raw.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise NormscopeError(f"{path}, line {number}: the file is not UTF-8. Save it again as UTF-8.") from None
+            empty = empty and not line.strip()
+            yield line
+    if empty:
         raise NormscopeError(f"{path} is empty.")
-    return text
+
+
+def decode(path: Path) -> str:
+    return "\n".join(lines(path))
 
 
 def _plain(name: object) -> str:
@@ -46,7 +56,7 @@ def _plain(name: object) -> str:
 
 
 def _json_lines(path: Path) -> Iterator[Located]:
-    for number, line in enumerate(decode(path).split("\n"), 1):
+    for number, line in enumerate(lines(path), 1):
         if line.strip():
             try:
                 yield f"{path}, line {number}", json.loads(line)
@@ -59,10 +69,11 @@ def _json_lines(path: Path) -> Iterator[Located]:
 
 def _parquet(path: Path) -> Iterator[Located]:
     try:
-        frame = pd.read_parquet(path)
+        with pq.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pa.ArrowException, OSError) as error:
         raise NormscopeError(f"{path} is not a readable Parquet file: {error}") from None
-    return ((f"{path}, row {number}", row) for number, row in enumerate(frame.to_dict("records"), 1))
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:

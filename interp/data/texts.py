@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,10 @@ def _is_path(text: str) -> bool:
     return bool(named_like_a_file) or os.path.isfile(text)  # noqa: PTH113  (Path.is_file raises on long text.)
 
 
-def _from_file(path: Path, column: str) -> Iterator[str]:
-    records.check_file(path, _LINE_SUFFIXES + records.TABLE_SUFFIXES)
+def _from_file(path: Path, column: str, any_size: bool) -> Iterator[str]:
+    records.check_file(path, _LINE_SUFFIXES + records.TABLE_SUFFIXES, streamed=any_size)
     if path.suffix.lower() in _LINE_SUFFIXES:
-        texts: Iterable[str] = records.decode(path).split("\n")
+        texts: Iterable[str] = records.lines(path)
     else:
         texts = (records.select(where, row, [column])[column] for where, row in records.read_rows(path, [column]))
     return (text for text in texts if text.strip())
@@ -54,18 +54,22 @@ def _from_memory(rows: Any, column: str) -> Iterator[str]:
             yield records.as_text(where, column, row)
 
 
-def load_texts(source: Texts, *, column: str = "text", limit: int | None = None) -> dict[int, str]:
-    """The first `limit` documents that are not empty, under the numbers that results give them.
+def stream_texts(source: Texts, *, column: str = "text", any_size: bool = False) -> Iterator[tuple[int, str]]:
+    """The documents that are not empty, under the numbers that results give them, read as they are asked for.
 
     A number indexes the user's own list, or the list that `read_texts` returns for a file.
     """
     if isinstance(source, str):
         source = Path(source) if len(source) < 4096 and _is_path(source) else [source]
     if isinstance(source, os.PathLike):
-        name, texts = str(source), _from_file(Path(source).expanduser(), column)
+        name, texts = str(source), _from_file(Path(source).expanduser(), column, any_size)
     else:
         name, texts = "The input", _from_memory(source, column)
-    documents = dict(islice(((number, text) for number, text in enumerate(texts) if text.strip()), limit))
-    if not documents:
+    documents = ((number, text) for number, text in enumerate(texts) if text.strip())
+    if (first := next(documents, None)) is None:
         raise NormscopeError(f"{name} holds no text: it has no rows, or only empty ones.")
-    return documents
+    return chain([first], documents)
+
+
+def load_texts(source: Texts, *, column: str = "text", limit: int | None = None) -> dict[int, str]:
+    return dict(islice(stream_texts(source, column=column), limit))

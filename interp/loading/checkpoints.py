@@ -63,12 +63,16 @@ class Located:
             raise NormscopeError(f"{self.name.base} {NO_HEAD} for a twin to imitate.")
         return Original(module, self.tokenizer, self.name.base, self.commit)
 
+    def weights_folder(self) -> Path:
+        """A twin is made if need be."""
+        if not self.name.recipe:
+            return self.folder
+        return twins.cached(self.original(), recipe_named(self.name.recipe), load_texts(FITTING), self.device)
+
     def open(self) -> TransformerBridge:
-        folder = self.folder
-        if self.name.recipe:
-            folder = twins.cached(self.original(), recipe_named(self.name.recipe), load_texts(FITTING), self.device)
+        folder = self.weights_folder()
         module, has_head = checkpoint.read_model(folder, str(self.name), self.dtype)
-        origin = Origin(str(self.name), self.commit, has_head, checkpoint.read_manifest(folder))
+        origin = Origin(str(self.name), self.commit, has_head, checkpoint.read_manifest(folder), folder)
         return boot(module, self.tokenizer, origin, self.device)
 
 
@@ -87,12 +91,12 @@ def locate(
         )
     parsed, on, precision = Name.parse(name, revision), pick_device(device), _pick_dtype(dtype)
     if parsed.recipe is not None:
-        recipe_named(parsed.recipe)
+        twins.check_cacheable(recipe_named(parsed.recipe))
     checkpoint.check_architecture(fetch(parsed, weights=False)[0])  # Before gigabytes are downloaded.
     folder, commit = fetch(parsed)
     config = checkpoint.read_config(folder, parsed.base)
     if parsed.recipe:
-        check_removable(config, parsed.base)
+        check_removable(config, parsed.base, recipe_named(parsed.recipe))
     if parsed.recipe or getattr(config, family_of(config).epsilon_field) > FROZEN_ABOVE:
         check_frozen_dtype(precision)
 

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from interp.errors import NormscopeError
-from interp.files import check_replaceable, is_vacant, staged
+from interp.files import new_folder, staged
 from interp.loading.checkpoints import resolve_tokenizer
 from interp.models.checkpoint import model_class
 from interp.models.custom import write_custom
@@ -27,10 +27,7 @@ def save_converted(model: Any, tokenizer: Any, out: str | os.PathLike[str]) -> P
         raise NormscopeError(
             f"save_converted takes a transformers model with a language-model head, not a {type(model).__name__}."
         )
-    folder, kind, vocabulary = Path(out).expanduser(), model_class(model.config), resolve_tokenizer(tokenizer)
-    check_replaceable(folder)
-    if not is_vacant(folder):
-        raise NormscopeError(f"{folder} already exists and is not empty. Choose a new folder.")
+    folder, kind, vocabulary = new_folder(out), model_class(model.config), resolve_tokenizer(tokenizer)
     with staged(folder) as scratch:
         write_custom(model, kind, scratch)
         vocabulary.save_pretrained(scratch)

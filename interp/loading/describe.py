@@ -14,7 +14,9 @@ from interp.data.units import Batch
 from interp.loading.checkpoints import load
 from interp.models.bridge import TransformerBridge
 from interp.models.model import Model
+from interp.removal.twin import CARD, CURVE
 from interp.results.prose import twin_notice
+from interp.results.result import Result, load_result
 
 _STATES = {"live": "live", "frozen": "frozen (LN-free)", "dyt": "DyT in place of", "absent": "no"}
 _LEGEND = (
@@ -26,7 +28,10 @@ _LEGEND = (
 
 @dataclass(frozen=True, repr=False)
 class Description:
-    """`norms` has a row for each norm: its name, kind, state, epsilon, gain, scale and effective_gain."""
+    """`norms` has a row for each norm: its name, kind, state, epsilon, gain, scale and effective_gain.
+
+    A twin also has `twin`, its manifest, and two results: `fidelity`, its card, and `training`, its training curve.
+    """
 
     name: str
     family: str
@@ -34,6 +39,8 @@ class Description:
     norm_state: str
     norms: pd.DataFrame
     twin: dict[str, Any] | None
+    fidelity: Result | None
+    training: Result | None
 
     def _lines(self) -> list[str]:
         state = _STATES.get(self.norm_state, "partly frozen or replaced")
@@ -77,4 +84,7 @@ def describe(model: str | os.PathLike[str] | TransformerBridge) -> Description:
         "has_head": view.origin.has_head,
     }
     norms = pd.DataFrame(rows, columns=["norm", "kind", "state", "epsilon", "gain", "scale", "effective_gain"])
-    return Description(view.origin.name, family.name, traits, view.norm_state, norms, view.origin.twin)
+    origin = view.origin
+    saved = [origin.folder / name if origin.twin and origin.folder else None for name in (CARD, CURVE)]
+    card, curve = (load_result(at) if at and at.is_dir() else None for at in saved)
+    return Description(origin.name, family.name, traits, view.norm_state, norms, origin.twin, card, curve)

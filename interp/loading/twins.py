@@ -13,20 +13,32 @@ import torch
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from interp.removal.recipes import Recipe
+from interp import processes
+from interp.errors import NormscopeError
+from interp.models.families import family_of
+from interp.removal.recipes import FineTune, Recipe
 from interp.removal.twin import Original, make_twin
 
 #: What changes a twin, beside the weights. The rest of a config is names, dropout rates and version stamps.
 _SETTINGS = ("num_attention_heads", "activation_function", "layer_norm_epsilon", "scale_attn_by_inverse_layer_idx")
+_ROTARY_SETTINGS = ("hidden_act", "layer_norm_eps", "rms_norm_eps", "rope_parameters", "use_parallel_residual")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("NORMSCOPE_CACHE") or user_cache_path("normscope")).expanduser() / "twins"
 
 
+def check_cacheable(recipe: Recipe) -> None:
+    if isinstance(recipe, FineTune):
+        raise NormscopeError(f"The recipe {recipe.name} needs far more text than normscope ships. Use remove_norm.")
+
+
 def cached(original: Original, recipe: Recipe, documents: Mapping[int, str], device: torch.device) -> Path:
     """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
     settings = [getattr(original.module.config, name, None) for name in _SETTINGS]
+    if family_of(original.module.config).rotary:
+        settings += [getattr(original.module.config, name, None) for name in _ROTARY_SETTINGS]
+        settings += [original.encoder.context]
     key = [
         original.weights_hash,
         settings,
@@ -49,7 +61,8 @@ def cached(original: Original, recipe: Recipe, documents: Mapping[int, str], dev
             for leftover in folder.parent.glob(f".{folder.name}.partial-*"):  # From a process that was killed.
                 shutil.rmtree(leftover)
             print(f"Making the LN-free twin of {original.name}. This happens once.", file=sys.stderr)
-            make_twin(original, recipe, documents, device, folder)
+            with processes.alone():
+                make_twin(original, recipe, documents.items(), device, folder)
     finally:
         lock.release()
     return folder

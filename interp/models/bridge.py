@@ -29,6 +29,7 @@ class Origin:
     revision: str | None = None
     has_head: bool = True
     twin: dict[str, Any] | None = None  # The manifest, if normscope made it.
+    folder: Path | None = None  # That it was read from.
 
 
 def origin_of(bridge: TransformerBridge) -> Origin:

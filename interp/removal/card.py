@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from interp.data.encoder import Encoder
-from interp.data.units import Unit
+from interp.data.units import Tokenised, Unit
 from interp.models.model import Model
 from interp.removal import fidelity
 from interp.removal.job import Job
@@ -66,11 +66,6 @@ def _moved(tokens: pd.DataFrame, units: Sequence[Unit], encoder: Encoder) -> pd.
     return table.assign(context=[decode(x[-_CONTEXT - 1 : -1]) for x in spans], next=[decode(x[-1:]) for x in spans])
 
 
-def _units(units: Sequence[Unit]) -> pd.DataFrame:
-    rows = [(unit.number, unit.digest, len(unit.tokens), unit.text) for unit in units]
-    return pd.DataFrame(rows, columns=["unit", "hash", "tokens", "text"])
-
-
 def _provenance(model: Model, job: Job, notes: list[str]) -> dict[str, Any]:
     facts = {"name": model.origin.name, "family": model.family.name, "norm_state": model.norm_state}
     run = {"token_hash": job.text.digest, "seed": job.seed, "dtype": "float32", "device": str(job.device)}
@@ -84,7 +79,7 @@ def fidelity_card(models: Mapping[str, Model], job: Job, prompts: int) -> tuple[
     units = [unit for batch in batches for unit in batch]
     pairs = fidelity.prompts(original, prompts, len(units))
     notes = [] if pairs else ["This model cannot read the built-in IOI prompts, so the card has no IOI figures."]
-    inputs, parts = _units([*units, *pairs]), {}
+    inputs, parts = Tokenised([*units, *pairs]).table(), {}
     with job.progress("Measuring", len(batches) + 2 * len(models)) as bar:
         found = fidelity.predictions(models, batches, bar.update)
         for label, model in models.items():

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.data.ioi import SplitNamesError, ioi
+from interp.data.ioi import ioi
 from interp.data.pairs import Pair, Prompts
 from interp.data.units import PREVIEW, Batch, Unit
 from interp.errors import NormscopeError
@@ -65,7 +65,7 @@ def prompts(model: Model, count: int, first_number: int) -> list[Pair]:
     try:
         pairs = ioi(count, tokenizer=model.encoder.tokenizer)
         units = Prompts(pairs, model.encoder.context, None, bos=True).tokenise(model.encoder).units
-    except (SplitNamesError, NormscopeError):
+    except NormscopeError:
         return []
     return [replace(unit, number=first_number + unit.number) for unit in units]  # type: ignore[misc]
 

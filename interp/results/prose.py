@@ -23,8 +23,9 @@ def visible(text: object) -> str:
 
 def twin_notice(twin: Mapping[str, Any]) -> str:
     gaps = " and ".join(f"{row['gap']:+.2f} nats at {row['length']:,} tokens" for row in twin["held_out"])
+    kind = "Dynamic Tanh" if twin["recipe"].get("tanh") else "LN-free"
     return (
-        f"normscope's LN-free twin of {twin['source']['name']} (recipe {twin['recipe']['name']}), not the paper's "
+        f"normscope's {kind} twin of {twin['source']['name']} (recipe {twin['recipe']['name']}), not the paper's "
         f"checkpoint. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
         "imperfect imitation as well as from the missing norms."
     )

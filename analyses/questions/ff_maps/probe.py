@@ -62,7 +62,8 @@ class Maps(Probe):
         self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
         if family.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)
-        if family.norm_first and (self.model.origin.twin or all(map(is_uniform, self.model.norms.values()))):
+        distilled = (twin := self.model.origin.twin) and "auxiliary" not in twin["recipe"]
+        if family.norm_first and (distilled or all(map(is_uniform, self.model.norms.values()))):
             context.notes.append(scopes.FOLDED)
 
     def revisit(self) -> Iterator[Rows]:
