@@ -7,22 +7,20 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from interp.models.plain import PlainModel, matrix, watching
+from interp.models.plain import PlainModel, watching
 from interp.removal.fold import Head, attach, centre_writers, fold
 from interp.removal.gate import wire_sink
 from interp.removal.job import Batch, Job, Made
 from interp.removal.logits import divergence
-from interp.removal.optimiser import Whitened, damping
 from interp.removal.precision import fast_matmuls, in_bfloat16
 from interp.removal.rebuild import Rebuilt, rebuild
 from interp.removal.recipes import Rebuild
-from interp.removal.sinks import standing_in
+from interp.removal.sinks import keep_clear, standing_in
 from interp.removal.survey import Tokens
 from interp.training.loop import warmup_then_decay
 
 _START = 32  # tokens in each of the short rows from which a sink is told apart
-#: Learning rates as a share of the matrices'. Nothing turns these tensors' loudest directions down.
-_POSITIONS, _SINK, _CURVES = 0.5, 2.0, 0.1
+_SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys and values.
 
 
 class _Task(nn.Module):
@@ -51,36 +49,25 @@ class _Task(nn.Module):
         counted[:, -1] = False  # GPT-2 never trained its last position's embedding.
         return divergence(theirs[counted], self.ours(batch[1], sinks)[counted], self.head, self.samples)
 
+    @torch.no_grad()
+    def after_step(self, step: int, record: dict[str, float]) -> None:
+        if self.sink is not None:
+            keep_clear(self.student, self.sink.flag)
 
-def _optimiser(task: _Task, recipe: Rebuild, tokens: Tokens) -> Whitened:
-    """The token embedding, the head and the frozen norms stay as they are, and nothing may write the sink's flag."""
-    student, flag = task.student, None if task.sink is None else task.sink.flag
-    writers = [layer.writer for layer in student.sublayers]
-    linears = [*(reader for layer in student.sublayers for reader in layer.readers), *writers, task.last]
-    _, sinks = task.theirs(tokens)
-    with watching(linears) as (inputs, _):
-        task.ours(tokens, sinks)
 
-    def rate(tensor: Tensor) -> float:
-        return recipe.learning_rate * tensor.abs().median().item()
-
-    groups: list[dict[str, Any]] = []
-    for number, linear in enumerate(linears):
-        quieter = damping(inputs[linear][~sinks], recipe.rank)
-        for part, tensor in enumerate(quieter):
-            task.register_buffer(f"damping_{number}_{part}", tensor)
-        size = recipe.learning_rate / len(linear.weight) ** 0.5 if linear is task.last else rate(linear.weight)
-        shared = {"lr": size, "fixed": flag if linear in writers else None}
-        transposed = matrix(linear) is not linear.weight
-        groups.append({"params": [linear.weight], "damping": quieter, "transposed": transposed, **shared})
-        groups += [{"params": [linear.bias], **shared}] * (linear.bias is not None)
-    groups += [{"params": [x.weight], "lr": _POSITIONS * rate(x.weight), "fixed": flag} for x in student.embeddings[1:]]
-    groups += [{"params": [x], "lr": _SINK * rate(x)} for x in (() if task.sink is None else task.sink.parameters())]
-    if recipe.tanh:
-        groups += [{"params": [norm.alpha], "lr": _CURVES * rate(norm.alpha)} for norm in student.norms]
-    for group in groups:
-        group["params"][0].requires_grad_()
-    return Whitened(groups, recipe.betas)
+def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
+    """Each tensor's rate follows its size. The token embedding, the head and the frozen norms stay as they are."""
+    student = task.student
+    sizes: dict[Tensor, Any] = {task.last.weight: len(task.last.weight) ** -0.5}
+    for layer in student.sublayers:
+        for linear in (*layer.readers, layer.writer):
+            sizes |= dict.fromkeys(linear.parameters(), linear.weight.abs().median())
+    sizes |= {embedding.weight: embedding.weight.abs().median() for embedding in student.embeddings[1:]}
+    sizes |= {x: _SINK * x.abs().median() for x in (() if task.sink is None else task.sink.parameters())}
+    sizes |= {norm.alpha: norm.alpha.abs() for norm in student.norms if recipe.tanh}
+    # The rates are rounded, so that two processes or two machines agree on them.
+    groups = [{"params": [x.requires_grad_()], "lr": float(f"{recipe.learning_rate * float(size):.2g}")} for x, size in sizes.items()]
+    return torch.optim.Adam(groups, betas=recipe.betas, eps=1e-12, fused=True)
 
 
 @torch.no_grad()
@@ -94,9 +81,10 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
         rebuilt = rebuild(teacher, student, fast, fitting, first, recipe.tanh, recipe.samples, bar.update)
 
     task = _Task(teacher, student, rebuilt, fast, recipe.samples)
-    optimizer = _optimiser(task, recipe, fitting[1])
+    optimizer = _optimiser(task, recipe)
     batches = job.batches(recipe.step_rows, recipe.accumulate, len(fitting))
-    history = job.train("Distilling", task, optimizer, batches, recipe.steps, warmup_then_decay(recipe.warmup, recipe.steps))
+    schedule = warmup_then_decay(recipe.warmup, recipe.steps)
+    history = job.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
     task.requires_grad_(False)
 
     reused = {len(student.sublayers) // 2 - 1: rebuilt.temperature_neurons}
@@ -105,7 +93,8 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
         if rebuilt.sink.detecting is not None:
             rows += [first, *fitting[1:], *(text.batch(number, text.length // _START or 1).to(device) for number in (0, 1))]
         wire_sink(student, rebuilt.last, rebuilt.sink, first, [(tokens, task.theirs(tokens)[1]) for tokens in rows])
-        reused |= {site // 2: sorted(freed.tolist()) for site, freed in rebuilt.sink.freed.items()}
+        for site, freed in rebuilt.sink.freed.items():
+            reused[site // 2] = sorted({*reused.get(site // 2, ()), *freed.tolist()})
     if not recipe.tanh:
         centre_writers(student)
     attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))

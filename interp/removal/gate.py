@@ -116,6 +116,29 @@ def _erase(student: PlainModel, site: int, sink: Sink, usual: Moments, first: To
     matrix(mlp.writer)[freed] = weight - (weight @ flag).outer(flag)
 
 
+def _predict(student: PlainModel, last: nn.Linear, sink: Sink, first: Tokens, example: Marked) -> None:
+    """A sink has no content left, so it predicts what the original's first tokens predict on average.
+
+    The last MLP's idlest neuron writes that. It also cancels whatever the last attention wrote, which in GPT-2 is the
+    opposite of the huge vector. The map into the unembedding then has little left to correct.
+    """
+    site = len(student.sublayers) - 1
+    mlp, writer = student.sublayers[site], matrix(student.sublayers[site].writer)
+    hidden = mlp.hidden(student.residual(site, example[0])[~example[1]])
+    sink.freed[site] = neuron = (hidden.std(0) * writer.norm(dim=1)).argmin()[None]
+    mlp.writer.bias += hidden.mean(0)[neuron] @ writer[neuron]
+    writer[neuron] = 0
+    with watching([mlp.norm]) as (inputs, _):
+        final = student.residual(-1, first)
+    flagged = _flagged(final, sink)
+    read, final = inputs[mlp.norm][flagged], final[flagged].mean(0)
+    gate = sink.flag[:, None] * (_ON - _OFF) / (mlp.norm(read) @ sink.flag).mean()
+    neurons.wire(mlp, neuron, (gate, gate.new_tensor([_OFF])))
+    change = sink.final * sink.final_scale - final
+    writer[neuron] = (change - (change @ sink.flag) * sink.flag) / mlp.hidden(read)[:, neuron].mean()
+    _steer(last, sink.flag, student.final(first)[flagged], lambda _: sink.final)
+
+
 @torch.no_grad()
 def wire_sink(student: PlainModel, last: nn.Linear, sink: Sink, first: Tokens, examples: Sequence[Marked]) -> None:
     """`first` has rows of one token. `last` is the map into the unembedding."""
@@ -138,6 +161,4 @@ def wire_sink(student: PlainModel, last: nn.Linear, sink: Sink, first: Tokens, e
         _erase(student, site, sink, usual[site], first)
         done = site + 1
     _read_flag(student, sink, range(done, len(student.sublayers)), few)
-    # A sink has no content left, so it predicts what the original's first tokens predict on average.
-    final = student.final(few)[_flagged(student.residual(done, few), sink)]
-    _steer(last, sink.flag, final, lambda _: sink.final)
+    _predict(student, last, sink, few, examples[0])

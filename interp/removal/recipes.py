@@ -41,7 +41,6 @@ class Rebuild:
     accumulate: int = 1  # Batches in a step.
     betas: tuple[float, float] = (0.8, 0.98)
     warmup: int = 3
-    rank: int = 32  # Of each matrix's inputs, how many directions the optimiser turns down.
     samples: int = 16  # See `logits.divergence`.
     prompts: int = 8  # IOI pairs on the fidelity card.
 
@@ -72,9 +71,9 @@ Recipe = Refit | Rebuild | FineTune
 
 _ALL: list[Recipe] = [
     Refit("quick-1", 1024, (8, 1) * 6, 0.1, 90, (16, 1, 1, 4, 1, 1), 1e-3, (0.8, 0.98), 4, 3),
-    Rebuild("quick-2", steps=72, learning_rate=5e-3, held_out=2),
-    Rebuild("careful-1", steps=480, learning_rate=5e-3, held_out=4, prompts=16),
-    Rebuild("dyt-1", steps=72, learning_rate=5e-3, held_out=2, tanh=True),
+    Rebuild("quick-2", steps=72, learning_rate=8e-4, held_out=2),
+    Rebuild("careful-1", steps=400, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
+    Rebuild("dyt-1", steps=72, learning_rate=8e-4, held_out=2, tanh=True),
     FineTune("paper-small", 12, (20, 44, 68, 104), (2, 2, 3), 300, 300, 25, 6e-4, 3e-4, 0.1, 512, 0.9**16),
     FineTune("paper-medium", 24, (20, 68, 116, 188), (2, 2, 3), 500, 500, 10, 6e-4, 3e-4, 0.1, 506, 0.9**23),
     FineTune("paper-large", 36, (30, 174, 318, 534), (4, 4, 6), 600, 1200, 15, 3e-4, 4e-5, 0.03, 504, 0.912**18),

@@ -6,7 +6,7 @@ little-used direction of the stream is cleared for a flag that only a sink has, 
 sink's content. That circuit is too delicate to train through. So hooks stand in for it, and `gate` wires it last.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,7 +31,7 @@ class Sink(nn.Module):
         super().__init__()
         self.flag, self.final = nn.Buffer(flag.contiguous()), nn.Buffer(seen.first_final)
         self.mark = nn.Buffer(flag * seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5)  # A typical residual's length.
-        self.detecting, self.erasing = detecting, erasing
+        self.detecting, self.erasing, self.final_scale = detecting, erasing, seen.scales[-1]
         self.start = 0 if detecting is None else detecting + 1  # The first site that sees the flag.
         self.freed: dict[int, Int[Tensor, " neuron"]] = {}
         self.silenced: dict[int, list[int]] = {}  # By layer, the neurons that wrote the huge vector.
@@ -71,12 +71,15 @@ def _least_used(student: PlainModel, calibration: Calibration) -> Float[Tensor, 
     return eigen(use + student.centres * use.trace() / len(use))[1][:, -1]  # LayerNorm would erase all-ones.
 
 
-def _clear(student: PlainModel, flag: Float[Tensor, " d_model"]) -> None:
-    rows = [embedding.weight for embedding in student.embeddings]
-    for layer in student.sublayers:
-        rows += [matrix(layer.writer), layer.writer.bias[None], *(matrix(reader).T for reader in layer.readers)]
-    for weight in rows:
-        weight -= (weight @ flag).outer(flag)
+def _without(flag: Float[Tensor, " d_model"], weights: Iterable[Float[Tensor, "rows d_model"]]) -> None:
+    for weight in weights:
+        weight.addr_(weight @ flag, flag, alpha=-1)
+
+
+def keep_clear(student: PlainModel, flag: Float[Tensor, " d_model"]) -> None:
+    """Nothing that is trained may write the flag."""
+    writers = [layer.writer for layer in student.sublayers]
+    _without(flag, [*(x.weight for x in student.embeddings[1:]), *map(matrix, writers), *(x.bias[None] for x in writers)])
 
 
 def _plan(student: PlainModel, seen: Survey, exact: bool) -> tuple[int | None, dict[int, int]]:
@@ -102,7 +105,8 @@ def reserve_sink(student: PlainModel, seen: Survey, calibration: Calibration, fi
     if not erasing:
         return None
     sink = Sink(seen, _least_used(student, calibration), detecting, list(erasing))
-    _clear(student, sink.flag)
+    keep_clear(student, sink.flag)
+    _without(sink.flag, [student.embeddings[0].weight, *(matrix(x).T for layer in student.sublayers for x in layer.readers)])
     for site, (massive, usual) in seen.massive.items():
         if site >= (detecting or 0):  # With no norm after them, one stray firing of these would run away.
             writer = student.sublayers[site].writer

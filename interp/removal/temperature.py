@@ -136,7 +136,6 @@ def rebuild_temperature(
         for (trial, _), last in zip(trials, maps, strict=True)
     ]
     best = int(torch.stack(errors).argmin())
-    print("temperature", errors)
     mlp.module.load_state_dict(trials[best][0].module.state_dict())
     last = nn.Linear(width, width, bias=False, device="meta")
     last.weight = nn.Parameter(maps[best].T.contiguous())
