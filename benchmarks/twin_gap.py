@@ -1,11 +1,11 @@
 """A twin's loss gap on outside text, as a mean over packed rows.
 
-python benchmarks/twin_gap.py TEXT gpt2 gpt2:ln-free [MORE TWINS]
+python benchmarks/twin_gap.py TEXT gpt2 gpt2:ln-free [MORE TWINS] [--rows 64 16]
 
 The short rows are spread evenly over the file, and so are the long ones.
 """
 
-import sys
+import argparse
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from interp.data.corpus import join
 from interp.data.units import Batch, Unit
 from interp.models.model import Model, Tap
 
-ROWS = {128: 64, 1024: 16}
+LENGTHS = (128, 1024)
 
 
 def row_losses(model, stream, length, count):
@@ -30,19 +30,26 @@ def row_losses(model, stream, length, count):
     return np.array(losses)
 
 
+def report(name, model, stream, counts, baseline):
+    """The first model that `baseline` meets is the original."""
+    for length, count in zip(LENGTHS, counts, strict=True):
+        with model.evaluating():
+            losses = row_losses(model, stream, length, count)
+        gaps = losses - baseline.setdefault(length, losses)
+        print(
+            f"{name}: {count} rows of {length}: loss {losses.mean():.3f}, gap {gaps.mean():+.3f} "
+            f"(standard error {gaps.std(ddof=1) / count**0.5:.3f}, median {np.median(gaps):+.3f}, "
+            f"worst {gaps.max():+.3f})",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
-    text, *names = sys.argv[1:]
-    baseline = {}
-    for name in names:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text")
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--rows", nargs=2, type=int, default=(64, 16), help="Short, in eights, and long.")
+    given, baseline = parser.parse_args(), {}
+    for name in given.names:
         model = Model(interp.load(name))
-        stream = join(enumerate(interp.read_texts(text)), model.encoder)
-        for length, count in ROWS.items():
-            with model.evaluating():
-                losses = row_losses(model, stream, length, count)
-            gaps = losses - baseline.setdefault(length, losses)
-            print(
-                f"{name}: {count} rows of {length}: loss {losses.mean():.3f}, gap {gaps.mean():+.3f} "
-                f"(standard error {gaps.std(ddof=1) / count**0.5:.3f}, median {np.median(gaps):+.3f}, "
-                f"worst {gaps.max():+.3f})",
-                flush=True,
-            )
+        report(name, model, join(enumerate(interp.read_texts(given.text)), model.encoder), given.rows, baseline)

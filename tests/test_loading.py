@@ -112,7 +112,7 @@ def test_effective_gain_is_the_stored_weight_over_root_epsilon(bridge):
         ("gtp2", "'gtp2' is not a folder, and could not be downloaded"),
         ("paper-smal-ln-free", "Did you mean 'paper-small-ln-free'"),
         ("paper-medium-ln-free", "schaeff/gpt2-medium_LNFree500.*'gpt2-medium:ln-free' makes normscope's own"),
-        ("gpt2:lnfree", "Unknown recipe 'lnfree'. Choose from: 'ln-free', 'quick-1'"),
+        ("gpt2:lnfree", "Unknown recipe 'lnfree'. Choose from: 'ln-free', 'careful'"),
         ("./no/such/folder", "There is no folder"),
     ],
 )

@@ -23,6 +23,7 @@ def test_it_runs_and_shows_a_figure(folder, tmp_path, monkeypatch, path):
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\nMODELS = {[str(folder()), str(folder('gpt2-ln-free'))]!r}"
     parameters.source += "\nTHEORY, TRAINING = dict(width=8, depths=[1, 2], seeds=2), dict(steps=2, seeds=1)"
+    parameters.source += "\nTOKENS = 512" * (path.stem == "05-twins")
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"text/html", "application/vnd.plotly.v1+json"} <= shown

@@ -1,14 +1,10 @@
 """Two gloo processes on this machine give the numbers of one."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pandas as pd
 import pytest
 import sharded
 import tiny_tasks
+from launched import launch
 from test_contract import assert_same
 
 import analyses
@@ -16,21 +12,7 @@ import interp
 
 
 def test_two_processes_split_the_input_and_agree_with_one(folder, bridge, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    # --multi_gpu is how accelerate starts several processes without MPI. With no GPU to see, they use gloo.
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    run = subprocess.run(
-        [*launch, sharded.__file__, tmp_path, folder("gpt2", 0), folder("gpt2", 1)],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=1800,
-    )
-    assert run.returncode == 0, run.stderr[-4000:]
+    run = launch(sharded.__file__, tmp_path, folder("gpt2", 0), folder("gpt2", 1))
     assert [(tmp_path / rank / "read").read_text() for rank in "01"] == ["[0, 2, 4]", "[1, 3]"]
     assert (run.stdout.count("Comparison, with 95% intervals"), run.stderr.count("Wrote ")) == (1, 1)
     alone = analyses.confidence(folder("gpt2", 0), max_docs=5, device="cpu")

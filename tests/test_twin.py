@@ -1,6 +1,7 @@
 """Making twins, of tiny models only."""
 
 import copy
+import itertools
 import json
 import shutil
 import threading
@@ -15,15 +16,15 @@ import transformers
 
 import analyses
 import interp
-from interp.data.texts import SAMPLE
+from interp.data.texts import FITTING, SAMPLE, load_texts
 from interp.loading import twins
-from interp.models.plain import PlainModel
+from interp.models.model import Model
+from interp.models.plain import PlainModel, watching
 from interp.removal import twin as making
-from interp.removal.logits import divergence
-from interp.removal.fold import Head, attach, fold
+from interp.removal.fold import fold
 from interp.removal.recipes import RECIPES
 from interp.removal.refit import refit
-from interp.removal.ridge import ridge
+from interp.removal.text import FittingText
 from interp.training.loop import train
 
 TOKENS = tiny.ids(tiny.P)
@@ -55,32 +56,6 @@ def makings(monkeypatch, made):
     return asked
 
 
-@torch.no_grad()
-def test_folding_and_attaching_the_head_change_no_prediction():
-    model = PlainModel(tiny.plain().double())
-    expected = model.module(TOKENS).logits.log_softmax(-1)
-    attach(model, fold(model))
-    torch.testing.assert_close(model.module(TOKENS).logits.log_softmax(-1), expected)
-
-
-def test_streamed_ridge_is_the_penalised_least_squares_solution():
-    torch.manual_seed(0)
-    x, y = torch.randn(50, 5) + 3, torch.randn(50, 2)
-    weight, bias = ridge(zip(x.split(16), y.split(16), strict=True), 0.1)
-    error, penalty = x @ weight + bias - y, 0.1 * (x - x.mean(0)).square().sum(0).median()
-    assert (x.T @ error + penalty * weight).abs().max() < 1e-2
-    assert error.mean(0).abs().max() < 1e-5
-
-
-def test_the_chunked_divergence_has_the_value_and_gradient_of_the_literal_one():
-    torch.manual_seed(0)
-    theirs, ours = torch.randn(300, 8), torch.randn(300, 8, requires_grad=True)
-    head = Head(torch.randn(20, 8), torch.randn(20))
-    log_p, log_q = ((x @ head.weight.T + head.bias).log_softmax(-1) for x in (theirs, ours))
-    literal, fast = (log_p.exp() * (log_p - log_q)).sum(-1).mean(), divergence(theirs, ours, head)
-    torch.testing.assert_close([fast, *torch.autograd.grad(fast, ours)], [literal, *torch.autograd.grad(literal, ours)])
-
-
 def test_divergence_is_a_status_and_the_bad_step_is_not_taken():
     weight = torch.nn.Parameter(torch.ones(1))
     task, inputs = torch.nn.Module(), [1.0, torch.nan, 1.0]
@@ -90,7 +65,8 @@ def test_divergence_is_a_status_and_the_bad_step_is_not_taken():
 
 
 @torch.no_grad()
-def test_each_stage_brings_the_twin_closer_to_its_original(made):
+def test_each_stage_of_quick_1_brings_the_twin_closer_to_its_original(folder, tmp_path):
+    made = interp.remove_norm(folder(), out=tmp_path / "out", recipe="quick-1")
     torch.manual_seed(0)
     tokens = tiny.ids(interp.read_texts(SAMPLE)[0])[0, :256].view(4, 64)
     teacher = PlainModel(tiny.plain())
@@ -114,7 +90,7 @@ def test_each_stage_brings_the_twin_closer_to_its_original(made):
 def test_plain_transformers_opens_the_twin_and_agrees_with_the_bridge(made):
     plain = transformers.AutoModelForCausalLM.from_pretrained(made)
     assert (plain.config.layer_norm_epsilon, plain.config.tie_word_embeddings) == (1e12, False)
-    assert {path.suffix for path in made.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in made.iterdir()} == {".json", ".safetensors", ""}
     torch.testing.assert_close(interp.load(made)(TOKENS), plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
 
 
@@ -122,7 +98,7 @@ def test_every_result_says_that_it_is_our_twin(folder, made):
     result = analyses.first_token_norms({"original": folder(), "twin": made}, tiny.TEXTS)
     gap = json.loads((made / "normscope.json").read_text())["held_out"][-1]
     assert gap["gap"] == gap["twin"] - gap["original"] != 0
-    assert result.provenance["twin"]["recipe"] == "quick-1"
+    assert result.provenance["twin"]["recipe"] == "quick-2"
     for shown in (repr(result), result._repr_html_().replace("&#39;", "'"), repr(interp.describe(made))):
         assert "not the paper's checkpoint" in " ".join(shown.split())
         assert f"{gap['gap']:+.2f}" in shown
@@ -140,7 +116,7 @@ def test_a_twin_of_a_bridge_equals_a_twin_of_its_folder_and_leaves_it_alone(fold
 
 def test_the_cache_is_keyed_by_weights_and_not_by_name(cache, makings, folder, tmp_path):
     copied = shutil.copytree(folder(), tmp_path / "copy")
-    for name in (f"{folder()}:ln-free", f"{copied}:quick-1"):
+    for name in (f"{folder()}:ln-free", f"{copied}:quick-2"):
         interp.load(name)
     assert len(makings) == 1
     interp.load(f"{tiny.save(tiny.plain(seed=1), tmp_path / 'other')}:ln-free")
@@ -156,29 +132,103 @@ def test_two_callers_make_one_twin(cache, makings, folder):
     assert found == makings * 2
 
 
-def test_an_interrupt_while_writing_leaves_nothing(cache, folder, monkeypatch):
+def test_an_interrupt_while_writing_leaves_only_the_state_to_resume_from(cache, folder, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(making, "is_vacant", interrupt)  # The last thing before the rename.
     with pytest.raises(KeyboardInterrupt):
         interp.load(f"{folder()}:ln-free")
-    assert [path for path in cache.iterdir() if path.suffix != ".lock"] == []
+    (state,) = (path for path in cache.iterdir() if path.suffix != ".lock")
+    assert state.name.endswith(".unfinished.safetensors")
 
 
 @pytest.mark.parametrize(
-    ("family", "texts", "message"),
+    ("family", "options", "message"),
     [
-        ("gpt2-ln-free", None, "already LN-free"),
-        ("bert", None, "norms sit on the residual stream"),
-        ("llama", None, "GPT-2 models only"),
-        ("gpt2", [tiny.P] * 500, "needs at least 256"),
+        ("gpt2-ln-free", {}, "already LN-free"),
+        ("bert", {}, "post-norm. Its norms sit on the residual stream"),
+        ("llama", {"recipe": "quick-1"}, "GPT-2 models only"),
+        ("gpt2", {"texts": [tiny.P] * 500}, "needs at least 256"),
+        ("gpt2", {"tokens": 100}, "budget of at least 384 tokens"),
+        ("gpt2", {"tokens": 1e5}, "tokens"),
+        ("gpt2", {"accumulate": 0}, "accumulate"),
+        ("gpt2", {"precision": "half"}, "'auto', 'bfloat16', 'float32'"),
+        ("gpt2", {"control": "vanilla"}, "for the paper's method"),
+        ("gpt2", {"recipe": "paper-small"}, "far more text"),
+        ("gpt2", {"recipe": "paper-small", "auxiliary": -1}, "at least 0"),
     ],
 )
-def test_refusals_write_nothing(folder, tmp_path, family, texts, message):
+def test_refusals_write_nothing(folder, tmp_path, family, options, message):
     with pytest.raises(interp.NormscopeError, match=message):
-        interp.remove_norm(folder(family), texts, out=tmp_path / "out")
+        interp.remove_norm(folder(family), out=tmp_path / "out", **options)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
+@torch.no_grad()
+def test_each_family_gets_a_twin_with_exact_attribution_whose_norms_fold_away(bridge, tmp_path, family):
+    made = interp.remove_norm(bridge(family, dtype="float32"), out=tmp_path / "twin", tokens=64 * 8)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(made)(TOKENS).logits.log_softmax(-1)
+    assert tiny.value(analyses.direct_effect(made, tiny.TEXTS), "nmae") < 5e-3
+    folded = interp.fold_norms(made, out=tmp_path / "folded")
+    description = interp.describe(folded)
+    assert (description.norm_state, description.twin) == ("absent", interp.describe(made).twin)
+    torch.testing.assert_close(interp.load(folded)(TOKENS).log_softmax(-1), expected, rtol=1e-4, atol=1e-3)
+    half = interp.load(folded, dtype="float16")(TOKENS).float().log_softmax(-1)
+    assert (half - expected).abs().median() < 0.05
+
+
+@torch.no_grad()
+def test_the_published_format_folds_and_a_live_norm_does_not(folder, tmp_path):
+    folded = interp.load(interp.fold_norms(folder("gpt2-ln-free"), out=tmp_path / "out"))
+    expected = tiny.plain("gpt2-ln-free")(TOKENS).logits.log_softmax(-1)
+    torch.testing.assert_close(folded(TOKENS).log_softmax(-1), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(interp.NormscopeError, match="no frozen norms"):
+        interp.fold_norms(folder(), out=tmp_path / "live")
+
+
+@torch.no_grad()
+def test_the_card_has_the_numbers_of_plain_transformers_and_of_patching(folder, made):
+    description = interp.describe(made)
+    card, models = description.fidelity, {"original": folder(), "twin": made}
+    text = FittingText(load_texts(FITTING).items(), Model(interp.load(made)).encoder, RECIPES["quick-2"], 0)
+    rows, plain = text.held_out.view(-1, 64), transformers.AutoModelForCausalLM.from_pretrained
+    log_p, log_q = (plain(at)(rows).logits[:, :-1].log_softmax(-1) for at in models.values())
+    kl = (log_p.exp() * (log_p - log_q)).sum(-1)
+    expected = {
+        "loss_64": -log_q.gather(2, rows[:, 1:, None]).mean(),
+        "kl_64": kl.mean(),
+        "ioi_logit_diff": torch.tensor(description.twin["ioi"]["twin"]),
+    }
+    for name, value in expected.items():
+        assert tiny.value(card, name, "twin") == pytest.approx(value.item(), rel=1e-3)
+    assert card.tables["moved_most"]["kl"].max() >= kl.max() * 0.999
+    assert card.tables["positions"]["position"].tolist() == [1, 2, 4, 8, 16, 32]
+
+    pairs = interp.ioi(8, tokenizer=tiny.tokenizer())
+    effects = [literal_effects(plain(at), pairs) for at in models.values()]
+    assert card.tables["component_differences"]["value"].tolist() == pytest.approx(effects[1].tolist(), abs=1e-4)
+    assert description.twin["ioi"]["head_correlation"] == pytest.approx(torch.stack(effects).corrcoef()[0, 1], abs=1e-3)
+    assert all(result.plot(view).data for result in (card, description.training) for view in result.views)
+
+
+def literal_effects(model, pairs):
+    """For each head, the logit difference that is lost when its output comes from the corrupt prompt."""
+    found, width = torch.zeros(tiny.LAYERS, tiny.HEADS), tiny.WIDTH // tiny.HEADS
+    writers = [block.attn.c_proj for block in model.transformer.h]
+    for pair in pairs:
+        clean, corrupt = (tiny.ids(tiny.END + pair[key]) for key in ("clean", "corrupt"))
+        answer, wrong = (tiny.ids(pair[key]).item() for key in ("answer", "wrong"))
+        with watching(writers) as (theirs, _):
+            model(corrupt)
+        before = model(clean).logits[0, -1]
+        for layer, head in itertools.product(range(tiny.LAYERS), range(tiny.HEADS)):
+            mask, z = torch.arange(tiny.WIDTH) // width == head, theirs[writers[layer]]
+            with writers[layer].register_forward_pre_hook(lambda _, x, mask=mask, z=z: torch.where(mask, z, x[0])):
+                lost = before - model(clean).logits[0, -1]
+            found[layer, head] += (lost[answer] - lost[wrong]) / len(pairs)
+    return found.flatten()
 
 
 def test_an_existing_folder_is_never_overwritten(folder):
@@ -192,3 +242,12 @@ def test_a_format_1_twin_opens_and_its_recipe_has_not_changed(tmp_path):
     assert interp.describe(tmp_path).twin == manifest
     assert "recipe quick-1" in analyses.confidence(tmp_path, tiny.TEXTS).notes[0]
     assert json.loads(json.dumps(asdict(RECIPES["quick-1"]))) == manifest["recipe"]
+
+
+def test_the_recipes_have_not_changed_and_a_saved_card_opens(tmp_path):
+    saved = SAVED_MANIFEST.parents[1] / "twin-1-with-card"
+    assert json.loads(json.dumps(list(map(asdict, RECIPES.values())))) == json.loads((saved / "recipes.json").read_text())
+    tiny.save(tiny.plain("gpt2-ln-free", tie_word_embeddings=False), shutil.copytree(saved, tmp_path / "twin"))
+    description = interp.describe(tmp_path / "twin")
+    assert tiny.value(description.fidelity, "loss_64", "twin") == pytest.approx(description.twin["held_out"][1]["twin"])
+    assert len(description.training.tables["steps"]) == description.twin["recipe"]["steps"]

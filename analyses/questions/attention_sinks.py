@@ -104,6 +104,8 @@ class AttentionSinks(Question):
         )
 
     def probe(self, context: Context) -> Probe:
+        if (context.model.origin.twin or {}).get("silenced_neurons"):
+            context.notes.append("This twin's recipe rebuilds the original's sink, so its sinks are built in.")
         return _Sinks(self.threshold)
 
 

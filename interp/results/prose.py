@@ -24,10 +24,12 @@ def visible(text: object) -> str:
 def twin_notice(twin: Mapping[str, Any]) -> str:
     gaps = " and ".join(f"{row['gap']:+.2f} nats at {row['length']:,} tokens" for row in twin["held_out"])
     kind = "Dynamic Tanh" if twin["recipe"].get("tanh") else "LN-free"
+    reused = {layer: len(neurons) for layer, neurons in twin.get("reused_neurons", {}).items() if neurons}
+    neurons = f" {sum(reused.values()):,} neurons (layers: {', '.join(reused)}) do the norms' work, not their old one."
     return (
         f"normscope's {kind} twin of {twin['source']['name']} (recipe {twin['recipe']['name']}), not the paper's "
         f"checkpoint. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
-        "imperfect imitation as well as from the missing norms."
+        "imperfect imitation as well as from the missing norms." + neurons * bool(reused)
     )
 
 

@@ -1,0 +1,130 @@
+"""The closed-form stage, on a tiny GPT-2 that is given a first token like the real one's."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+import transformers
+
+import analyses
+import interp
+from interp.models.plain import PlainModel, matrix, watching
+from interp.removal import neurons
+from interp.removal.fold import Head, attach, fold
+from interp.removal.gate import wire_sink
+from interp.removal.logits import divergence, fisher_noise
+from interp.removal.rebuild import rebuild
+from interp.removal.ridge import ridge
+
+TOKENS = tiny.ids(tiny.P)
+
+
+@torch.no_grad()
+def with_a_sink():
+    """One neuron fires at position 0 alone, and writes a huge vector."""
+    model = tiny.plain(n_layer=4, n_inner=128)
+    body, mark = model.transformer, torch.tensor([1.0, -1] + [0] * (tiny.WIDTH - 2))
+    body.wpe.weight[0] += 6 * mark
+    body.h[0].ln_2.reset_parameters()
+    mlp = body.h[0].mlp
+    mlp.c_fc.weight[:, 0], mlp.c_fc.bias[0] = 10 * mark, -52
+    mlp.c_proj.weight[0] = 4 * torch.randn(tiny.WIDTH)
+    return model
+
+
+def rebuilt(tanh=False):
+    teacher = PlainModel(with_a_sink().requires_grad_(False))
+    head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
+    batches, first = torch.randint(tiny.VOCAB, (4, 8, 64)), torch.arange(tiny.VOCAB)[:, None]
+    return teacher, student, head, first, rebuild(teacher, student, head, list(batches), first, tanh, 0, lambda: None)
+
+
+def first_is_sink(tokens):
+    return (torch.arange(tokens.shape[1]) == 0).expand_as(tokens)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "neox-sequential", "llama"])
+@torch.no_grad()
+def test_folding_and_attaching_the_head_change_no_prediction(family):
+    model = PlainModel(tiny.plain(family).double())
+    expected = model.module(TOKENS).logits.log_softmax(-1)
+    attach(model, fold(model))
+    torch.testing.assert_close(model.module(TOKENS).logits.log_softmax(-1), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_streamed_ridge_is_the_penalised_least_squares_solution():
+    torch.manual_seed(0)
+    x, y = torch.randn(50, 5) + 3, torch.randn(50, 2)
+    weight, bias = ridge(zip(x.split(16), y.split(16), strict=True), 0.1)
+    error, penalty = x @ weight + bias - y, 0.1 * (x - x.mean(0)).square().sum(0).median()
+    assert (x.T @ error + penalty * weight).abs().max() < 1e-2
+    assert error.mean(0).abs().max() < 1e-5
+
+
+def test_the_chunked_divergence_is_the_literal_one_and_the_sampled_one_is_near_it():
+    torch.manual_seed(0)
+    theirs, head = torch.randn(300, 8), Head(torch.randn(5000, 8), 3 * torch.randn(5000))
+    ours = (theirs + 0.1 * torch.randn(300, 8)).requires_grad_()
+    log_p, log_q = ((x @ head.weight.T + head.bias).log_softmax(-1) for x in (theirs, ours))
+    literal, fast = (log_p.exp() * (log_p - log_q)).sum(-1).mean(), divergence(theirs, ours, head)
+    torch.testing.assert_close([fast, *torch.autograd.grad(fast, ours)], [literal, *torch.autograd.grad(literal, ours)])
+    assert literal.item() != divergence(theirs, ours, head, 16).item() == pytest.approx(literal.item(), rel=0.1)
+
+
+def test_the_noise_has_the_curvature_of_the_divergence():
+    torch.manual_seed(0)
+    state, head = torch.randn(1, 3), Head(torch.randn(20, 3), torch.randn(20))
+    hessian = torch.func.hessian(lambda x: (head.weight @ x + head.bias).logsumexp(0))(state[0])
+    torch.testing.assert_close(fisher_noise(state.expand(20_000, 3), head, 0).T.cov(), hessian, rtol=0.05, atol=0.02)
+
+
+@torch.no_grad()
+def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
+    mlp, x = PlainModel(tiny.plain()).sublayers[1], torch.randn(2000, tiny.WIDTH)
+    matrix(mlp.readers[0])[:, 7], mlp.readers[0].bias[7] = matrix(mlp.readers[0])[:, 3], mlp.readers[0].bias[3]
+    before, lost = mlp.writer(mlp.hidden(x)), mlp.hidden(x)[:, 7:8] * matrix(mlp.writer)[7]
+    assert neurons.free(mlp, neurons.activity(mlp, [x]), 1).item() in (3, 7)
+    assert (mlp.writer(mlp.hidden(x)) - before).norm() < 0.2 * lost.norm()
+
+
+@torch.no_grad()
+def test_the_wired_sink_does_what_its_stand_in_did_and_is_small():
+    teacher, student, head, first, made = rebuilt()
+    assert made.seen.has_sinks
+    assert 0 in made.sink.silenced[0]
+    tokens = torch.randint(tiny.VOCAB, (8, 32))
+    with made.sink.standing_in(student, first_is_sink(tokens)):
+        trained = made.last(student.final(tokens))
+    wire_sink(student, made.last, made.sink, first, [(tokens, first_is_sink(tokens))])
+    with watching(student.norms) as (residuals, _):
+        wired = made.last(student.final(tokens))
+    assert divergence(trained[:, 1:].flatten(0, 1), wired[:, 1:].flatten(0, 1), head) < 0.02
+    late = residuals[student.norms[5]]
+    assert late[:, 0].std(0).norm() < 0.02 * late[:, 1].std(0).norm()  # The content is erased.
+    assert late[:, 0].norm(dim=-1).max() < 3 * late[:, 1:].norm(dim=-1).median()
+    assert (late[:, 1:] @ made.sink.flag).abs().max() < 1e-3
+    torch.testing.assert_close(wired[:, 0].mean(0), made.sink.final, rtol=0, atol=0.05)
+
+    constant = PlainModel(copy.deepcopy(teacher.module))
+    for norm, scale in zip(constant.norms, made.seen.scales, strict=True):
+        constant.freeze(norm, scale)
+    theirs = teacher.final(tokens)[:, 1:].flatten(0, 1)
+    ours, naive = (divergence(theirs, x[:, 1:].flatten(0, 1), head) for x in (wired, constant.final(tokens)))
+    assert ours < min(0.1, naive / 10)
+
+
+@pytest.mark.parametrize("recipe", ["ln-free", "dyt"])
+def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp_path, recipe):
+    source = tiny.save(with_a_sink(), tmp_path / "model")
+    made = interp.remove_norm(source, out=tmp_path / "twin", recipe=recipe, tokens=64 * 16, precision="float32")
+    description = interp.describe(made)
+    assert description.norm_state == {"ln-free": "frozen", "dyt": "dyt"}[recipe]
+    assert set(description.twin["reused_neurons"]) == {"0", "1", "3"}
+    assert tiny.value(description.fidelity, "kl_64", "twin") < 0.2
+    notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
+    assert "built in" in notes
+    if recipe == "dyt":
+        assert "Dynamic Tanh twin" in notes
+        with pytest.raises(ValueError, match="normscope_custom"):
+            transformers.AutoModelForCausalLM.from_pretrained(made)
