@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install browser report test lint
+.PHONY: install browser report notebooks test lint
 
 install: .venv/installed
 
@@ -19,6 +19,10 @@ browser: install
 
 report: install
 	$(BIN)/normscope report gpt2 gpt2:ln-free --max-tokens 128 --out out/report
+
+# Store every notebook's outputs, or some: make notebooks ONLY=notebooks/01-compare.ipynb
+notebooks: browser
+	$(BIN)/python notebooks/execute.py $(ONLY)
 
 lint: install
 	$(BIN)/ruff check .
