@@ -32,7 +32,13 @@ def test_every_schedule_removes_every_norm_in_order_at_any_scale(name, tokens, b
 
 def test_the_small_schedule_is_the_published_one():
     steps = switches(SMALL, 12)
-    assert (steps[0], steps[1], steps[22], steps[23], steps[24]) == ((44, 68), (20, 20), (66, 101), (42, 42), (104, 104))
+    assert (steps[0], steps[1], steps[22], steps[23], steps[24]) == (
+        (44, 68),
+        (20, 20),
+        (66, 101),
+        (42, 42),
+        (104, 104),
+    )
     assert [cosine(SMALL)(step) for step in (0, 24, 300)] == pytest.approx([0.04, 1, 0.5])
 
 

@@ -246,7 +246,9 @@ def test_a_format_1_twin_opens_and_its_recipe_has_not_changed(tmp_path):
 
 def test_the_recipes_have_not_changed_and_a_saved_card_opens(tmp_path):
     saved = SAVED_MANIFEST.parents[1] / "twin-1-with-card"
-    assert json.loads(json.dumps(list(map(asdict, RECIPES.values())))) == json.loads((saved / "recipes.json").read_text())
+    assert json.loads(json.dumps(list(map(asdict, RECIPES.values())))) == json.loads(
+        (saved / "recipes.json").read_text()
+    )
     tiny.save(tiny.plain("gpt2-ln-free", tie_word_embeddings=False), shutil.copytree(saved, tmp_path / "twin"))
     description = interp.describe(tmp_path / "twin")
     assert tiny.value(description.fidelity, "loss_64", "twin") == pytest.approx(description.twin["held_out"][1]["twin"])

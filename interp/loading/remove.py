@@ -49,7 +49,9 @@ def _recipe(name: str, control: Folder | None, auxiliary: float | None) -> Recip
     recipe = recipe_named(name)
     if not isinstance(recipe, FineTune):
         if control is not None or auxiliary is not None:
-            raise NormscopeError(f"control and auxiliary are for the paper's method, such as 'paper-small', not {name!r}.")
+            raise NormscopeError(
+                f"control and auxiliary are for the paper's method, such as 'paper-small', not {name!r}."
+            )
         return recipe
     if auxiliary is not None and not (isinstance(auxiliary, int | float) and 0 <= auxiliary < math.inf):
         raise NormscopeError(f"auxiliary must be a number of at least 0, not {auxiliary!r}.")

@@ -131,7 +131,9 @@ FAMILIES = {
             embeddings=("model.embed_tokens",),
             blocks="model.layers",
             sublayers=(
-                Sublayer("input_layernorm", "self_attn", tuple(f"self_attn.{x}_proj" for x in "qkv"), "self_attn.o_proj"),
+                Sublayer(
+                    "input_layernorm", "self_attn", tuple(f"self_attn.{x}_proj" for x in "qkv"), "self_attn.o_proj"
+                ),
                 Sublayer(
                     "post_attention_layernorm", "mlp", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj", "mlp.act_fn"
                 ),

@@ -107,7 +107,9 @@ def fidelity_card(models: Mapping[str, Model], job: Job, prompts: int) -> tuple[
         effects = [stats["heads"].groupby(["layer", "head"])["effect"].mean() for stats in (theirs, ours)]
         means = {"original": theirs["ioi"]["logit_diff"].mean(), "twin": ours["ioi"]["logit_diff"].mean()}
         record["ioi"] = {"pairs": len(pairs), **means, "head_correlation": effects[0].corr(effects[1])}
-        notes.append(f"Pearson's correlation of the heads' effects is {record['ioi']['head_correlation']:.2f} for the twin.")
+        notes.append(
+            f"Pearson's correlation of the heads' effects is {record['ioi']['head_correlation']:.2f} for the twin."
+        )
     return Result(_layout(min(before.index), max(before.index)), {"seed": job.seed}, parts), record
 
 

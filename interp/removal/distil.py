@@ -66,7 +66,10 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
     sizes |= {x: _SINK * x.abs().median() for x in (() if task.sink is None else task.sink.parameters())}
     sizes |= {norm.alpha: norm.alpha.abs() for norm in student.norms if recipe.tanh}
     # The rates are rounded, so that two processes or two machines agree on them.
-    groups = [{"params": [x.requires_grad_()], "lr": float(f"{recipe.learning_rate * float(size):.2g}")} for x, size in sizes.items()]
+    groups = [
+        {"params": [x.requires_grad_()], "lr": float(f"{recipe.learning_rate * float(size):.2g}")}
+        for x, size in sizes.items()
+    ]
     return torch.optim.Adam(groups, betas=recipe.betas, eps=1e-12, fused=True)
 
 
@@ -91,7 +94,11 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
     if rebuilt.sink is not None:
         rows = [fitting[0]]
         if rebuilt.sink.detecting is not None:
-            rows += [first, *fitting[1:], *(text.batch(number, text.length // _START or 1).to(device) for number in (0, 1))]
+            rows += [
+                first,
+                *fitting[1:],
+                *(text.batch(number, text.length // _START or 1).to(device) for number in (0, 1)),
+            ]
         wire_sink(student, rebuilt.last, rebuilt.sink, first, [(tokens, task.theirs(tokens)[1]) for tokens in rows])
         for site, freed in rebuilt.sink.freed.items():
             reused[site // 2] = sorted({*reused.get(site // 2, ()), *freed.tolist()})

@@ -77,7 +77,9 @@ def head_effects(model: Model, pairs: Sequence[Pair]) -> dict[str, pd.DataFrame]
     answers, wrong = (torch.tensor([getattr(pair, name) for pair in pairs]) for name in ("answer", "wrong"))
     unembed = model.bridge.original_model.get_output_embeddings()
     directions = unembed.weight[answers] - unembed.weight[wrong]
-    base = (clean.final * directions).sum(-1) + (0 if unembed.bias is None else unembed.bias[answers] - unembed.bias[wrong])
+    base = (clean.final * directions).sum(-1) + (
+        0 if unembed.bias is None else unembed.bias[answers] - unembed.bias[wrong]
+    )
     pair, layer, head = torch.cartesian_prod(*map(torch.arange, (len(pairs), model.n_layers, model.n_heads))).T
     parts = torch.zeros(len(pair), model.n_layers, model.n_heads, dtype=torch.bool)
     parts[torch.arange(len(pair)), layer, head] = True

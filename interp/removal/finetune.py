@@ -88,7 +88,9 @@ class Task(nn.Module):
         for layer in model.sublayers[::2]:
 
             def keep_values(reader: nn.Module, _: Any, output: Tensor, fake: FakeNorm = layer.norm) -> Tensor:
-                return output if fake.for_values is None else torch.where(values, reader.forward(fake.for_values), output)
+                return (
+                    output if fake.for_values is None else torch.where(values, reader.forward(fake.for_values), output)
+                )
 
             self._hooks.append(layer.readers[-1].register_forward_hook(keep_values))
 
@@ -128,7 +130,10 @@ def fine_tune(model: PlainModel, recipe: FineTune, job: Job, separator: int, *, 
     batches = job.batches((1,), recipe.accumulate)
     task = Task(model, recipe, batches(0)[0][1], separator, remove).requires_grad_().train()
     groups = [
-        {"params": [p for p in task.parameters() if (p.ndim > 1) == decays], "weight_decay": recipe.weight_decay * decays}
+        {
+            "params": [p for p in task.parameters() if (p.ndim > 1) == decays],
+            "weight_decay": recipe.weight_decay * decays,
+        }
         for decays in (True, False)
     ]
     optimizer = torch.optim.AdamW(groups, recipe.learning_rate, fused=True)

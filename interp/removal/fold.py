@@ -50,7 +50,11 @@ def fold(model: PlainModel) -> Head:
 def centre_writers(model: PlainModel) -> None:
     """LayerNorm ignores the stream's mean, so this changes no prediction."""
     writers = [sublayer.writer for sublayer in model.sublayers]
-    for weight in (*(part.weight for part in model.embeddings), *map(matrix, writers), *(part.bias for part in writers)):
+    for weight in (
+        *(part.weight for part in model.embeddings),
+        *map(matrix, writers),
+        *(part.bias for part in writers),
+    ):
         if model.centres:
             weight.copy_(centred(weight))
 

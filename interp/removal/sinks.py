@@ -30,7 +30,9 @@ class Sink(nn.Module):
     def __init__(self, seen: Survey, flag: Float[Tensor, " d_model"], detecting: int | None, erasing: list[int]):
         super().__init__()
         self.flag, self.final = nn.Buffer(flag.contiguous()), nn.Buffer(seen.first_final)
-        self.mark = nn.Buffer(flag * seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5)  # A typical residual's length.
+        self.mark = nn.Buffer(
+            flag * seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5
+        )  # A typical residual's length.
         self.detecting, self.erasing, self.final_scale = detecting, erasing, seen.scales[-1]
         self.start = 0 if detecting is None else detecting + 1  # The first site that sees the flag.
         self.freed: dict[int, Int[Tensor, " neuron"]] = {}
@@ -79,7 +81,9 @@ def _without(flag: Float[Tensor, " d_model"], weights: Iterable[Float[Tensor, "r
 def keep_clear(student: PlainModel, flag: Float[Tensor, " d_model"]) -> None:
     """Nothing that is trained may write the flag."""
     writers = [layer.writer for layer in student.sublayers]
-    _without(flag, [*(x.weight for x in student.embeddings[1:]), *map(matrix, writers), *(x.bias[None] for x in writers)])
+    _without(
+        flag, [*(x.weight for x in student.embeddings[1:]), *map(matrix, writers), *(x.bias[None] for x in writers)]
+    )
 
 
 def _plan(student: PlainModel, seen: Survey, exact: bool) -> tuple[int | None, dict[int, int]]:
@@ -99,14 +103,18 @@ def _plan(student: PlainModel, seen: Survey, exact: bool) -> tuple[int | None, d
 
 
 @torch.no_grad()
-def reserve_sink(student: PlainModel, seen: Survey, calibration: Calibration, first: Tokens, exact: bool) -> Sink | None:
+def reserve_sink(
+    student: PlainModel, seen: Survey, calibration: Calibration, first: Tokens, exact: bool
+) -> Sink | None:
     """`first` has rows of one token. `exact` will put the flag in the position embedding."""
     detecting, erasing = _plan(student, seen, exact)
     if not erasing:
         return None
     sink = Sink(seen, _least_used(student, calibration), detecting, list(erasing))
     keep_clear(student, sink.flag)
-    _without(sink.flag, [student.embeddings[0].weight, *(matrix(x).T for layer in student.sublayers for x in layer.readers)])
+    _without(
+        sink.flag, [student.embeddings[0].weight, *(matrix(x).T for layer in student.sublayers for x in layer.readers)]
+    )
     for site, (massive, usual) in seen.massive.items():
         if site >= (detecting or 0):  # With no norm after them, one stray firing of these would run away.
             writer = student.sublayers[site].writer

@@ -48,7 +48,11 @@ def _multipliers(
 
     def slope(shift: Tensor) -> Tensor:
         act = mlp.activation
-        return act(s + shift) if neurons.is_gated(mlp) else (act(s + shift + _SMALL) - act(s + shift - _SMALL)) / 2 / _SMALL
+        return (
+            act(s + shift)
+            if neurons.is_gated(mlp)
+            else (act(s + shift + _SMALL) - act(s + shift - _SMALL)) / 2 / _SMALL
+        )
 
     shifts = torch.linspace(-1.5, 0.5, 81).to(s)
     shift = shifts[slope(shifts).mean(0).abs().argmin()]

@@ -92,7 +92,12 @@ def _write(module: Any, tokenizer: Any, folder: Path, custom: bool) -> None:
 
 
 def _publish(
-    original: Original, made: dict[str, Made], recipe: Recipe, job: Job, folders: dict[str, Path], manifest: dict[str, Any]
+    original: Original,
+    made: dict[str, Made],
+    recipe: Recipe,
+    job: Job,
+    folders: dict[str, Path],
+    manifest: dict[str, Any],
 ) -> None:
     """Write the models, measure them as they were written, and only then give the folders their names."""
     started, modules = time.monotonic(), {"original": original.module.cpu()}
@@ -103,7 +108,9 @@ def _publish(
             model.module.to("meta")
             modules[label] = read_model(scratch[label], label, torch.float32)[0]
         names = {label: str(folder) for label, folder in folders.items()} | {"original": original.name}
-        models = {label: Model(boot(x, original.tokenizer, Origin(names[label]), job.device)) for label, x in modules.items()}
+        models = {
+            label: Model(boot(x, original.tokenizer, Origin(names[label]), job.device)) for label, x in modules.items()
+        }
         card, record = fidelity_card(models, job, getattr(recipe, "prompts", _PROMPTS))
         if not all(math.isfinite(row["twin"]) for row in record["held_out"]):
             raise NormscopeError(f"The twin of {original.name} has a loss that is not finite, so it was not written.")
@@ -139,7 +146,10 @@ def make_twin(
 
     key = hashlib.sha256(json.dumps([original.weights_hash, asdict(recipe), text.digest, seed]).encode()).hexdigest()
     folders = {"twin": folder} | ({"control": control} if control else {})
-    jobs = {label: Job(text, device, seed, Saving(state_file(at), label + key, _SAVE_EVERY)) for label, at in folders.items()}
+    jobs = {
+        label: Job(text, device, seed, Saving(state_file(at), label + key, _SAVE_EVERY))
+        for label, at in folders.items()
+    }
     for label, job in jobs.items():
         folders[label].parent.mkdir(parents=True, exist_ok=True)
         job.saving.history()  # Another run's state is refused before any work is done.
