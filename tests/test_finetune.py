@@ -88,7 +88,7 @@ def test_the_values_are_the_columns_that_attention_mixes(family):
 
 def test_one_call_gives_the_published_format_its_control_and_the_comparison(folder, tmp_path):
     out, control = tmp_path / "free", tmp_path / "vanilla"
-    interp.remove_norm(folder(), out=out, recipe="paper-small", tokens=64 * 12, control=control, auxiliary=0.5)
+    interp.remove_norm(folder(), out=out, recipe="paper-small", tokens=64 * 16, control=control, auxiliary=0.5)
     configs = [transformers.AutoConfig.from_pretrained(at) for at in (out, control)]
     assert [(x.layer_norm_epsilon, x.tie_word_embeddings) for x in configs] == [(1e12, True), (1e-5, True)]
     assert interp.describe(control).twin is None

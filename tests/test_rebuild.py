@@ -23,7 +23,7 @@ TOKENS = tiny.ids(tiny.P)
 @torch.no_grad()
 def with_a_sink():
     """One neuron fires at position 0 alone, and writes a huge vector."""
-    model = tiny.plain(n_layer=4, n_inner=128)
+    model = tiny.plain(n_inner=128)
     body, mark = model.transformer, torch.tensor([1.0, -1] + [0] * (tiny.WIDTH - 2))
     body.wpe.weight[0] += 6 * mark
     body.h[0].ln_2.reset_parameters()
@@ -120,7 +120,7 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
     made = interp.remove_norm(source, out=tmp_path / "twin", recipe=recipe, tokens=64 * 16, precision="float32")
     description = interp.describe(made)
     assert description.norm_state == {"ln-free": "frozen", "dyt": "dyt"}[recipe]
-    assert set(description.twin["reused_neurons"]) == {"0", "1", "3"}
+    assert set(description.twin["reused_neurons"]) == {"0", "1", "2"}
     assert tiny.value(description.fidelity, "kl_64", "twin") < 0.2
     notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
     assert "built in" in notes

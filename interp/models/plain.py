@@ -79,7 +79,7 @@ def anatomy_of(family: Family) -> Anatomy:
     if family.anatomy is None or not family.norm_first:
         raise UnsupportedError(
             f"Cannot remove the norms of this {family.name} model: it is post-norm. Its norms sit on the residual "
-            "stream itself, so they cannot be folded into the matrices, and each one resets the scale of all that follows."
+            "stream itself, so they cannot be folded into the matrices."
         )
     return family.anatomy
 

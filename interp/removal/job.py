@@ -58,7 +58,7 @@ class Job:
         schedule: Callable[[int], float],
         on_step: Callable[[int, dict[str, float]], Mapping[str, float] | None] = lambda step, record: None,
     ) -> History:
-        """Run or resume. The task's state must hold all that an earlier stage decided, since that stage is run again."""
+        """Run or resume. The task's state must hold all that an earlier stage decided, since that is run again."""
         if processes.count() > 1:  # Two devices need not have rounded that stage alike.
             for tensor in task.state_dict().values():
                 tensor.copy_(processes.summed(tensor * processes.is_main()))

@@ -10,7 +10,7 @@ from interp.models.plain import PlainSublayer, matrix
 from interp.removal.ridge import Moments
 
 #: x ↦ x @ weight + bias, for some neurons or for all alike.
-Affine = tuple[Float[Tensor, "d_model #neuron"], Float[Tensor, " #neuron"]]
+Affine = tuple[Float[Tensor, "d_model neuron"], Float[Tensor, " neuron"]]
 
 
 def activity(mlp: PlainSublayer, residuals: Iterable[Float[Tensor, "token d_model"]]) -> Moments:

@@ -72,7 +72,7 @@ Recipe = Refit | Rebuild | FineTune
 _ALL: list[Recipe] = [
     Refit("quick-1", 1024, (8, 1) * 6, 0.1, 90, (16, 1, 1, 4, 1, 1), 1e-3, (0.8, 0.98), 4, 3),
     Rebuild("quick-2", steps=72, learning_rate=8e-4, held_out=2),
-    Rebuild("careful-1", steps=400, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
+    Rebuild("careful-1", steps=300, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
     Rebuild("dyt-1", steps=72, learning_rate=8e-4, held_out=2, tanh=True),
     FineTune("paper-small", 12, (20, 44, 68, 104), (2, 2, 3), 300, 300, 25, 6e-4, 3e-4, 0.1, 512, 0.9**16),
     FineTune("paper-medium", 24, (20, 68, 116, 188), (2, 2, 3), 500, 500, 10, 6e-4, 3e-4, 0.1, 506, 0.9**23),

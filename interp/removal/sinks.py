@@ -27,7 +27,9 @@ _MOST_NEURONS = 0.4  # of one MLP
 class Sink(nn.Module):
     """What is set aside for the sink. Its parameters are the query, key and value of each attention from `start`."""
 
-    def __init__(self, seen: Survey, flag: Float[Tensor, " d_model"], detecting: int | None, erasing: list[int]):
+    def __init__(
+        self, seen: Survey, flag: Float[Tensor, " d_model"], detecting: int | None, erasing: list[int]
+    ) -> None:
         super().__init__()
         self.flag, self.final = nn.Buffer(flag.contiguous()), nn.Buffer(seen.first_final)
         self.mark = nn.Buffer(

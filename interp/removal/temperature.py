@@ -104,9 +104,9 @@ def rebuild_temperature(
     mlp, batches = student.sublayers[-1], []
     parts = calibration.batches, calibration.sinks, calibration.ordinary, calibration.finals
     for tokens, sinks, ordinary, target in zip(*parts, strict=True):
-        with standing_in(sink, student, sinks), watching([mlp.norm], [mlp.writer]) as (residuals, outputs):
-            with fast_matmuls(tokens.device):
-                final = student.residual(-1, tokens)
+        watched = watching([mlp.norm], [mlp.writer])
+        with standing_in(sink, student, sinks), fast_matmuls(tokens.device), watched as (residuals, outputs):
+            final = student.residual(-1, tokens)
         read, rest = residuals[mlp.norm][ordinary], (final - outputs[mlp.writer])[ordinary]
         sound = (sizes := rest.norm(dim=-1)) <= _RUNAWAY * sizes.median()
         batches.append(_Batch(read[sound], rest[sound], target[sound]))
