@@ -1,9 +1,10 @@
-"""Time and peak memory of the five text analyses together, on some documents and on ten times as many.
+"""Processor time and peak memory of the five text analyses together, on some documents and on ten times as many.
 
-python benchmarks/memory.py [MODEL ...]
+python benchmarks/scale.py [MODEL ...]
 """
 
 import sys
+import time
 
 from measure import measure
 
@@ -19,14 +20,18 @@ def analyse(models, count):
     sample = interp.read_texts(SAMPLE)
     texts = [f"{number}. {sample[number % len(sample)]}" for number in range(count)]
     settings, bridges = Settings(max_tokens=LENGTH), [interp.load(model, device="cpu") for model in models]
-    return lambda: len(answer_all(text_questions(), bridges, settings.text(texts), settings)[0])
+
+    def work():
+        started = time.process_time()
+        answer_all(text_questions(), bridges, settings.text(texts), settings)
+        return time.process_time() - started
+
+    return work
 
 
 if __name__ == "__main__":
     models = sys.argv[1:] or ["gpt2"]
     usual, tenfold = (measure(analyse, models, count) for count in (DOCUMENTS, 10 * DOCUMENTS))
-    for count, (seconds, peak, _) in ((DOCUMENTS, usual), (10 * DOCUMENTS, tenfold)):
-        print(f"{count} documents of {LENGTH} tokens: {seconds:.1f} s, {peak:.2f} GB.")
-    print(
-        f"Ten times the input takes {tenfold[0] / usual[0]:.1f} times the time, {tenfold[1] / usual[1]:.2f} the memory."
-    )
+    for count, (_, peak, seconds) in ((DOCUMENTS, usual), (10 * DOCUMENTS, tenfold)):
+        print(f"{count} documents of {LENGTH} tokens: {seconds:.1f} s of processor time, {peak:.2f} GB.")
+    print(f"Ratios: {tenfold[2] / usual[2]:.1f} in time, {tenfold[1] / usual[1]:.2f} in memory.")
