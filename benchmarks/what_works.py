@@ -35,7 +35,7 @@ INPUTS = {
     "benchmarks": {"tasks": {"lambada": [{"text": text} for text in OPENINGS[:3]]}} | ONE_PLAN,
     "layer_finetuning": {"train": LABELLED[:4], "validation": LABELLED[4:8], "epochs": 1} | ONE_PLAN,
 }
-NAMES = [name for name in analyses.__all__ if name != "norm_training"]
+NAMES = [name for name in analyses.__all__ if name not in ("custom", "norm_training")]
 
 
 def cells(model, out, results, reasons):

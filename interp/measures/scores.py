@@ -12,6 +12,7 @@ from interp.errors import NormscopeError
 from interp.models.model import Model
 from interp.models.norms import precise
 from interp.models.patcher import Final
+from interp.models.readout import logit_rows
 
 Rows = Int[Tensor, " row"]
 Logits = Float[Tensor, "row vocab"]
@@ -19,7 +20,6 @@ Logits = Float[Tensor, "row vocab"]
 Custom = Callable[[Logits, Rows, Rows], Float[Tensor, " row"]]
 
 METRICS = ("logit_difference", "log_probability", "kl")
-_LOGITS_AT_ONCE = 7_000_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Score:
         if self.metric == "logit_difference":
             weight, bias, answer, wrong = self.unembed.weight, self.unembed.bias, self.answer[pair], self.wrong[pair]
             return (final * (weight[answer] - weight[wrong])).sum(-1) + (bias[answer] - bias[wrong])
-        rows = max(1, _LOGITS_AT_ONCE // len(self.unembed.bias))
+        rows = logit_rows(len(self.unembed.bias), final.device)
         pieces = zip(final.split(rows), pair.split(rows), strict=True)
         return torch.cat([self._of_logits(self.unembed(piece), which) for piece, which in pieces])
 

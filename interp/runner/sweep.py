@@ -12,6 +12,7 @@ from interp.models.plan import LOOPED, SINGLES, SPANS, VARIANTS, Plan, layers_af
 from interp.results.layout import View
 from interp.runner.provenance import some
 from interp.runner.question import Context
+from interp.runner.seeds import whole_numbers
 
 #: One plan or several, each a Plan, its JSON or a list.
 Plans = Plan | str | Iterable[Any]
@@ -24,14 +25,6 @@ _LABELS = {"layers": "Layers affected", "start": "Layer skipped, or swapped with
 
 def _several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def _numbers(name: str, values: Numbers, least: int) -> tuple[int, ...]:
-    if not (found := _several(values)):
-        raise NormscopeError(f"{name} is empty. Give at least one, or leave it out.")
-    for value in found:
-        check_count(name, value, least)
-    return tuple(sorted(set(map(int, found))))
 
 
 def _plans(plans: Plans) -> tuple[Plan, ...]:
@@ -84,8 +77,8 @@ class Sweep:
         check_count("permutations", permutations)
         return cls(
             tuple(name for name in VARIANTS if name in names),
-            None if starts is None else _numbers("starts", starts, 0),
-            _numbers("loops", loops, 1),
+            None if starts is None else whole_numbers("starts", starts, 0),
+            whole_numbers("loops", loops, 1),
             tuple(range(seed, seed + permutations)),
             () if plans is None else _plans(plans),
         )
