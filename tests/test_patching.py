@@ -260,7 +260,7 @@ def test_an_overflow_is_not_averaged_away(bridge):
     ],
 )
 def test_bad_input_is_refused_before_any_work(bridge, monkeypatch, options, message):
-    monkeypatch.setattr("interp.runner.run._visit", None)
+    monkeypatch.setattr("interp.runner.run._Run.visit", None)
     with pytest.raises(interp.NormscopeError, match=message):
         analyses.patching(bridge("neox"), **{"pairs": SHORT} | options)
 
