@@ -29,22 +29,23 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
 
 
 _DYT_RECIPE = {"batch_size": 16, "clip": 1.0, "weight_decay": 0.1}
-#: Each takes about a quarter of an hour of one core. Warm-up lengths are shares of the steps.
+#: Each takes ten to fifteen minutes of one core. Warm-up lengths are shares of the steps.
 PRESETS: dict[str, dict[str, Any]] = {
     "warmup": {
         "architecture": {"width": 48, "depth": 6},
-        "steps": 600,
+        "steps": 400,
         "learning_rates": [0.001, 0.002, 0.004, 0.008],
         "sgd_rates": [0.1, 0.3],
         "warmups": [0, 0.1, 0.4],
     },
     "replacements": _DYT_RECIPE
-    | {"steps": 700, "learning_rates": [0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08], "warmups": [0.1]},
+    | {"steps": 500, "learning_rates": [0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08], "warmups": [0.1]},
     "alpha": _DYT_RECIPE
     | {
         "architecture": {"norm": "dyt"},
         "steps": 500,
-        "learning_rates": [0.005],
+        "batch_size": 8,
+        "learning_rates": [0.003],
         "warmups": [0.1],
         "alphas": [0.1, 0.3, 1.0, 3.0, (1.0, 0.3), (0.3, 1.0)],
     },
