@@ -8,11 +8,11 @@ from pathlib import Path
 
 import analyses
 
-TRAINING = {"architecture": {"context": 64}, "batch_size": 8, "steps": 3500, "learning_rates": 0.003, "seeds": 2}
+TRAINING = {"architecture": {"context": 64, "vocab_size": 512}, "batch_size": 8, "steps": 3000, "learning_rates": 0.004}
 
 if __name__ == "__main__":
     training, evaluation, out = map(Path, sys.argv[1:])
-    trained = analyses.norm_training("replacements", training, out=out, arms=["LayerNorm", "DyT"], bos=True, **TRAINING)
+    trained = analyses.norm_training("replacements", training, out=out, arms=["LayerNorm", "DyT"], bos=True, seeds=2, **TRAINING)
     print(trained, end="\n\n")
     models = {f"{run.checkpoint} {run.seed}": run.folder for run in trained.tables["runs"].itertuples()}
     for name in ("attention_sinks", "first_token_norms", "direct_effect"):

@@ -138,13 +138,12 @@ def _diagonal(values: np.ndarray) -> go.Scatter:
 
 def _outliers(view: View, rows: pd.DataFrame, y: str) -> go.Scatter:
     """Name the points furthest from the diagonal, since a printed figure has no hover. Close names would collide."""
-    span = rows[[view.x, y]].max(axis=None) - rows[[view.x, y]].min(axis=None)
-    distance = (rows[y] - rows[view.x]).abs()
+    drawn = rows[[view.x, y]]
+    drawn = drawn.where(drawn > 0).apply(np.log) if y in view.log else drawn
+    span, distance = drawn.max(axis=None) - drawn.min(axis=None), (drawn[y] - drawn[view.x]).abs()
     named: list[Any] = []
     for index in distance[distance > 0.05 * span].nlargest(4).index:
-        if all(
-            (rows.loc[index, [view.x, y]] - rows.loc[other, [view.x, y]]).abs().max() > 0.08 * span for other in named
-        ):
+        if all((drawn.loc[index] - drawn.loc[other]).abs().max() > 0.08 * span for other in named):
             named.append(index)
     far = rows.loc[named]
     names = [literal(".".join(map(str, row))) for row in far[view.hover].convert_dtypes().itertuples(index=False)]

@@ -58,7 +58,10 @@ class Seeded:
     ) -> Part:
         """`made_by` is all that decides the arm's weights, and its hash stands for theirs."""
         count = len(self.seeds)
-        few = f"The intervals are over only {count} seeds, so they are little more than the range of those."
+        few = (
+            f"The intervals are over only {count} seeds, so they are little more than the range of those. Such a range "
+            f"misses the true value about one time in {2 ** (count - 1)}, and not one in 20."
+        )
         record = {
             "name": name,
             "weights_hash": hashlib.sha256(repr(made_by).encode()).hexdigest(),

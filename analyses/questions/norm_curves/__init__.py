@@ -23,7 +23,7 @@ from interp.runner import Context, Models, Options, Probe, Question, Settings, a
 _LABELS = {
     "input": "Input",
     "output": "Output before gain and bias",
-    "depth": "Depth (layers completed)",
+    "share_of_depth": "Share of the layers completed",
     "r2": "R²",
     "slope": "Slope Aα of the fitted tanh",
     "inverse_scale": "1/σ of a typical token",
@@ -73,6 +73,12 @@ class NormCurves(Question):
                 where={"shown": [True]} | ({"later": [True]} if later else {}), hover=["token", "position", "channel"],
             )  # fmt: skip
 
+        def scores(name: str, title: str, tails: bool) -> View:
+            return View(
+                name, "line", "scores", title, "share_of_depth", "r2", _LABELS, colour="curve",
+                series="positions_named", panel="checkpoint", where={"tails": [tails]}, hover=["norm"],
+            )  # fmt: skip
+
         return Layout(
             "norm_curves",
             "What the norms compute",
@@ -84,10 +90,8 @@ class NormCurves(Question):
                 cloud("tokens", "Each norm's input and output, by token", "named_token"),
                 cloud("later_tokens", "Each norm's input and output, without position 0", "named_token", later=True),
                 cloud("channels", "Each norm's input and output, by channel", "named_channel"),
-                View(
-                    "fit", "line", "scores", "How well each curve fits each norm", "depth", "r2", _LABELS,
-                    series="curve", panel="points", hover=["norm"],
-                ),
+                scores("fit", "How well each curve fits each norm", tails=False),
+                scores("tails", "How well each curve fits the 1% of the points with the largest inputs", tails=True),
                 View(
                     "slope", "scatter", "fits", "The tanh's slope at zero against the norm's own", "inverse_scale",
                     "slope", _LABELS, panel="positions_named", hover=["norm"], log=["inverse_scale", "slope"],

@@ -185,10 +185,11 @@ class Curves(Probe):
             for part in ("", "_tails")
             for curve in ("tanh", "line")
         )
-        scores["points"] = scores["positions"].map(_NAMED) + np.where(scores["tails"], ", tails", "")
+        scores["positions_named"] = scores["positions"].map(_NAMED)
         points = self._points(fits, channels)
         tables = {"fits": fits, "scores": scores, "channels": channels, "points": points}
         tables = {name: table.merge(places)[[*places, *table.columns.drop("index")]] for name, table in tables.items()}
+        tables["scores"]["share_of_depth"] = tables["scores"]["depth"] / places["depth"].max()
         tables["points"]["shown"] = tables["points"]["norm"].isin(self.shown)
         self.context.notes.append(
             "The points are a sample that covers the x axis evenly, so it overstates how common the extremes are. "

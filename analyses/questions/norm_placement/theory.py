@@ -60,7 +60,7 @@ def _layout(depths: list[int]) -> Layout:
         headline=["gradient_slope", "last_to_first"],
         views=[
             view("depths", "depths", "The last layer's gradient against depth", "depth", "gradient",
-                 log=["depth", "gradient"], guides=["theory"]),
+                 log=["depth", "gradient"], ticks={"depth": "depth"}, guides=["theory"]),
             view("hidden_norms", "layers", "The stream's squared norm after each MLP", "blocks", "squared_norm",
                  where=deepest, log=["squared_norm"], guides=["lower", "upper"]),
             View("jacobians", "scatter", "jacobians", "The Jacobian of the norm after each MLP", "blocks", "jacobian",
