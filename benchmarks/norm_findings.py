@@ -8,7 +8,7 @@ from pathlib import Path
 
 import analyses
 
-TRAINING = {"architecture": {"context": 64, "vocab_size": 512}, "batch_size": 8, "steps": 3000, "learning_rates": 0.004}
+TRAINING = {"architecture": {"context": 64, "vocab_size": 512}, "batch_size": 8, "steps": 2500, "learning_rates": 0.004}
 
 if __name__ == "__main__":
     training, evaluation, out = map(Path, sys.argv[1:])

@@ -110,6 +110,7 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
     if column in view.ticks:
         named = rows.drop_duplicates(column).sort_values(column)
         labels = dict(zip(named[column].tolist(), map(str, named[view.ticks[column]]), strict=True))
+        settings |= {"type": "log"} if log else {}
     whole = pd.api.types.is_integer_dtype(rows[column])
     return Axis(title(view, column), low, high, whole, log, labels, settings=settings)
 

@@ -45,6 +45,7 @@ def crosses(view: View, rows: pd.DataFrame, up: Axis, colour: str, slot: int) ->
 
 
 def legend(view: View, table: pd.DataFrame) -> list[tuple[str, dict[str, Any]]]:
-    entries = [(title(view, column), _guide(index, _LEGEND)) for index, column in enumerate(view.guides)]
+    drawn = [(index, column) for index, column in enumerate(view.guides) if table[column].notna().any()]
+    entries = [(title(view, column), _guide(index, _LEGEND)) for index, column in drawn]
     lost = view.diverged and (table[view.diverged] > 0).any()
     return [*entries, ("Diverged", _cross(_LEGEND))] if lost else entries

@@ -50,10 +50,11 @@ def _charts(view: View, table: pd.DataFrame, sheet: Sheet, colours: Mapping[str,
         leader, up = "y" if view.same_scale else refs(len(panels))["yaxis"], axis(view, y, table)
         for name, rows in groups:
             place, own = refs(len(panels)), marks.guides(view, rows, colours)
+            crowded = view.kind == "points" and rows[view.x].duplicated().any()
             for c, (label, colour) in enumerate(colours.items()):
                 for s, member in enumerate(series):
                     line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
-                    shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if view.kind == "points" else 0
+                    shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if crowded else 0
                     drawn = _traces(view, line, y, colour, s, shift) if len(line) else []
                     for trace in drawn + marks.crosses(view, line, up, colour, c * len(series) + s):
                         own.append(trace.update(name=literal(label), legendgroup=label, showlegend=False))

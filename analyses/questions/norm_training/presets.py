@@ -42,7 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"steps": 500, "learning_rates": [0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08], "warmups": [0.1]},
     "alpha": _DYT_RECIPE
     | {
-        "architecture": {"norm": "dyt"},
+        "architecture": {"norm": "dyt", "width": 48},
         "steps": 500,
         "batch_size": 8,
         "learning_rates": [0.003],

@@ -1,5 +1,7 @@
 """The result of the experiment on what can replace a norm."""
 
+import pandas as pd
+
 from analyses.questions.norm_training.presets import REPLACEMENTS
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
 from interp.results.contrast import Part
@@ -7,7 +9,7 @@ from interp.results.layout import Layout, Metric, View
 from interp.results.result import Result
 
 _KINDS = {"layernorm": "A norm", "rmsnorm": "A norm", "dyt": "DyT and its ablations"}
-_LABELS = LABELS | {"place": ""}
+_LABELS = LABELS | {"place": "", "layernorm": "LayerNorm"}
 _LAYOUT = Layout(
     "norm_training",
     "What can replace a norm",
@@ -26,7 +28,7 @@ _LAYOUT = Layout(
         ),
         View(
             "curves", "line", "curves", "Training loss at the best learning rate", "step", "training", _LABELS,
-            panel="checkpoint", colour="kind", diverged="diverged",
+            panel="checkpoint", colour="kind", guides=["layernorm"], diverged="diverged",
         ),
     ],
     published="On ImageNet with ViT-B, Zhu et al. find DyT level with LayerNorm, hardtanh and sigmoid a little worse, "
@@ -34,19 +36,28 @@ _LAYOUT = Layout(
 )  # fmt: skip
 
 
-def _part(runs: Runs, arm: str) -> Part:
-    table, rates = runs.table(arm), runs.plan.learning_rates
+def _tuned(runs: Runs, arm: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The first seed's runs, and every seed's run at the rate that those chose."""
+    table = runs.table(arm)
     search = table[table["unit"] == runs.plan.seeds[0]]
-    rate = search["rate"][chosen(search, [], ["rate"])].item()
-    best, notes = table[table["rate"] == rate], []
-    if len(rates) > 1 and rate in (rates[0], rates[-1]):
+    return search, table[table["rate"] == search["rate"][chosen(search, [], ["rate"])].item()]
+
+
+def _curve(runs: Runs, arm: str) -> pd.DataFrame:
+    return runs.means(runs.curves(_tuned(runs, arm)[1]).drop(columns="failed"), ["step"], "training")
+
+
+def _part(runs: Runs, arm: str) -> Part:
+    (search, best), rates, notes = _tuned(runs, arm), runs.plan.learning_rates, []
+    control = _curve(runs, "LayerNorm")["training"] if "LayerNorm" in runs.plan.arms else float("nan")
+    if len(rates) > 1 and (rate := best["rate"].iloc[0]) in (rates[0], rates[-1]):
         notes.append(
             f"Its best learning rate, {rate:g}, is at an end of learning_rates, so a better one may lie beyond."
         )
     tables = {
         "losses": runs.means(best, ["rate"], "loss").assign(place=list(REPLACEMENTS).index(arm)),
         "rates": runs.means(search, ["rate"], "validation").assign(unigram=runs.unigram["validation"]),
-        "curves": runs.means(runs.curves(best).drop(columns="failed"), ["step"], "training"),
+        "curves": _curve(runs, arm).assign(layernorm=control),
     }
     kind = _KINDS.get(REPLACEMENTS[arm]["norm"], "No norm")
     tables = {name: rows.assign(kind=kind) for name, rows in tables.items()}
