@@ -79,8 +79,9 @@ def test_a_checkpoints_gradients_equal_autograds(bridge):
         for block in model.transformer.h
     ]
     with torch.inference_mode():
-        found = analyses.norm_placement(bridge(), tiny.TEXTS).tables["gradients"]
-    assert found["gradient"].tolist() == pytest.approx(expected, rel=1e-8)
+        found = analyses.norm_placement(bridge(), tiny.TEXTS)
+    assert found.tables["gradients"]["gradient"].tolist() == pytest.approx(expected, rel=1e-8)
+    assert tiny.value(found, "last_to_first") == pytest.approx(expected[-1] / expected[len(expected) // 2])
 
 
 @pytest.fixture(scope="module")

@@ -99,6 +99,13 @@ def test_a_reported_loss_is_that_of_the_saved_checkpoint_and_arms_join_up(tmp_pa
     check_saved(result, tmp_path)
 
 
+def test_each_arm_stands_on_its_tick_and_beside_layernorms_curve():
+    result = train("replacements", arms=["LayerNorm", "Fixup"], learning_rates=0.01)
+    figure, curves = result.plot("loss"), result.tables["curves"].groupby("checkpoint")
+    assert [trace.x[0] for trace in figure.data if not trace.showlegend] == list(figure.layout.xaxis.tickvals)
+    assert curves.get_group("Fixup")["layernorm"].tolist() == curves.get_group("LayerNorm")["training"].tolist()
+
+
 def test_many_arms_are_printed_a_row_each():
     arms = ["LayerNorm", "RMSNorm", "DyT, sigmoid", "Fixup", "SkipInit"]
     result = train("replacements", arms=arms, learning_rates=0.03, steps=1, seeds=1)

@@ -38,8 +38,8 @@ class LayerGradients(Question):
             "The norm of the mean loss's gradient at each MLP's two matrices.",
             "A gradient's size depends on how the weights are scaled, so compare profiles, and not heights.",
             metrics=[
-                Metric("last_gradient", "Gradient of the last MLP's second matrix", "ends", "last_mlp_out", "count"),
-                Metric("last_to_first", "First matrix's gradient, last layer ÷ first", "ends", "last", "first"),
+                Metric("last_gradient", "Gradient of the last MLP's second matrix", "ends", "last", "count"),
+                Metric("last_to_first", "Last layer's gradient ÷ the first's", "ends", "last", "first"),
             ],
             headline=["last_to_first"],
             views=[
@@ -105,8 +105,7 @@ class _Gradients(Probe):
             factors, count = self._factors(batch)
             shares = {key: (x @ totals[key] * slope).sum((1, 2)) for key, (x, slope) in factors.items()}
             columns = {matrix: torch.stack([shares[layer, matrix] for layer in layers], 1) for matrix in MLP_MATRICES}
-            ends = {"first": shares[0, "mlp_in"], "last": shares[layers[-1], "mlp_in"]}
-            ends |= {"last_mlp_out": shares[layers[-1], "mlp_out"], "count": count}
+            ends = {"first": shares[0, "mlp_out"], "last": shares[layers[-1], "mlp_out"], "count": count}
             yield {
                 "layers": batch.frame({"layer": layers}, columns | {"count": count[:, None]}, count > 0),
                 "ends": batch.frame({}, ends, count > 0),

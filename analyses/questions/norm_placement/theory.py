@@ -97,7 +97,9 @@ def _part(label: str, layers: pd.DataFrame, seeded: Seeded, options: dict[str, o
         "jacobians": sample.table("jacobians", ["blocks"], jacobian="jacobian", predicted="predicted"),
         "gradients": gradients.assign(layer=gradients.pop("blocks") - 1).reset_index(drop=True),
     }
-    notes = [] if options["init"] == "paper" else ["Lemma 2's constants assume init='paper', so they need not hold."]
+    notes = [] if options["init"] == "paper" else ["The predictions assume init='paper', so they need not hold."]
+    if options["init"] == "gpt2":
+        notes.append("GPT-2's initialisation shrinks each branch as depth grows, which cancels Theorem 1's slope.")
     return seeded.part(label, (placement, options), "live", sample, tables, notes)
 
 
