@@ -35,6 +35,18 @@ def hub(monkeypatch):
     return held
 
 
+def test_another_architecture_is_refused_by_name_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    asked = []
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    monkeypatch.setattr(
+        names, "snapshot_download", lambda _, allow_patterns, **__: asked.extend(allow_patterns) or tmp_path
+    )
+    with pytest.raises(interp.NormscopeError, match=r"'mamba' is not supported.* gpt2, .*docs/architecture.md"):
+        interp.load("someone/mamba-big")
+    assert "config.json" in asked
+    assert not any("safetensors" in pattern for pattern in asked)
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_folder_loads_with_no_network(hub, folder, family):
     model = interp.load(folder(family))
@@ -100,7 +112,7 @@ def test_effective_gain_is_the_stored_weight_over_root_epsilon(bridge):
         ("gtp2", "'gtp2' is not a folder, and could not be downloaded"),
         ("paper-smal-ln-free", "Did you mean 'paper-small-ln-free'"),
         ("paper-medium-ln-free", "schaeff/gpt2-medium_LNFree500.*'gpt2-medium:ln-free' makes normscope's own"),
-        ("gpt2:lnfree", "Unknown recipe 'lnfree'. Choose from: 'ln-free', 'quick-1'"),
+        ("gpt2:lnfree", "Unknown recipe 'lnfree'. Choose from: 'ln-free', 'careful'"),
         ("./no/such/folder", "There is no folder"),
     ],
 )

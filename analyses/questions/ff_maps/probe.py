@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from analyses.questions.ff_maps import scopes
 from analyses.questions.ff_maps.kept import Kept
 from analyses.questions.ff_maps.pairs import Amplification, Document
+from interp import processes
 from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.ranks import dot, standard_ranks
@@ -61,7 +62,8 @@ class Maps(Probe):
         self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
         if family.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)
-        if family.norm_first and (self.model.origin.twin or all(map(is_uniform, self.model.norms.values()))):
+        distilled = (twin := self.model.origin.twin) and "auxiliary" not in twin["recipe"]
+        if family.norm_first and (distilled or all(map(is_uniform, self.model.norms.values()))):
             context.notes.append(scopes.FOLDED)
 
     def revisit(self) -> Iterator[Rows]:
@@ -84,6 +86,9 @@ class Maps(Probe):
                 for unit in batch.units:
                     self.pairs.store(unit, documents[unit.number])
             yield {name: pd.DataFrame(records) for name, records in rows.items()}
+        if self.context.sharded:
+            self.outputs = {layer: np.sum(processes.gathered([own]), 0) for layer, own in self.outputs.items()}
+            self.kept.join()
 
     def _splits(self, parts: Parts) -> dict[str, Split]:
         return {scope: parts.splits[stage] for scope, stage in self.scopes.items() if stage in parts.splits}
