@@ -147,7 +147,7 @@ def test_alphas_path_ends_at_the_saved_models_values(tmp_path, capsys):
     scales = interp.describe(runs["folder"][1]).norms["scale"]
     assert paths.query("step == 3")["alpha"].tolist() == pytest.approx((1 / scales).tolist())
     start = SmallTransformer(Architecture(width=8, depth=1, context=8))
-    rows = Streams.of(interp.read_texts(text), 257, 8).held_out("validation", 4 * 16 * 8)[::4]
+    rows = Streams.of(interp.read_texts(text), 257, 8).held_out("validation", 4 * 8 * 8)[::4]
     assert paths["inverse_std"].iloc[0] == pytest.approx(1 / start.embedded(rows[:, :-1]).std().item())
 
 
