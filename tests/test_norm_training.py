@@ -99,6 +99,11 @@ def test_a_reported_loss_is_that_of_the_saved_checkpoint_and_arms_join_up(tmp_pa
     check_saved(result, tmp_path)
 
 
+def test_a_best_rate_at_an_end_of_the_grid_is_noted():
+    said = " ".join(str(train("warmup", arms="pre-LN", learning_rates=[0.01, 0.03], sgd_rates=0.1, warmups=0)).split())
+    assert "Under Adam, a best rate is at an end" in said and "Under SGD" not in said
+
+
 def test_each_arm_stands_on_its_tick_and_beside_layernorms_curve():
     result = train("replacements", arms=["LayerNorm", "Fixup"], learning_rates=0.01)
     figure, curves = result.plot("loss"), result.tables["curves"].groupby("checkpoint")

@@ -50,7 +50,7 @@ def norm_training(
     seed: int = 0,
     device: Device = None,
 ) -> Result:
-    """Run one of three training experiments. Each takes about ten minutes on two cores, and its arms are checkpoints.
+    """Run one of three training experiments. Each takes 10 to 15 minutes on one core, and its arms are checkpoints.
 
     Args:
         preset: Which experiment. Options that are left out take its values.

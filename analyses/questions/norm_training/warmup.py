@@ -67,6 +67,14 @@ def _layout(settings: list[tuple[str, int]]) -> Layout:
     )  # fmt: skip
 
 
+def _unbracketed(table: pd.DataFrame) -> list[str]:
+    return [
+        f"Under {_OPTIMIZERS[str(optimizer)]}, a best rate is at an end of those tried, so a better one may lie beyond."
+        for optimizer, runs in table.groupby("optimizer")
+        if (rates := runs["rate"]).nunique() > 1 and rates[runs["best"]].isin([rates.min(), rates.max()]).any()
+    ]
+
+
 def _part(runs: Runs, arm: str) -> Part:
     table, by, longest = runs.table(arm), [*_SETTING, "rate"], runs.plan.warmups[-1]
     table["best"] = chosen(table, _SETTING, ["rate"])
@@ -82,7 +90,7 @@ def _part(runs: Runs, arm: str) -> Part:
     gradients["shown"] = warmed & gradients["step"].isin([0, longest])
     curves = runs.means(runs.curves(table).drop(columns="failed"), [*by, "step"], "training")
     tables = {"losses": _named(losses), "curves": _named(curves), "gradients": gradients}
-    return runs.part(arm, {"runs": table[["unit", *by, "best", "loss", "failed"]]}, tables, [])
+    return runs.part(arm, {"runs": table[["unit", *by, "best", "loss", "failed"]]}, tables, _unbracketed(table))
 
 
 def result(runs: Runs) -> Result:
