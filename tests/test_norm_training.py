@@ -99,6 +99,18 @@ def test_a_reported_loss_is_that_of_the_saved_checkpoint_and_arms_join_up(tmp_pa
     check_saved(result, tmp_path)
 
 
+def test_a_best_rate_at_an_end_of_the_grid_is_noted():
+    said = " ".join(str(train("warmup", arms="pre-LN", learning_rates=[0.01, 0.03], sgd_rates=0.1, warmups=0)).split())
+    assert "Under Adam, a best rate is at an end" in said and "Under SGD" not in said
+
+
+def test_each_arm_stands_on_its_tick_and_beside_layernorms_curve():
+    result = train("replacements", arms=["LayerNorm", "Fixup"], learning_rates=0.01)
+    figure, curves = result.plot("loss"), result.tables["curves"].groupby("checkpoint")
+    assert [trace.x[0] for trace in figure.data if not trace.showlegend] == list(figure.layout.xaxis.tickvals)
+    assert curves.get_group("Fixup")["layernorm"].tolist() == curves.get_group("LayerNorm")["training"].tolist()
+
+
 def test_many_arms_are_printed_a_row_each():
     arms = ["LayerNorm", "RMSNorm", "DyT, sigmoid", "Fixup", "SkipInit"]
     result = train("replacements", arms=arms, learning_rates=0.03, steps=1, seeds=1)
@@ -140,7 +152,7 @@ def test_alphas_path_ends_at_the_saved_models_values(tmp_path, capsys):
     scales = interp.describe(runs["folder"][1]).norms["scale"]
     assert paths.query("step == 3")["alpha"].tolist() == pytest.approx((1 / scales).tolist())
     start = SmallTransformer(Architecture(width=8, depth=1, context=8))
-    rows = Streams.of(interp.read_texts(text), 257, 8).held_out("validation", 4 * 16 * 8)[::4]
+    rows = Streams.of(interp.read_texts(text), 257, 8).held_out("validation", 4 * 8 * 8)[::4]
     assert paths["inverse_std"].iloc[0] == pytest.approx(1 / start.embedded(rows[:, :-1]).std().item())
 
 

@@ -50,10 +50,11 @@ def _charts(view: View, table: pd.DataFrame, sheet: Sheet, colours: Mapping[str,
         leader, up = "y" if view.same_scale else refs(len(panels))["yaxis"], axis(view, y, table)
         for name, rows in groups:
             place, own = refs(len(panels)), marks.guides(view, rows, colours)
+            crowded = view.kind == "points" and rows[view.x].duplicated().any()
             for c, (label, colour) in enumerate(colours.items()):
                 for s, member in enumerate(series):
                     line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
-                    shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if view.kind == "points" else 0
+                    shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if crowded else 0
                     drawn = _traces(view, line, y, colour, s, shift) if len(line) else []
                     for trace in drawn + marks.crosses(view, line, up, colour, c * len(series) + s):
                         own.append(trace.update(name=literal(label), legendgroup=label, showlegend=False))
@@ -138,13 +139,12 @@ def _diagonal(values: np.ndarray) -> go.Scatter:
 
 def _outliers(view: View, rows: pd.DataFrame, y: str) -> go.Scatter:
     """Name the points furthest from the diagonal, since a printed figure has no hover. Close names would collide."""
-    span = rows[[view.x, y]].max(axis=None) - rows[[view.x, y]].min(axis=None)
-    distance = (rows[y] - rows[view.x]).abs()
+    drawn = rows[[view.x, y]]
+    drawn = drawn.where(drawn > 0).apply(np.log) if y in view.log else drawn
+    span, distance = drawn.max(axis=None) - drawn.min(axis=None), (drawn[y] - drawn[view.x]).abs()
     named: list[Any] = []
     for index in distance[distance > 0.05 * span].nlargest(4).index:
-        if all(
-            (rows.loc[index, [view.x, y]] - rows.loc[other, [view.x, y]]).abs().max() > 0.08 * span for other in named
-        ):
+        if all((drawn.loc[index] - drawn.loc[other]).abs().max() > 0.08 * span for other in named):
             named.append(index)
     far = rows.loc[named]
     names = [literal(".".join(map(str, row))) for row in far[view.hover].convert_dtypes().itertuples(index=False)]

@@ -29,7 +29,7 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
 
 
 _DYT_RECIPE = {"batch_size": 16, "clip": 1.0, "weight_decay": 0.1}
-#: Each takes about a quarter of an hour of one core. Warm-up lengths are shares of the steps.
+#: Each takes ten to fifteen minutes of one core. Warm-up lengths are shares of the steps.
 PRESETS: dict[str, dict[str, Any]] = {
     "warmup": {
         "architecture": {"width": 48, "depth": 6},
@@ -39,11 +39,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmups": [0, 0.1, 0.4],
     },
     "replacements": _DYT_RECIPE
-    | {"steps": 450, "learning_rates": [0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08], "warmups": [0.1]},
+    | {"steps": 500, "learning_rates": [0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08], "warmups": [0.1]},
     "alpha": _DYT_RECIPE
     | {
-        "architecture": {"norm": "dyt"},
-        "steps": 350,
+        "architecture": {"norm": "dyt", "width": 48},
+        "steps": 500,
+        "batch_size": 8,
         "learning_rates": [0.003],
         "warmups": [0.1],
         "alphas": [0.1, 0.3, 1.0, 3.0, (1.0, 0.3), (0.3, 1.0)],
