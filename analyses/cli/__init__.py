@@ -9,6 +9,7 @@ from cyclopts import App, Parameter
 
 from analyses.cli import ff_maps, files, layers, norm_lab, patching, text_analyses
 from analyses.cli.report import report
+from analyses.cli.reproduce import reproduce
 from interp.errors import NormscopeError
 
 app = App(
@@ -33,6 +34,7 @@ COMMANDS: list[Callable[..., None]] = [
     norm_lab.norm_curves,
     norm_lab.norm_placement,
     norm_lab.norm_training,
+    reproduce,
     files.remove_norm,
     files.describe,
     files.plot,

@@ -110,7 +110,7 @@ def _latex_cell(cell: Cell) -> str:
     return "--" if cell is None else re.sub(r"-(?=-)", "-{}", prose.visible(cell).translate(_LATEX))
 
 
-def _markdown_cell(cell: Cell) -> str:
+def markdown_cell(cell: Cell) -> str:
     if isinstance(cell, Number):
         return cell.value + (f" [{', '.join(cell.bounds)}]" if cell.bounds else "")
     return "–" if cell is None else re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", prose.visible(cell))
@@ -128,10 +128,10 @@ def _latex(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> list[str]:
     return [*comments, start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", end]
 
 
-def _markdown(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> list[str]:
-    header, *body = (f"| {' | '.join(map(_markdown_cell, row))} |" for row in rows)
+def markdown(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> list[str]:
+    header, *body = (f"| {' | '.join(map(markdown_cell, row))} |" for row in rows)
     rule = f"|{'|'.join('---:' if numeric else '---' for numeric in _numeric(rows))}|"
-    return [header, rule, *body, *(line for note in notes for line in ("", f"Note: {_markdown_cell(note)}"))]
+    return [header, rule, *body, *(line for note in notes for line in ("", f"Note: {markdown_cell(note)}"))]
 
 
 def _spreadsheet(table: pd.DataFrame) -> bytes:
@@ -156,4 +156,4 @@ def render(result: "Result", name: str, kind: str) -> bytes:
     rows = _summary(result, name == "differences") if name in ("summary", "differences") else _tidy(tables[name])
     bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
     notes = ["Brackets hold 95% bootstrap intervals."] * bracketed + result.notes
-    return "\n".join([*(_latex if kind == ".tex" else _markdown)(rows, notes), ""]).encode()
+    return "\n".join([*(_latex if kind == ".tex" else markdown)(rows, notes), ""]).encode()

@@ -1,0 +1,80 @@
+"""`normscope reproduce`: the five papers' claims beside ours."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from analyses.cli.shared import FigureSize
+from interp.errors import NormscopeError
+
+OURS = ["gpt2", "gpt2:ln-free"]
+PUBLISHED = ["gpt2", "paper-small-vanilla", "paper-small-ln-free"]
+
+Flag = Annotated[bool, Parameter(negative=())]
+Papers = list[Literal["ln-free", "ff-maps", "layer-order", "dyt", "norm-placement"]]
+
+
+def reproduce(
+    models: Annotated[list[str] | None, Parameter(name="MODEL")] = None,
+    /,
+    *,
+    published: Flag = False,
+    paper: Annotated[Papers | None, Parameter(consume_multiple=True)] = None,
+    full: Flag = False,
+    text: Path | None = None,
+    column: str = "text",
+    out: Path = Path("normscope-findings"),
+    figures: Literal["png", "pdf", "svg", "html", "none"] = "png",
+    size: FigureSize = "screen",
+    device: str | None = None,
+) -> None:
+    """Set the five papers' claims beside ours, and write the tables and figures. Repeating a call resumes it.
+
+    Args:
+        models: The columns: an original, then its twins or other models. LABEL=MODEL names one. By default gpt2 and
+            gpt2:ln-free, which is normscope's own twin.
+        published: Start with gpt2, the paper's control and its LN-free checkpoint. Any MODEL comes after them.
+        paper: Only these papers.
+        full: The papers' own sample sizes, and the training experiments. The default takes minutes.
+        text: A .txt, .jsonl, .csv, .tsv or .parquet file. By default, a model-written sample.
+        column: The column of the file that holds the text.
+        out: A folder for a Markdown page on each paper, the figures and the finished parts.
+        figures: Their format. The first three need Chrome or Chromium.
+        size: Their size: screen, column, two-columns, slide, or a paper's width in inches.
+        device: cpu, cuda or mps. By default CUDA if there is one.
+    """
+    from analyses.reproduce import pages
+    from analyses.reproduce.papers import PAPERS
+    from analyses.reproduce.parts import Bench, labelled
+    from analyses.reproduce.run import run
+    from analyses.reproduce.sizes import SIZES
+    from interp.data.texts import read_texts
+    from interp.files import staged
+    from interp.results.export import write_figures
+    from interp.results.sizes import size_of
+
+    size_of(size)
+    columns = labelled([*PUBLISHED, *(models or [])] if published else models or OURS)
+    papers = [chosen for name, chosen in PAPERS.items() if not paper or name in paper]
+    if out.exists() and not (out / "parts").is_dir() and (out.is_file() or any(out.iterdir())):
+        raise NormscopeError(f"{out} exists, and `normscope reproduce` did not write it. Choose a new or empty folder.")
+    texts = read_texts(text, column=column) if text else None
+    bench = Bench(SIZES["full" if full else "quick"], texts, out / "parts", device)
+    source = f"The {bench.size.name} size, on {text.name if text else 'the model-written text that ships with normscope'}."
+
+    drawn = {}
+    for chosen, outcomes in zip(papers, run(papers, columns, bench).values(), strict=True):
+        print(pages.as_text(chosen, outcomes, source), flush=True)
+        bench.folder.mkdir(parents=True, exist_ok=True)
+        with staged(out / f"{chosen.name}.md") as scratch:
+            scratch.write_text(pages.as_markdown(chosen, outcomes, source), encoding="utf-8")
+        with staged(out / chosen.name) as scratch:  # Replaced whole, so that no figure outlives its result.
+            scratch.mkdir()
+            for name, result, views in pages.joined(outcomes):
+                result.save(scratch / name)
+                for view in views if figures != "none" else ():
+                    drawn[out / chosen.name / name / f"{view}.{figures}"] = result.plot(view, size=size)
+    print(f"Wrote {', '.join(f'{chosen.name}.md' for chosen in papers)} to {out}.", file=sys.stderr)
+    write_figures(drawn, size)  # Last, so that a missing browser loses nothing else.

@@ -1,0 +1,110 @@
+"""What a paper is made of, and how a claim reads one column's results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+
+from analyses.reproduce.parts import Bench, Checkpoint, Subject
+from interp.results.estimate import Draws
+from interp.results.layout import Metric
+from interp.results.result import Result
+from interp.results.tables import Number
+
+
+class AbsentError(LookupError):
+    """A claim has no meaning for this column. Its cell is left empty."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number with its bootstrap rounds. Two with one `basis` were resampled alike, and so can be paired."""
+
+    draws: Draws
+    basis: tuple[Any, ...]
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        if self.basis != other.basis or self.draws.n != other.draws.n:
+            raise AbsentError
+        return replace(self, draws=self.draws.minus(other.draws))
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return self - other * -1
+
+    def __mul__(self, factor: float) -> "Estimate":
+        return replace(self, draws=replace(self.draws, values=self.draws.values * factor))
+
+    @property
+    def value(self) -> float:
+        return float(self.draws.values[0, 0])
+
+
+@dataclass
+class Found:
+    """One column's results, by the name of their part. With no checkpoint, the experiments made their own models."""
+
+    label: str
+    checkpoint: Checkpoint | None = None
+    results: dict[str, Result] = field(default_factory=dict)
+    control: "Found | None" = None  # The nearest earlier column whose norms are live.
+
+    def result(self, part: str) -> Result:
+        if part not in self.results:
+            raise AbsentError
+        return self.results[part]
+
+    def metric(self, part: str, metric: str | Metric, arm: str | None = None) -> Estimate:
+        """One of the summary's metrics by name, or another of the same statistics."""
+        result = self.result(part)
+        own = result._parts.get(arm or self.label)
+        wanted = {m.name: m for m in result._layout.metrics}.get(metric) if isinstance(metric, str) else metric
+        draws = own and wanted and own.sample(result.options["seed"]).draw(wanted)
+        if not own or not draws or not draws.defined[0, 0]:
+            raise AbsentError
+        return Estimate(draws, (own.provenance["token_hash"], own.provenance.get("pairs_with")))
+
+    def table(self, part: str, name: str, **where: Any) -> pd.DataFrame:
+        """The rows whose columns have these values."""
+        rows = self.result(part).tables.get(name, pd.DataFrame(columns=list(where)))
+        for column, value in where.items():
+            rows = rows[rows[column] == value]
+        if rows.empty:
+            raise AbsentError
+        return rows
+
+
+Reader = Callable[[Found], Estimate | Number | float | str]
+
+
+def metric(part: str, wanted: str | Metric, arm: str | None = None) -> Reader:
+    return lambda found: found.metric(part, wanted, arm)
+
+
+@dataclass(frozen=True)
+class Claim:
+    what: str
+    published: str
+    read: Reader
+    note: str = ""  # How the protocol differs, for this claim alone.
+    built_in: bool = False  # In a twin, the way that it is made decides this figure, wholly or in part.
+
+
+@dataclass(frozen=True)
+class Section:
+    """Claims that share their experiments. One of `each` and `once` runs them: on each checkpoint, or on none."""
+
+    title: str
+    theirs: str  # The paper's protocol.
+    claims: Sequence[Claim]
+    figures: Mapping[str, Sequence[str]]  # The views to write, by part. These parts' sizes are stated.
+    each: Callable[[Subject], Mapping[str, Result]] | None = None
+    once: Callable[[Bench], Mapping[str, Result]] | None = None
+
+
+@dataclass(frozen=True)
+class Paper:
+    name: str
+    citation: str
+    sections: Sequence[Section]
+    not_run: Mapping[str, str]  # Each experiment, and the reason.
