@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from analyses.questions.attention_sinks import attention_sinks
     from analyses.questions.benchmarks import benchmarks
     from analyses.questions.confidence import confidence
+    from analyses.questions.custom import custom
     from analyses.questions.direct_effect import direct_effect
     from analyses.questions.entropy_neurons import entropy_neurons
     from analyses.questions.ff_maps import ff_maps
@@ -27,6 +28,7 @@ __all__ = [
     "attention_sinks",
     "benchmarks",
     "confidence",
+    "custom",
     "direct_effect",
     "entropy_neurons",
     "ff_maps",

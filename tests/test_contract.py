@@ -9,11 +9,19 @@ import torch
 import analyses
 import interp
 
+
+def sizes(model, tokens):
+    names = [f"blocks.{layer}.hook_out" for layer in range(model.cfg.n_layers)]
+    _, cache = model.run_with_cache(tokens, names_filter=names)
+    return {"size": torch.stack([cache[name].abs().mean() for name in names])}
+
+
 #: For each analysis: its input, and the families for which it must refuse.
 CONTRACTS = {
     "attention_sinks": ({"texts": tiny.TEXTS}, []),
     "benchmarks": ({"tasks": {"lambada": tiny_tasks.BENCHMARKS["lambada"]}, "plans": [0, 2]}, tiny.MASKED),
     "confidence": ({"texts": tiny.TEXTS}, tiny.MASKED),
+    "custom": ({"texts": tiny.TEXTS, "measure": sizes}, []),
     "direct_effect": ({"texts": tiny.TEXTS}, tiny.MASKED),
     "entropy_neurons": ({"texts": tiny.TEXTS}, tiny.MASKED),
     # A hook on an MLP's output belongs to no source token, so the layer that is hooked below is left out.

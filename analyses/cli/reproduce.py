@@ -62,7 +62,9 @@ def reproduce(
         raise NormscopeError(f"{out} exists, and `normscope reproduce` did not write it. Choose a new or empty folder.")
     texts = read_texts(text, column=column) if text else None
     bench = Bench(SIZES["full" if full else "quick"], texts, out / "parts", device)
-    source = f"The {bench.size.name} size, on {text.name if text else 'the model-written text that ships with normscope'}."
+    source = (
+        f"The {bench.size.name} size, on {text.name if text else 'the model-written text that ships with normscope'}."
+    )
 
     drawn = {}
     for chosen, outcomes in zip(papers, run(papers, columns, bench).values(), strict=True):

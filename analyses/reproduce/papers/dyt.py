@@ -78,6 +78,6 @@ PAPER = Paper(
     {
         "Vision, speech and diffusion models, and BatchNorm": "normscope is for language models.",
         "LLaMA from 7B to 70B": "each is trained on 200 billion tokens.",
-        "The speed of DyT": "it needs their GPU. benchmarks/norm_layers.py times the layers on a CPU.",
+        "The speed of DyT": "it needs their GPU. benchmarks/norm_layers.py times the layers on your device.",
     },
 )

@@ -60,7 +60,7 @@ def _after_norm(found: Found) -> Estimate:
 
 
 _CLAIMS = [
-    Claim("Change in the map from the FF network, 1 − ρ", "It changes them", metric("maps", "change_ff"), _FOLDED, True),
+    Claim("Change in the map from the FF, 1 − ρ", "It changes them", metric("maps", "change_ff"), _FOLDED, True),
     Claim(
         "From the norm and the FF network together", "", metric("maps", "change_ff_with_norm"),
         "Folding the gains leaves this alone.",
@@ -68,7 +68,7 @@ _CLAIMS = [
     Claim("From the whole FF block", "The residual and the norm undo much", metric("maps", "change_ff_block")),
     Claim("The sum of its three steps", "", _three_steps, "", True),
     Claim("FF output ÷ skip, in length", "The residual swamps it", metric("maps", "ff_to_skip")),
-    Claim("Pearson's r of the FF output's size and the norm's gain", "Negative", _mean("cancellation", "gain_correlation")),
+    Claim("r of the FF output's size and the norm's gain", "Negative", _mean("cancellation", "gain_correlation")),
     Claim(
         "The FF's change without the dimensions of least gain", "It falls",
         _mean("cancellation", "change_without_outliers"),

@@ -17,7 +17,9 @@ _MOST_LOOPED = 3  # Spans that get every loop count in the quick size.
 def _starts(subject: Subject) -> list[int]:
     """Widest span first. A span of one layer has no order to change."""
     depth, shares = subject.model.n_layers, subject.bench.size.spans
-    spans = {start: span for start in valid_starts("skip", depth) if (span := layers_affected("skip", depth, start)) > 1}
+    spans = {
+        start: span for start in valid_starts("skip", depth) if (span := layers_affected("skip", depth, start)) > 1
+    }
     if not spans:
         raise UnsupportedError(f"A model of {depth} layers has no middle to reorder.")
     if shares is None:
@@ -35,7 +37,9 @@ def _order(subject: Subject) -> Mapping[str, Result]:
     shared = {"texts": subject.bench.texts, **size.order}
     sweep = {"variants": SPANS, "starts": starts, "permutations": size.permutations, "plans": singles}
     loops = {"variants": "looped_parallel", "loops": size.loops, "starts": starts[-_MOST_LOOPED if size.spans else 0 :]}
-    return subject.ask("order", "layer_order", **sweep, **shared) | subject.ask("loops", "layer_order", **loops, **shared)
+    return subject.ask("order", "layer_order", **sweep, **shared) | subject.ask(
+        "loops", "layer_order", **loops, **shared
+    )
 
 
 def _similarity(subject: Subject) -> Mapping[str, Result]:

@@ -91,7 +91,10 @@ _TEXT = [
         "First token's peak norm", "About 3,110; 3,190; 290", metric("norms", "first_norm_peak"),
         "Read off their plots. A twin is fitted to a rescaled residual stream.", True,
     ),
-    Claim("Its peak ratio to the other tokens'", "About 43; –; 1", metric("norms", "first_to_rest_peak"), "", True),
+    Claim(
+        "Its peak ratio to the other tokens'", "About 43; –; 1", metric("norms", "first_to_rest_peak"),
+        "Worked out from their plots.", True,
+    ),
     Claim(
         "Sink rate per query (%)", "55.3; –; 45.3", lambda found: found.metric("sinks", "sink_rate_per_query") * 100,
         "Theirs is probably GPT-2 Medium, and its 55.3 the control. A twin's sink is rebuilt by design.", True,

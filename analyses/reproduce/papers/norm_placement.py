@@ -49,7 +49,9 @@ _THEORY = [
     Claim("Tokens over 1.1 times the mean ‖x‖², post-LN", "At most 0.125", metric("theory", "above_mean", _POST)),
 ]  # fmt: skip
 _WARMUP = [
-    Claim("Loss (nats): post-LN, no warm-up", "BLEU 8.45", _warmed("loss_adam", _POST, False), "Adam, at its best rate."),
+    Claim(
+        "Loss (nats): post-LN, no warm-up", "BLEU 8.45", _warmed("loss_adam", _POST, False), "Adam, at its best rate."
+    ),
     Claim("Post-LN, the longest warm-up", "BLEU about 34", _warmed("loss_adam", _POST, True)),
     Claim("Pre-LN, no warm-up", "BLEU about 34", _warmed("loss_adam", _PRE, False)),
     Claim("Post-LN under SGD, no warm-up", "BLEU near 0", _warmed("loss_sgd", _POST, False)),
