@@ -36,6 +36,7 @@ COMMANDS: list[Callable[..., None]] = [
     norm_lab.norm_training,
     reproduce,
     files.remove_norm,
+    files.fold_norms,
     files.describe,
     files.plot,
 ]

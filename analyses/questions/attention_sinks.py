@@ -51,6 +51,7 @@ def attention_sinks(
 @dataclass(frozen=True)
 class AttentionSinks(Question):
     threshold: float = 0.3
+    sharded = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.threshold, Real) or not 0 <= float(self.threshold) <= 1:
@@ -103,6 +104,8 @@ class AttentionSinks(Question):
         )
 
     def probe(self, context: Context) -> Probe:
+        if (context.model.origin.twin or {}).get("silenced_neurons"):
+            context.notes.append("This twin's recipe rebuilds the original's sink, so its sinks are built in.")
         return _Sinks(self.threshold)
 
 

@@ -1,10 +1,13 @@
 """The last step of a causal model: from the final residual to logits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.models import kernels
 from interp.models.norms import Norm, precise
 
 
@@ -27,12 +30,24 @@ class Readout:
         directions *= norm.gain
         if norm.centres:
             directions -= directions.mean(-1, keepdim=True)
-        return cls(norm, directions, bias)
+        return cls(norm, directions.contiguous(), bias)
 
     def logits(self, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
-        return self.bias.addmm(self.norm.normalise(residual), self.directions.T)
+        return kernels.linear(self.norm.normalise(residual), self.directions, self.bias)
+
+    def project(self, x: Float[Tensor, "token d_model"], rows: int) -> Iterator[Float[Tensor, "row vocab"]]:
+        """directions · x, for `rows` tokens at a time.
+
+        The product is quickest for many tokens, and whatever follows it for the few that stay in the CPU's cache.
+        """
+        for part in x.split(rows * max(1, self.chunk // rows)):
+            yield from kernels.linear(part, self.directions, None).split(rows)
 
     @property
     def chunk(self) -> int:
-        """How many tokens' logits to hold at once. On a CPU, larger tensors are paged in anew each time."""
-        return max(1, (7_000_000 if self.bias.is_cpu else 100_000_000) // len(self.bias))
+        return logit_rows(len(self.bias), self.bias.device)
+
+
+def logit_rows(vocab: int, device: torch.device) -> int:
+    """How many tokens' logits to hold at once. On a CPU, larger tensors are paged in anew each time."""
+    return max(1, (7_000_000 if device.type == "cpu" else 100_000_000) // vocab)
