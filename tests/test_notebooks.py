@@ -12,6 +12,8 @@ from browser import needs_browser
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
+import analyses
+
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 
@@ -56,3 +58,8 @@ def test_execute_stores_pictures_and_leaves_a_failing_notebook_alone(tmp_path):
     with pytest.raises(CellExecutionError):
         execute(path)
     assert path.read_bytes() == before
+
+
+def test_the_course_calls_every_analysis():
+    code = "\n".join(c.source for path in NOTEBOOKS for c in nbformat.read(path, 4).cells if c.cell_type == "code")
+    assert set(re.findall(r"analyses\.(\w+)\(", code)) == set(analyses.__all__)
