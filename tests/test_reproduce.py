@@ -83,7 +83,8 @@ def test_every_claim_gets_a_figure_and_it_is_the_analysis_own(folder, tmp_path, 
         ["2.96; 2.98; 3.05", printed(loss[:1]), printed(loss[1:]), ""],
         [printed(gap, signed=True)],
     ]
-    assert found["JSD from the original (nats)"][0][1:3] == ["–", printed(direct.summary.query("metric == 'jsd'"))]
+    jsd = direct.summary.query("metric == 'jsd' and checkpoint == 'free'")
+    assert found["JSD from the original (nats)"][0][1:3] == ["–", printed(jsd)]
     assert found["NMAE (%): next token, all positions"][0][2].startswith("0.00")
     last = analyses.layer_order(models["a"], plans=[0, 1], **READING).summary.query("metric == 'plan_1_loss_increase'")
     assert rows(tmp_path / "layer-order.md")["The last"][0][1] == printed(last)
