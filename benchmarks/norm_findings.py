@@ -12,7 +12,9 @@ TRAINING = {"architecture": {"context": 64, "vocab_size": 512}, "batch_size": 8,
 
 if __name__ == "__main__":
     training, evaluation, out = map(Path, sys.argv[1:])
-    trained = analyses.norm_training("replacements", training, out=out, arms=["LayerNorm", "DyT"], bos=True, seeds=2, **TRAINING)
+    trained = analyses.norm_training(
+        "replacements", training, out=out, arms=["LayerNorm", "DyT"], bos=True, seeds=2, **TRAINING
+    )
     print(trained, end="\n\n")
     models = {f"{run.checkpoint} {run.seed}": run.folder for run in trained.tables["runs"].itertuples()}
     for name in ("attention_sinks", "first_token_norms", "direct_effect"):

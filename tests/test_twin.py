@@ -209,7 +209,8 @@ def test_the_card_has_the_numbers_of_plain_transformers_and_of_patching(folder, 
     pairs = interp.ioi(8, tokenizer=tiny.tokenizer())
     effects = [literal_effects(plain(at), pairs) for at in models.values()]
     assert card.tables["component_differences"]["value"].tolist() == pytest.approx(effects[1].tolist(), abs=1e-4)
-    assert description.twin["ioi"]["head_correlation"] == pytest.approx(torch.stack(effects).corrcoef()[0, 1], abs=1e-3)
+    correlation = torch.stack(effects).corrcoef()[0, 1].item()
+    assert description.twin["ioi"]["head_correlation"] == pytest.approx(correlation, abs=1e-3)
     assert all(result.plot(view).data for result in (card, description.training) for view in result.views)
 
 

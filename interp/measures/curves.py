@@ -37,7 +37,8 @@ class Fits:
 
     def squares(self, x: Values, y: Values, bins: Int[Tensor, "*shape"]) -> dict[str, float]:
         """For all the points and for the tails: the squares about the mean, and how much each curve explains."""
-        found, tail = {}, bins >= self.tail_bin
+        found: dict[str, float] = {}
+        tail = bins >= self.tail_bin
         for name, xs, ys, mean in (("", x, y, self.mean), ("_tails", x[tail], y[tail], self.tail_mean)):
             total = (ys - mean).square_().sum().item()
             curves = {

@@ -1,6 +1,7 @@
 """An untrained small transformer's hidden norms, Jacobians and gradients (Xiong et al., arXiv 2002.04745)."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from interp.models.small import Architecture, SmallTransformer, Stream
 
 #: `paper` is what the theory assumes. `xavier` is what the paper's experiments train, and `gpt2` is GPT-2's.
-INITS = {
+INITS: dict[str, dict[str, Any]] = {
     "paper": {"heads": 1, "mlp_ratio": 1},
     "xavier": {"heads": 4, "mlp_ratio": 2},
     "gpt2": {"heads": 4, "mlp_ratio": 4, "init": "gpt2", "embedding_scale": False},
@@ -19,7 +20,7 @@ INITS = {
 @torch.no_grad()
 def untrained(init: str, seed: int, **sizes: int | str) -> SmallTransformer:
     """Under `paper`, W_Q = W_K = 0 and there is no W_O and no mask, so attention is W_V times the mean input."""
-    model = SmallTransformer(Architecture(**INITS[init] | sizes), seed)  # type: ignore[arg-type]
+    model = SmallTransformer(Architecture(**INITS[init] | sizes), seed)
     for block in model.blocks if init == "paper" else ():
         block.qkv.weight[: 2 * model.architecture.width] = 0
         nn.init.eye_(block.attn_out.weight)

@@ -128,8 +128,8 @@ class Block(nn.Module):
         self.mlp_in, self.mlp_out = Linear(width, hidden), Linear(hidden, width)
 
     def attention(self, x: Stream) -> Stream:
-        parts = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
-        z = nn.functional.scaled_dot_product_attention(*parts, is_causal=self.causal)
+        q, k, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
+        z = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.attn_out(rearrange(z, "row head position d_head -> row position (head d_head)"))
 
     def mlp(self, x: Stream) -> Stream:

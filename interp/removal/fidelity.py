@@ -21,7 +21,8 @@ _SHORT_ROWS = 8
 
 def rows_of(held_out: Int[Tensor, " token"], length: int, model: Model) -> list[list[Unit]]:
     """Batches of short rows and then of full ones, each over all of the held-out text."""
-    batches, encoder = [], model.encoder
+    batches: list[list[Unit]] = []
+    encoder = model.encoder
     for size in (max(2, length // _SHORT_ROWS), length):
         for tokens in held_out.split(length):
             rows, first = tokens[: length // size * size].view(-1, size), sum(map(len, batches))

@@ -104,8 +104,8 @@ def _erase(student: PlainModel, site: int, sink: Sink, usual: Moments, first: To
 
     # Shut for other tokens by six standard deviations of what they would pass on.
     spread = ((usual.covariance @ directions) * directions).sum(0).sqrt()
-    shut = _OFF - (0 if neurons.is_gated(mlp) else (usual.mean @ directions + offsets).abs() + 6 * spread)
-    shut = nn.functional.pad(torch.zeros_like(offsets) + shut, (0, 1), value=_OFF)
+    reach = (usual.mean @ directions + offsets).abs() + 6 * spread
+    shut = _OFF - nn.functional.pad(0 * reach if neurons.is_gated(mlp) else reach, (0, 1))
     gates = flag.outer((_ON - shut) / (read @ flag).median())
     neurons.wire(mlp, freed[:-1], (gates[:, :-1], shut[:-1]), (directions, offsets))
     neurons.wire(mlp, freed[-1:], (gates[:, -1:], shut[-1:]))  # A constant for sinks alone.

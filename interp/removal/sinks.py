@@ -70,7 +70,7 @@ class Sink(nn.Module):
 def _least_used(student: PlainModel, calibration: Calibration) -> Float[Tensor, " d_model"]:
     """The direction that is least written and least read."""
     parts = [seen.covariance + seen.mean.outer(seen.mean) for seen in calibration.inputs.values()]
-    parts += [sum(matrix(reader) @ matrix(reader).T for reader in layer.readers) for layer in student.sublayers]
+    parts += [(read := torch.cat([*map(matrix, layer.readers)], 1)) @ read.T for layer in student.sublayers]
     use: Any = sum(part / part.trace() for part in parts)
     return eigen(use + student.centres * use.trace() / len(use))[1][:, -1]  # LayerNorm would erase all-ones.
 

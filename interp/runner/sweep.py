@@ -77,8 +77,8 @@ class Sweep:
         check_count("permutations", permutations)
         return cls(
             tuple(name for name in VARIANTS if name in names),
-            None if starts is None else whole_numbers("starts", starts, 0),
-            whole_numbers("loops", loops, 1),
+            None if starts is None else tuple(whole_numbers("starts", starts, 0)),
+            tuple(whole_numbers("loops", loops, 1)),
             tuple(range(seed, seed + permutations)),
             () if plans is None else _plans(plans),
         )

@@ -168,7 +168,7 @@ def run_trial(
             raise NormscopeError(f"{done} is damaged. Delete its folder to train that run again.") from None
     saving = Saving(folder / f"{key}.state.safetensors", key) if folder else None
     model, began = SmallTransformer(trial.architecture, trial.seed).to(device), time.process_time()
-    record = {"format": _FORMAT, "key": key, "trial": asdict(trial)}
+    record: dict[str, Any] = {"format": _FORMAT, "key": key, "trial": asdict(trial)}
     record |= _train(_NextToken(model), trial, streams, saving, label)
     record["cpu_seconds"] = time.process_time() - began
     if folder and saving and processes.is_main():

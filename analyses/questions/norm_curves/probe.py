@@ -105,7 +105,8 @@ class Curves(Probe):
             # The draw depends on the seed and the document alone, and not on the batch.
             random = np.random.default_rng([self.context.seed, unit.number])
             luck = torch.from_numpy(random.random((len(unit.tokens), self.model.d_model), np.float32))
-            rows, points = [], defaultdict(list)
+            rows: list[Any] = []
+            points = defaultdict(list)
             for site, x, y in sites:
                 bins = bin_of(x)
                 rows += self._scored(site, unit, x, y, bins)

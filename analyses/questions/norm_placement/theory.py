@@ -79,7 +79,7 @@ def _part(label: str, layers: pd.DataFrame, seeded: Seeded, options: dict[str, o
     last, deepest = layers[layers["blocks"] == layers["depth"]], layers[layers["depth"] == layers["depth"].max()]
     slopes = deepest.groupby("unit")["mlp_out"].agg(["first", "last"])
     slopes["slope"] = [
-        np.polyfit(*np.log(rows[["depth", "mlp_out"]]).T.values, 1)[0] for _, rows in last.groupby("unit")
+        np.polyfit(np.log(rows["depth"]), np.log(rows["mlp_out"]), 1)[0] for _, rows in last.groupby("unit")
     ]
     sample = seeded.sample({"layers": layers, "last": last, "jacobians": jacobians, "slopes": slopes.reset_index()})
 

@@ -77,7 +77,12 @@ def norm_training(
     `replacements`, `rates`; for `alpha`, `paths` and `final`.
     """
     check_choice("bos", bos, (True, False))
-    given = {"steps": steps, "batch_size": batch_size, "learning_rates": learning_rates, "warmups": warmups}
+    given: dict[str, Any] = {
+        "steps": steps,
+        "batch_size": batch_size,
+        "learning_rates": learning_rates,
+        "warmups": warmups,
+    }
     given |= {"sgd_rates": sgd_rates, "alphas": alphas, "accumulate": accumulate, "held_out_tokens": held_out_tokens}
     plan = plan_for(preset, arms, architecture, sizes, seeds, seed, given)
     on = processes.own_device(pick_device(device))

@@ -70,7 +70,8 @@ def plan_for(
     for name, owner in _ONLY_FOR.items():
         if name in given and preset != owner:
             raise NormscopeError(f"{name}= belongs to the preset {owner!r}, and has no meaning for {preset!r}.")
-    options = PRESETS[preset] | given | {"architecture": (base := _architecture(preset, architecture))}
+    base = _architecture(preset, architecture)
+    options: dict[str, Any] = {**PRESETS[preset], **given, "architecture": base}
     options.pop("sizes", None)
     for name in {"steps", "batch_size", "accumulate", "held_out_tokens"} & options.keys():
         check_count(name, options[name])

@@ -73,7 +73,7 @@ class Plan:
     def trial(self, arm: str, rate: float, seed: int, **changes: Any) -> Trial:
         architecture = replace(self.architecture, **self.arms[arm])
         shared = ("steps", "batch_size", "clip", "weight_decay", "accumulate", "held_out_tokens")
-        own = {"architecture": architecture, "rate": rate, "seed": seed, "warmup": self.warmups[0]}
+        own: dict[str, Any] = {"architecture": architecture, "rate": rate, "seed": seed, "warmup": self.warmups[0]}
         return Trial(**{name: getattr(self, name) for name in shared} | own | changes)
 
 
