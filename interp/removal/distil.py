@@ -31,10 +31,9 @@ class _Task(nn.Module):
 
     def theirs(self, tokens: Tokens) -> tuple[Float[Tensor, "row position d_model"], Bool[Tensor, "row position"]]:
         """The original's final state, and which tokens the twin makes sinks of."""
-        peak = self.teacher.norms[self.seen.peak]
-        with fast_matmuls(tokens.device), watching([peak]) as (inputs, _):
+        with fast_matmuls(tokens.device), watching(self.teacher.norms) as (inputs, _):
             final = self.teacher.final(tokens)
-        sinks = self.seen.sinks(self.teacher.scale(inputs[peak]))
+        sinks, _ = self.seen.kinds(self.teacher, inputs)
         if self.sink is None or self.sink.detecting is None:
             sinks[:, self.sink is not None :] = False
         return final, sinks

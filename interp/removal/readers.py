@@ -83,8 +83,8 @@ def correct_readers(
         with torch.enable_grad(), fast_matmuls(tokens.device), watching(teacher.norms, shifts) as (residuals, outputs):
             embedded = teacher.embeddings[0](tokens).requires_grad_()
             final = teacher.module.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state
-        found.sinks.append(seen.sinks(teacher.scale(residuals[teacher.norms[seen.peak]])))
-        ordinary = ~found.sinks[-1]
+        sinks, ordinary = seen.kinds(teacher, residuals)
+        found.sinks.append(sinks)
         ordinary[:, -1] = False  # It predicts nothing, and GPT-2 never trained its last position's embedding.
         noise = torch.zeros_like(final)
         noise[ordinary] = fisher_noise(final[ordinary], head, samples)

@@ -30,7 +30,7 @@ def _fit_curves(teacher: PlainModel, student: PlainModel, seen: Survey, rows: To
     """Put each norm's own A·tanh(αx) in its place. The sinks are rebuilt apart, so they are left out of the fit."""
     with watching(teacher.norms, teacher.norms) as (inputs, outputs):
         teacher.final(rows)
-    ordinary = ~seen.sinks(teacher.scale(inputs[teacher.norms[seen.peak]]))
+    _, ordinary = seen.kinds(teacher, inputs)
     for site, norm in enumerate(teacher.norms):
         x, y = (part[norm][ordinary][:: max(1, rows.numel() // _CURVE_TOKENS)] for part in (inputs, outputs))
         height, alpha = fit_tanh(x, y)

@@ -98,8 +98,8 @@ def _plan(student: PlainModel, seen: Survey, exact: bool) -> tuple[int | None, d
     if exact:  # The loudest third goes at once, before a second attention can read it.
         counts = (width // 3, width - width // 3 + 2) if len(mlps) > 1 else (width,)
         return None, {site: min(count, most) for site, count in zip(mlps, counts, strict=False)}
-    # Only the MLP that made the sink is sure to tell a rotary model's first token from the rest.
-    jump = next((n for n, site in enumerate(mlps) if max(seen.ratios[: site + 2]) > MASSIVE), len(mlps))
+    # The first MLP that helps to make the sink is the first that is sure to tell a rotary model's sinks from the rest.
+    jump = next((n for n, site in enumerate(mlps) if max(seen.ratios[: site + 2]) > MASSIVE / 2), len(mlps))
     erasing = max(1, jump + 1) if student.family.rotary else 1
     return (mlps[erasing - 1], {mlps[erasing]: min(width, most)}) if erasing < len(mlps) else (None, {})
 

@@ -1,19 +1,22 @@
 """A first look at the original: how large each site's σ is, and whether its first token is an attention sink."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from interp.models.plain import PlainModel, matrix, watching
 from interp.removal.precision import fast_matmuls
 
 Tokens = Int[Tensor, "row position"]
+Mask = Bool[Tensor, "row position"]
 
 #: A first token whose σ gets this many times the others' is a sink, and needs handling apart from them.
 MASSIVE = 4.0
 _OUTLIER = 3.0  # In the same unit, for any other token that the model treats likewise.
+_MOSTLY = 0.9  # of the sites
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,24 @@ class Survey:
     massive: dict[int, tuple[Int[Tensor, " neuron"], Float[Tensor, " neuron"]]]
 
     @property
-    def peak(self) -> int:
-        return max(range(len(self.ratios)), key=self.ratios.__getitem__)
-
-    @property
     def has_sinks(self) -> bool:
-        return self.ratios[self.peak] > MASSIVE
+        return max(self.ratios) > MASSIVE
 
-    def sinks(self, scale_at_peak: Float[Tensor, "row position"]) -> Bool[Tensor, "row position"]:
-        """Pythia, for one, makes a second sink of a text's first full stop or newline."""
-        found = scale_at_peak > _OUTLIER * self.scales[self.peak]
-        found[:, 0] = True
-        return found & self.has_sinks
+    def kinds(self, model: PlainModel, residuals: Mapping[nn.Module, Tensor]) -> tuple[Mask, Mask]:
+        """Which tokens are sinks, and which are ordinary, from what each norm read.
+
+        A sink is huge wherever a first token is: Pythia makes one of a text's first full stop. Some tokens are
+        neither, such as those "the" that SmolLM2 makes huge for a few layers.
+        """
+        sizes = torch.stack([model.scale(residuals[x]) / y for x, y in zip(model.norms, self.scales, strict=True)])
+        huge = sizes[[site for site, ratio in enumerate(self.ratios) if ratio > MASSIVE]] > _OUTLIER
+        huge[:, :, 0] = True
+        return huge.sum(0) > _MOSTLY * len(huge), ~huge.any(0)
 
 
 @torch.no_grad()
 def survey(teacher: PlainModel, rows: Tokens, first_tokens: Tokens) -> Survey:
-    def medians(residuals: dict[torch.nn.Module, Tensor]) -> list[float]:
+    def medians(residuals: dict[nn.Module, Tensor]) -> list[float]:
         return [teacher.scale(residuals[norm]).median().item() for norm in teacher.norms]
 
     writers = {site: layer.writer for site, layer in enumerate(teacher.sublayers) if layer.activation}
@@ -53,10 +57,15 @@ def survey(teacher: PlainModel, rows: Tokens, first_tokens: Tokens) -> Survey:
         with watching([*teacher.norms, *writers.values()], readers) as (first, outputs):
             final = teacher.final(first_tokens)
     scales, massive = medians(usual), {}
+    huge = [teacher.scale(usual[x][:, 1:]) > _OUTLIER * scale for x, scale in zip(teacher.norms, scales, strict=True)]
     for site, writer in writers.items():
-        on_first, elsewhere = first[writer].float().abs().mean((0, 1)), usual[writer][:, 1:].flatten(0, 1).float()
-        loud = on_first * matrix(writer).norm(dim=1) > scales[site + 1] * matrix(writer).shape[1] ** 0.5 / 4
-        found = (loud & (on_first > 5 * elsewhere.square().mean(0).sqrt())).nonzero()[:, 0]
+        # A later token may get its huge vector from other neurons than a first token does.
+        later, hidden = (huge[site] | huge[site + 1]) & teacher.family.rotary, usual[writer][:, 1:].float()
+        on_sinks, elsewhere = first[writer].float().abs().mean((0, 1)), hidden[~later]
+        if later.any():
+            on_sinks = on_sinks.maximum(hidden[later].abs().mean(0))
+        loud = on_sinks * matrix(writer).norm(dim=1) > scales[site + 1] * matrix(writer).shape[1] ** 0.5 / 4
+        found = (loud & (on_sinks > 5 * elsewhere.square().mean(0).sqrt())).nonzero()[:, 0]
         massive[site] = found, elsewhere.median(0).values[found]
     return Survey(
         scales,
