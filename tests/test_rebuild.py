@@ -16,6 +16,7 @@ from interp.removal.gate import wire_sink
 from interp.removal.logits import divergence, fisher_noise
 from interp.removal.rebuild import rebuild
 from interp.removal.ridge import ridge
+from interp.removal.survey import Survey
 
 TOKENS = tiny.ids(tiny.P)
 
@@ -128,3 +129,23 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
         assert "Dynamic Tanh twin" in notes
         with pytest.raises(ValueError, match="normscope_custom"):
             transformers.AutoModelForCausalLM.from_pretrained(made)
+
+
+def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a_while_is_set_aside():
+    model = PlainModel(tiny.plain("llama"))
+    seen = Survey([1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], torch.zeros(tiny.WIDTH), {})
+    sizes = [[1, 1, 2, 2, 1, 2, 2], seen.ratios, [1, 1, 9, 9, 1, 1, 1], [1, 1, 1, 1, 1, 50, 50], [1, 5, 1, 1, 1, 1, 1]]
+    residuals = torch.tensor(sizes).T[:, None, :, None] * torch.ones(tiny.WIDTH)
+    sinks, ordinary = seen.kinds(model, dict(zip(model.norms, residuals, strict=True)))
+    assert sinks.tolist() == [[True, True, False, False, False]]
+    assert ordinary.tolist() == [[False, False, False, False, True]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "grows with the square of its input"), ({"recipe": "paper-small"}, "worse than a uniform guess|not finite")],
+)
+def test_gated_mlps_that_run_away_get_an_error_and_no_twin(folder, tmp_path, options, message):
+    with pytest.raises(interp.NormscopeError, match=message):
+        interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, **options)
+    assert not (tmp_path / "out").exists()

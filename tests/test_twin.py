@@ -168,7 +168,8 @@ def test_refusals_write_nothing(folder, tmp_path, family, options, message):
 @pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
 @torch.no_grad()
 def test_each_family_gets_a_twin_with_exact_attribution_whose_norms_fold_away(bridge, tmp_path, family):
-    made = interp.remove_norm(bridge(family, dtype="float32"), out=tmp_path / "twin", tokens=64 * 8)
+    mild = {"initializer_range": 0.05} if family == "llama" else {}  # Larger gated MLPs run away.
+    made = interp.remove_norm(bridge(family, dtype="float32", **mild), out=tmp_path / "twin", tokens=64 * 8)
     expected = transformers.AutoModelForCausalLM.from_pretrained(made)(TOKENS).logits.log_softmax(-1)
     assert tiny.value(analyses.direct_effect(made, tiny.TEXTS), "nmae") < 5e-3
     folded = interp.fold_norms(made, out=tmp_path / "folded")

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from interp.errors import NormscopeError
 from interp.measures.tanh import fit_tanh
 from interp.models.dyt import DyT
 from interp.models.plain import PlainModel, watching
 from interp.removal.fold import Head
-from interp.removal.readers import correct_readers
-from interp.removal.sinks import Sink, reserve_sink
+from interp.removal.neurons import is_gated
+from interp.removal.readers import Calibration, correct_readers
+from interp.removal.sinks import Sink, reserve_sink, standing_in
 from interp.removal.survey import Survey, Tokens, survey
 from interp.removal.temperature import rebuild_temperature
 
 _CURVE_TOKENS = 128
+_LOST, _MOST_LOST = 100.0, 0.05  # A final state this many times too long is lost, and this share of tokens may be.
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,18 @@ def _fit_curves(teacher: PlainModel, student: PlainModel, seen: Survey, rows: To
         curve = DyT(x.shape[1], alpha, bias=False).to(x).requires_grad_(False)
         curve.weight.fill_(height)
         student.replace_norm(site, curve)
+
+
+def _check_bounded(student: PlainModel, sink: Sink | None, calibration: Calibration) -> None:
+    """Distillation cannot bring back a stream that has run away, so it is not started."""
+    with standing_in(sink, student, calibration.sinks[0]):
+        sizes = student.scale(student.final(calibration.batches[0]))
+    if (lost := 1 - (sizes < _LOST).float().mean().item()) > _MOST_LOST:
+        cause = " A gated MLP's output grows with the square of its input, and only the norms held that in check."
+        raise NormscopeError(
+            f"This model's norms cannot be removed by this recipe. Without them, the residual of {lost:.0%} of tokens "
+            f"grows to over {_LOST:.0f} times its size.{cause * is_gated(student.sublayers[-1])} No model was written."
+        )
 
 
 @torch.no_grad()
@@ -63,6 +78,7 @@ def rebuild(
     calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
     # Beside the embeddings the flag is huge, and a tanh would flatten it.
     sink = reserve_sink(student, seen, calibration, first[::4], not (tanh or student.family.rotary))
+    _check_bounded(student, sink, calibration)
     on_work()
     last, reused = rebuild_temperature(student, head, calibration, sink)
     on_work()

@@ -112,8 +112,12 @@ def _publish(
             label: Model(boot(x, original.tokenizer, Origin(names[label]), job.device)) for label, x in modules.items()
         }
         card, record = fidelity_card(models, job, getattr(recipe, "prompts", _PROMPTS))
-        if not all(math.isfinite(row["twin"]) for row in record["held_out"]):
-            raise NormscopeError(f"The twin of {original.name} has a loss that is not finite, so it was not written.")
+        if not all(row["gap"] < math.log(original.module.config.vocab_size) for row in record["held_out"]):
+            losses = " and ".join(f"{row['twin']:.3g}" for row in record["held_out"])
+            raise NormscopeError(
+                f"The twin of {original.name} is worse than a uniform guess, with held-out losses of {losses}. "
+                "Its activations probably ran away. It was not written."
+            )
         card.save(scratch["twin"] / CARD)
         if recipe.steps:
             training_curve({label: x.history for label, x in made.items()}, models, job).save(scratch["twin"] / CURVE)
