@@ -75,6 +75,8 @@ def remove_norm(
 ) -> Path:
     """Write an LN-free twin of a GPT-2, GPT-NeoX or Llama model. After an interruption, the same call resumes.
 
+    A model whose residual runs away without its norms, as SmolLM2's does, gets an error and no twin.
+
     Args:
         model: A name, a folder or a bridge. It is left unchanged.
         texts: Text like that which the twin will be studied on, read only as far as is needed. A part is held out for
