@@ -19,7 +19,7 @@ from interp.training.saving import History
 
 _MOVED, _CONTEXT = 20, 8
 _LABELS = {
-    "position": "Position (bins that double)",
+    "position": "Context (tokens)",
     "gap": "Loss gap (nats)",
     "kl": "KL divergence (nats)",
     "agree": "Same top token (%)",
@@ -78,7 +78,9 @@ def fidelity_card(models: Mapping[str, Model], job: Job, prompts: int) -> tuple[
     batches = fidelity.rows_of(job.text.held_out, job.text.length, original)
     units = [unit for batch in batches for unit in batch]
     pairs = fidelity.prompts(original, prompts, len(units))
-    notes = [] if pairs else ["This model cannot read the built-in IOI prompts, so the card has no IOI figures."]
+    long_rows = len(job.text.held_out) // job.text.length
+    notes = [f"The figures for long rows rest on {long_rows} of them, so their intervals are too narrow."]
+    notes += [] if pairs else ["This model cannot read the built-in IOI prompts, so the card has no IOI figures."]
     inputs, parts = Tokenised([*units, *pairs]).table(), {}
     with job.progress("Measuring", len(batches) + 2 * len(models)) as bar:
         found = fidelity.predictions(models, batches, bar.update)
