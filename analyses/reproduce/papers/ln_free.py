@@ -89,7 +89,7 @@ _TEXT = [
     Claim("NMAE (%): next token, all positions", "", metric("dla", "nmae"), "The target that their text names.", True),
     Claim(
         "First token's peak norm", "About 3,110; 3,190; 290", metric("norms", "first_norm_peak"),
-        "Read off their plots. A twin's recipe takes the huge vector out.", True,
+        "Read off their plots. A twin has no huge vector, except between its last attention and its last MLP.", True,
     ),
     Claim(
         "Its peak ratio to the other tokens'", "About 43; –; 1", metric("norms", "first_to_rest_peak"),
