@@ -57,7 +57,7 @@ def draw(twins, path):
         gaps, errors = zip(*(twins[count][index] for count in tokens), strict=True)
         bars = {"array": errors, "thickness": 1}
         figure.add_scatter(x=tokens, y=gaps, error_y=bars, name=f"Rows of {length:,}", line_color=COLOURS[index])
-    label = {"text": "Baroni et al., after 157 million tokens", "textposition": "start", "yanchor": "top"}
+    label = {"text": "  Baroni et al., after 157 million tokens", "textposition": "start", "yanchor": "top"}
     figure.add_hline(PUBLISHED, line={"dash": "dash", "color": FAINT, "width": 1}, label=label)
     figure.update_xaxes(title="Tokens read", type="log", tickvals=tokens, ticktext=[f"{x:,}" for x in tokens])
     figure.update_yaxes(title="Loss gap (nats), ± standard error", rangemode="tozero")
