@@ -18,7 +18,7 @@ INITS: dict[str, dict[str, Any]] = {
 
 
 @torch.no_grad()
-def untrained(init: str, seed: int, **sizes: int | str) -> SmallTransformer:
+def untrained(init: str, seed: int, **sizes: Any) -> SmallTransformer:
     """Under `paper`, W_Q = W_K = 0 and there is no W_O and no mask, so attention is W_V times the mean input."""
     model = SmallTransformer(Architecture(**INITS[init] | sizes), seed)
     for block in model.blocks if init == "paper" else ():

@@ -140,7 +140,7 @@ def _train(task: _NextToken, trial: Trial, streams: Streams, saving: Saving | No
     )
     task.eval()
     spans = [(end, outcome.losses[first:end]) for first, end in pairwise(marks) if end <= len(outcome.history)]
-    record = {
+    record: dict[str, Any] = {
         "diverged_at": outcome.diverged_at,
         "curve": [[end, sum(losses) / len(losses)] for end, losses in spans],
         "measured": [
