@@ -14,7 +14,8 @@ from interp.training.saving import Saving
 RECIPES = ("ln-free", "paper-small")
 
 
-def run(model, out, recipe):
+def run(models, out, recipe):
+    model = Path(models, recipe)
     return interp.remove_norm(model, out=out, recipe=recipe, tokens=64 * 22, accumulate=2, precision="float32")
 
 
@@ -31,12 +32,12 @@ def die_after_step_five():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    mode, model, out = sys.argv[1:]
+    mode, models, out = sys.argv[1:]
     for recipe in RECIPES:
         if mode == "together":
-            run(model, Path(out, recipe), recipe)
+            run(models, Path(out, recipe), recipe)
         elif child := os.fork():  # So that one import of torch serves both.
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
         else:
             die_after_step_five()
-            run(model, Path(out, recipe), recipe)
+            run(models, Path(out, recipe), recipe)

@@ -111,9 +111,11 @@ def test_train_mode_and_the_users_hook_are_left_as_found(folder, name):
 @every_analysis
 def test_the_users_hook_changes_the_answer_as_the_same_edit_to_the_weights_does(folder, name):
     hooked, edited = (interp.load(folder(), dtype="float64") for _ in range(2))
-    hooked.add_hook("blocks.0.hook_mlp_out", lambda tensor, hook: tensor * 0.5)
+    # Halving a matrix doubles its own gradient, and `norm_placement` measures the MLP's.
+    site, writer = ("attn", edited.blocks[0].attn.o) if name == "norm_placement" else ("mlp", edited.blocks[0].mlp.out)
+    hooked.add_hook(f"blocks.0.hook_{site}_out", lambda tensor, hook: tensor * 0.5)
     with torch.no_grad():
-        for parameter in edited.blocks[0].mlp.out.parameters():
+        for parameter in writer.parameters():
             parameter *= 0.5
     pd.testing.assert_frame_equal(ask(name, hooked).summary, ask(name, edited).summary)
 

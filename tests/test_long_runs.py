@@ -21,13 +21,17 @@ from interp.training import loop
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny.save(with_a_sink(), tmp_path_factory.mktemp("model"))
+def models(tmp_path_factory):
+    """One for each recipe. Eleven steps of the paper's method are too few for a sink."""
+    root = tmp_path_factory.mktemp("models")
+    tiny.save(with_a_sink(), root / "ln-free")
+    tiny.save(tiny.plain(), root / "paper-small")
+    return root
 
 
 @pytest.fixture(scope="module")
-def unbroken(model, tmp_path_factory):
-    return {recipe: long_runs.run(model, tmp_path_factory.mktemp("twin"), recipe) for recipe in long_runs.RECIPES}
+def unbroken(models, tmp_path_factory):
+    return {recipe: long_runs.run(models, tmp_path_factory.mktemp("twin"), recipe) for recipe in long_runs.RECIPES}
 
 
 def steps(folder):
@@ -35,24 +39,24 @@ def steps(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs SIGKILL.")
-def test_after_a_kill_the_same_call_ends_with_the_same_weights(model, unbroken, tmp_path, monkeypatch):
-    subprocess.run([sys.executable, long_runs.__file__, "killed", model, tmp_path], check=True, capture_output=True)
+def test_after_a_kill_the_same_call_ends_with_the_same_weights(models, unbroken, tmp_path, monkeypatch):
+    subprocess.run([sys.executable, long_runs.__file__, "killed", models, tmp_path], check=True, capture_output=True)
     assert sorted(x.name for x in tmp_path.iterdir()) == [f"{x}.unfinished.safetensors" for x in long_runs.RECIPES]
     with pytest.raises(interp.NormscopeError, match="unfinished run with another"):
-        interp.remove_norm(model, out=tmp_path / "ln-free")
+        interp.remove_norm(models / "ln-free", out=tmp_path / "ln-free")
     taken, accumulate = [], loop._accumulate
     monkeypatch.setattr(loop, "_accumulate", lambda *given: taken.append(given[3][1]) or accumulate(*given))
     for recipe, expected in unbroken.items():
         taken.clear()
-        resumed = long_runs.run(model, tmp_path / recipe, recipe)
+        resumed = long_runs.run(models, tmp_path / recipe, recipe)
         assert taken[0] == 5
         assert (resumed / "model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
         assert steps(resumed).equals(steps(expected))
     assert sorted(x.name for x in tmp_path.iterdir()) == list(long_runs.RECIPES)
 
 
-def test_two_processes_make_the_twin_that_one_makes(model, unbroken, tmp_path):
-    launch(long_runs.__file__, "together", model, tmp_path)
+def test_two_processes_make_the_twin_that_one_makes(models, unbroken, tmp_path):
+    launch(long_runs.__file__, "together", models, tmp_path)
     for recipe, expected in unbroken.items():
         assert list(steps(tmp_path / recipe)["loss"]) == pytest.approx(list(steps(expected)["loss"]), rel=1e-3)
         ours, theirs = (load_file(at / "model.safetensors") for at in (tmp_path / recipe, expected))
