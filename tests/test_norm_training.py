@@ -14,7 +14,7 @@ from analyses.questions.norm_training.presets import best_rate
 from interp.data.stream import Streams
 from interp.data.texts import SAMPLE
 from interp.models.small import Architecture, SmallTransformer
-from interp.training import scratch
+from interp.training import pool, scratch
 
 TEXTS = interp.read_texts(SAMPLE)[:8]
 MODEL = {"width": 8, "depth": 1, "heads": 2, "context": 8}
@@ -138,6 +138,18 @@ def test_an_interrupted_experiment_resumes_to_the_same_numbers(tmp_path, monkeyp
     pd.testing.assert_frame_equal(resumed.summary, whole.summary, check_exact=True)
     assert not list(tmp_path.glob("runs/*.state*"))
     pd.testing.assert_frame_equal(train("replacements", accumulate=2, **options).summary, whole.summary, atol=1e-3)
+
+
+def test_worker_processes_give_the_runs_of_one_process(tmp_path, monkeypatch):
+    options = {"arms": ["LayerNorm", "DyT", "Fixup"], "learning_rates": [0.003, 0.03]}
+    alone = train("replacements", **options)
+    monkeypatch.setattr(pool, "_LEAST_STEPS", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(scratch, "train", None)  # So none of it can have run here.
+    shared = train("replacements", out=tmp_path, **options)
+    pd.testing.assert_frame_equal(shared.tables["curves"], alone.tables["curves"], atol=1e-4)
+    pd.testing.assert_frame_equal(shared.differences, alone.differences, atol=1e-4)
+    assert len(list(tmp_path.glob("runs/*/run.json"))) == len(alone.tables["runs"])
 
 
 def test_alphas_path_ends_at_the_saved_models_values(tmp_path, capsys):

@@ -121,7 +121,7 @@ def norm_training(
     seeds: int = 3,
     flags: TrainingFlags = _TRAINING,
 ) -> None:
-    """Train small transformers on your text: warm-up, replacements for the norm, or DyT's α. 10 to 15 minutes.
+    """Train small transformers on your text: warm-up, replacements for the norm, or DyT's α. About ten minutes.
 
     Args:
         preset: Which experiment. Flags that are left out take its values.

@@ -9,6 +9,8 @@ A seed fixes the initial matrices and the order of the text, so every arm sees t
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,10 +25,7 @@ from interp.data.texts import FITTING, Texts, load_texts
 from interp.errors import NormscopeError, check_choice
 from interp.loading.checkpoints import Device, pick_device
 from interp.results.result import Result
-from interp.training.scratch import Trial, run_trial
-
-_LONG_RUN = 2000  # From this many steps, each run has a progress bar of its own.
-_RUNS_TO_TUNE = 3  # At least: the best rate and its two neighbours.
+from interp.training.pool import side_by_side
 
 
 def norm_training(
@@ -50,7 +49,7 @@ def norm_training(
     seed: int = 0,
     device: Device = None,
 ) -> Result:
-    """Run one of three training experiments. Each takes 10 to 15 minutes on one core, and its arms are checkpoints.
+    """Run one of three training experiments. Each takes about ten minutes on two cores. Its arms are checkpoints.
 
     Args:
         preset: Which experiment. Options that are left out take its values.
@@ -93,19 +92,9 @@ def norm_training(
     streams = Streams.of(documents, plan.architecture.vocab_size, plan.architecture.context, bool(bos))
     runs = Runs(preset, plan, streams, on, folder)
 
-    trials = list({"warmup": presets.warm_up_trials, "alpha": presets.alpha_trials}.get(preset, lambda _: [])(plan))
-    each = min(_RUNS_TO_TUNE, len(plan.learning_rates)) + len(plan.seeds) - 1
-    quiet = not processes.is_main()
-    with tqdm(desc=preset, total=len(trials) or each * len(plan.arms), unit=" runs", delay=2, disable=quiet) as bar:
-
-        def run(arm: str, trial: Trial) -> dict[str, Any]:
-            record = run_trial(trial, streams, on, folder, arm if plan.steps >= _LONG_RUN else None)
-            bar.total = max(bar.total, bar.n + 1)
-            bar.update()
-            return runs.add(arm, trial, record)
-
-        for arm, trial in trials:
-            run(arm, trial)
-        if preset == "replacements":
-            presets.run_replacements(plan, run)
+    jobs = [partial(replace(runs, found=[]).do, job) for job in presets.jobs(preset, plan)]
+    unit, each = (" arms", len(plan.seeds)) if preset == "replacements" else (" runs", 1)
+    done = side_by_side(jobs, on, len(jobs) * each * plan.steps)
+    for found in tqdm(done, preset, len(jobs), unit=unit, delay=2, disable=not processes.is_main()):
+        runs.found += found
     return {"warmup": warmup, "replacements": replacements, "alpha": alpha}[preset].result(runs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,8 @@ from interp.training.scratch import Trial
 
 #: Trains one run, under an arm's name, and returns its record.
 Run = Callable[[str, Trial], dict[str, Any]]
+#: Some runs that depend on no others.
+Job = Callable[[Run], None]
 
 PLACEMENTS = {"pre-LN": {"placement": "pre"}, "post-LN": {"placement": "post"}}
 REPLACEMENTS: dict[str, dict[str, Any]] = {
@@ -29,7 +32,7 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
 
 
 _DYT_RECIPE = {"batch_size": 16, "clip": 1.0, "weight_decay": 0.1}
-#: Each takes ten to fifteen minutes of one core. Warm-up lengths are shares of the steps.
+#: Warm-up lengths are shares of the steps.
 PRESETS: dict[str, dict[str, Any]] = {
     "warmup": {
         "architecture": {"width": 48, "depth": 6},
@@ -112,10 +115,19 @@ def best_rate(rates: list[float], loss: Callable[[float], float]) -> float:
         here = best
 
 
-def run_replacements(plan: Plan, run: Run) -> None:
-    """The first seed chooses each arm's rate, on the validation text. The other seeds run at that rate."""
+def _once(arm: str, trial: Trial, run: Run) -> None:
+    run(arm, trial)
+
+
+def _tuned(arm: str, plan: Plan, run: Run) -> None:
+    """The first seed chooses the arm's rate, on the validation text. The other seeds run at that rate."""
     first, *others = plan.seeds
-    for arm in plan.arms:
-        rate = best_rate(plan.learning_rates, lambda rate: run(arm, plan.trial(arm, rate, first))["validation"])  # noqa: B023
-        for seed in others:
-            run(arm, plan.trial(arm, rate, seed))
+    rate = best_rate(plan.learning_rates, lambda rate: run(arm, plan.trial(arm, rate, first))["validation"])
+    for seed in others:
+        run(arm, plan.trial(arm, rate, seed))
+
+
+def jobs(preset: str, plan: Plan) -> list[Job]:
+    if preset == "replacements":
+        return [partial(_tuned, arm, plan) for arm in plan.arms]
+    return [partial(_once, *named) for named in (warm_up_trials if preset == "warmup" else alpha_trials)(plan)]

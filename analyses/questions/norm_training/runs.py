@@ -1,7 +1,7 @@
 """An experiment's finished runs, as tidy rows, and what all three presets make of them."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from analyses.questions.norm_training.presets import Plan
+from analyses.questions.norm_training.presets import Job, Plan
 from interp.data.stream import Streams
 from interp.results.contrast import Part
 from interp.runner.seeds import Seeded
-from interp.training.scratch import Trial
+from interp.training.scratch import Trial, run_trial
+
+Finished = tuple[str, Trial, dict[str, Any]]  # An arm, one of its runs, and that run's record.
 
 LABELS = {
     "loss": "Test loss (nats)",
@@ -25,6 +27,7 @@ LABELS = {
 }
 _STALLED = 0.98  # Of the loss that token frequencies alone give.
 _MOST_EPOCHS = 1.5
+_LONG_RUN = 2000  # From this many steps, each run has a progress bar of its own.
 _STATES = {"layernorm": "live", "rmsnorm": "live", "dyt": "dyt"}
 
 
@@ -35,15 +38,22 @@ class Runs:
     streams: Streams
     device: torch.device
     folder: Path | None
-    found: list[tuple[str, Trial, dict[str, Any]]] = field(default_factory=list)
+    found: list[Finished] = field(default_factory=list)
 
     @cached_property
     def unigram(self) -> dict[str, float]:
         rows = {split: self.streams.held_out(split, self.plan.held_out_tokens) for split in ("validation", "test")}
         return {split: self.streams.unigram_loss(tokens) for split, tokens in rows.items()}
 
-    def add(self, arm: str, trial: Trial, record: dict[str, Any]) -> dict[str, Any]:
+    def do(self, job: Job) -> list[Finished]:
+        """A job's runs. They are not added to these, so a worker process can make them."""
+        own = replace(self, found=[])
+        job(own._run)
+        return own.found
+
+    def _run(self, arm: str, trial: Trial) -> dict[str, Any]:
         """A run that ends worse than a uniform guess has diverged, even if it is finite. Its losses become infinite."""
+        record = run_trial(trial, self.streams, self.device, self.folder, arm if trial.steps >= _LONG_RUN else None)
         loss, status = record["validation"], "trained"
         if not (loss <= math.log(trial.architecture.vocab_size) and math.isfinite(record["test"])):
             status, record = "diverged", record | {"validation": math.inf, "test": math.inf}
