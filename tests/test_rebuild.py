@@ -9,7 +9,10 @@ import transformers
 
 import analyses
 import interp
+from interp.models.checkpoint import read_model
+from interp.models.model import Model
 from interp.models.plain import PlainModel, matrix, watching
+from interp.models.sublayers import Normalise
 from interp.removal import neurons
 from interp.removal.fold import Head, attach, fold
 from interp.removal.gate import wire_sink
@@ -141,11 +144,31 @@ def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a
     assert ordinary.tolist() == [[False, False, False, False, True]]
 
 
+@torch.no_grad()
+def test_gated_mlps_that_would_run_away_get_clamps_and_exact_attribution(folder, tmp_path):
+    made = interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8)
+    bridge, plain = interp.load(made, dtype="float64"), read_model(made, "twin", torch.float64)[0]
+    description, result = interp.describe(bridge), analyses.direct_effect(bridge, tiny.TEXTS)
+    assert description.norm_state == "clamped"
+    assert description.norms["state"].tolist() == ["clamped"] * 16 + ["frozen"]
+    assert tiny.value(result, "nmae") < 5e-3 and "is clamped" in " ".join(result.notes)
+    torch.testing.assert_close(bridge(TOKENS), plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+    # The analyses' own reading of a clamp is the module's, within its limits and beyond them.
+    module, x = plain.model.layers[3].input_layernorm, torch.randn(50, tiny.WIDTH).double()
+    x *= module.high.median()
+    assert 0.05 < ((x < module.low) | (x > module.high)).float().mean() < 0.95
+    step = Normalise(Model(bridge).norms["blocks.3.ln1"])
+    torch.testing.assert_close([step(x), step.relevance(x)], [module(x)] * 2)
+    with pytest.raises(interp.NormscopeError, match="cannot be folded"):
+        interp.fold_norms(made, out=tmp_path / "folded")
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [({}, "grows with the square of its input"), ({"recipe": "paper-small"}, "worse than a uniform guess|not finite")],
+    ("recipe", "message"), [("ln-free", "times its size"), ("paper-small", "worse than a uniform guess|not finite")]
 )
-def test_gated_mlps_that_run_away_get_an_error_and_no_twin(folder, tmp_path, options, message):
+def test_a_model_that_still_runs_away_gets_an_error_and_no_twin(folder, tmp_path, monkeypatch, recipe, message):
+    monkeypatch.setattr("interp.removal.rebuild._REACH", torch.inf)
     with pytest.raises(interp.NormscopeError, match=message):
-        interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, **options)
+        interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, recipe=recipe)
     assert not (tmp_path / "out").exists()

@@ -15,6 +15,7 @@ from torch import nn
 
 import analyses
 import interp
+from interp.models.clamp import Clamp
 
 TOKENS = tiny.ids(tiny.P)
 FORMATS = Path(__file__).parent / "formats"
@@ -89,6 +90,20 @@ def test_patching_is_literal_and_takes_the_fast_path(opened, variant):
     for site in sites:
         literal.check(table(result, site=site), literal.exact, site, 2)
         literal.check(table(result, "attribution", site=site), literal.gradient, site, 2)
+
+
+def test_patching_through_clamps_is_literal(tmp_path):
+    model = tiny.plain("llama")
+    for block in model.model.layers:
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            setattr(block, name, clamp := Clamp(tiny.WIDTH))
+            clamp.low[1:], clamp.high[1:] = -0.3, 0.2
+    bridge = interp.load(interp.save_converted(model, tiny.tokenizer(), tmp_path / "model"), dtype="float64")
+    result, literal = analyses.patching(bridge, SHORT[:1]), Literal(bridge, SHORT[0])
+    literal.check(table(result), literal.exact, "resid_pre", 2, 1e-6)  # RMSNorm rounds to float32.
+    literal.check(table(result, "attribution"), literal.gradient, "resid_pre", 2, 1e-6)
+    with pytest.raises(interp.NormscopeError, match="a clamp has none"):
+        analyses.ff_maps(bridge, [tiny.P])
 
 
 def test_a_post_norm_models_middle_residual_is_the_first_norms_output(opened):
@@ -173,7 +188,7 @@ def test_a_damaged_small_checkpoint_is_refused(tmp_path, change, message):
         interp.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["small-1", "custom-1"])
+@pytest.mark.parametrize("name", ["small-1", "custom-1", "custom-1-clamped"])
 def test_the_first_formats_still_open(name):
     logits = interp.load(FORMATS / name, tokenizer=tiny.tokenizer())(torch.tensor([[1, 2, 3]]))
     assert logits[0, -1].tolist() == pytest.approx(json.loads((FORMATS / name / "logits.json").read_text()), abs=1e-5)

@@ -18,11 +18,17 @@ from interp.removal.twin import CARD, CURVE
 from interp.results.prose import twin_notice
 from interp.results.result import Result, load_result
 
-_STATES = {"live": "live", "frozen": "frozen (LN-free)", "dyt": "DyT in place of", "absent": "no"}
+_STATES = {
+    "live": "live",
+    "frozen": "frozen (LN-free)",
+    "clamped": "frozen or clamped (LN-free)",
+    "dyt": "DyT in place of",
+    "absent": "no",
+}
 _LEGEND = (
     "gain is the median |γ|, with a frozen norm's stored factor √ε divided out. scale is what the norm divides by: "
-    "1 if frozen, 1/α in a DyT, and else the median σ on sample text. effective_gain is their ratio, which compares "
-    "across models."
+    "1 if frozen or clamped, 1/α in a DyT, and else the median σ on sample text. effective_gain is their ratio, which "
+    "compares across models."
 )
 
 

@@ -130,6 +130,8 @@ def fold_norms(model: Folder, *, out: Folder, tokenizer: Any = None) -> Path:
     config = checkpoint.read_config(source, str(model))
     family = family_of(config)
     anatomy_of(family)
+    if (checkpoint.read_manifest(source) or {}).get("clamped"):
+        raise NormscopeError(f"{model} has clamps in its norms' places. They are not linear, so they cannot be folded.")
     if family.custom or getattr(config, family.epsilon_field) <= FROZEN_ABOVE:
         raise NormscopeError(f"{model} has no frozen norms to fold. remove_norm makes an LN-free twin, which has.")
     module, has_head = checkpoint.read_model(source, str(model), torch.float32)

@@ -16,12 +16,14 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from interp.errors import NormscopeError, check_choice
+from interp.models.clamp import Clamp
 from interp.models.dyt import DyT
 from interp.models.families import CUSTOM, family_named
 from interp.models.norms import is_norm
 
 MODEL_TYPE = "normscope_custom"
 FORMAT = 1
+_KINDS: dict[str, type[nn.Module]] = {"dyt": DyT, "clamp": Clamp, "identity": nn.Identity}
 
 
 def stock_like(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
@@ -36,16 +38,17 @@ def _described(module: nn.Module, path: str) -> dict[str, Any]:
     if isinstance(module, DyT):
         options = {"squash": module.squash, "learn_alpha": module.alpha.requires_grad, "bias": module.bias is not None}
         return {"kind": "dyt", **options}
-    if isinstance(module, nn.Identity):
-        return {"kind": "identity"}
+    for kind, known in _KINDS.items():
+        if isinstance(module, known):
+            return {"kind": kind}
     raise NormscopeError(f"{path} is a {type(module).__name__}. Only DyT and nn.Identity can be saved in its place.")
 
 
 def write_custom(module: Any, model_class: Any, folder: Path) -> None:
     """Write config.json and the weights into a folder that the caller has staged.
 
-    A norm may have become a `DyT` or an `nn.Identity`, a linear layer may have gained a bias, and the unembedding may
-    have been untied.
+    A norm may have become a `DyT`, a `Clamp` or an `nn.Identity`, a linear layer may have gained a bias, and the
+    unembedding may have been untied.
     """
     base = module.config.to_dict()
     base.pop(CUSTOM, None)
@@ -78,9 +81,9 @@ def read_custom(folder: Path, config: Any, model_class: Any, name: str, dtype: t
     try:
         for path, options in getattr(config, CUSTOM)["norms"].items():
             options = dict(options)
-            check_choice("kind of norm", kind := options.pop("kind"), ("dyt", "identity"))
+            check_choice("kind of norm", kind := options.pop("kind"), _KINDS)
             width = len(module.get_submodule(path).weight)
-            module.set_submodule(path, DyT(width, **options).to(dtype) if kind == "dyt" else nn.Identity())
+            module.set_submodule(path, _KINDS[kind](width, **options).to(dtype))
         with safe_open(file, "pt") as weights:
             keys = set(weights.keys())
         for path, child in module.named_modules():

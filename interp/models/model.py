@@ -126,6 +126,8 @@ class Model:
     @property
     def norm_state(self) -> str:
         states = {norm.state for norm in self.norms.values()}
+        if states == {"frozen", "clamped"}:
+            return "clamped"
         return "mixed" if len(states) > 1 else states.pop()
 
     @property

@@ -8,13 +8,14 @@ from torch import Tensor
 from transformer_lens.model_bridge.generalized_components import NormalizationBridge
 
 from interp.errors import UnsupportedError
+from interp.models.clamp import Clamp
 from interp.models.dyt import SQUASHES, DyT
 from interp.models.families import Family
 from interp.models.norms import is_norm
 
 
 class NativeNormBridge(NormalizationBridge):
-    """`hook_scale` is the constant that the input is divided by: 1/α in a DyT, and 1 where there is no norm.
+    """`hook_scale` is the constant that the input is divided by: 1/α in a DyT, and else 1.
 
     `hook_normalized` is the output before the gain and the bias. Edits to both take effect. Any other module is called
     as it is, between `hook_in` and `hook_out`.
@@ -26,6 +27,9 @@ class NativeNormBridge(NormalizationBridge):
             scale = self.hook_scale(torch.ones_like(x[..., :1]) / module.alpha)
             y = self.hook_normalized(SQUASHES[module.squash](x / scale)) * module.weight
             return self.hook_out(y if module.bias is None else y + module.bias)
+        if isinstance(module, Clamp):
+            scaled = x / self.hook_scale(torch.ones_like(x[..., :1]))
+            return self.hook_out(self.hook_normalized(scaled.clamp(module.low, module.high)) * module.weight)
         if isinstance(module, torch.nn.Identity):
             # Dividing makes a new tensor, so that an edit in place cannot reach the skip connection.
             return self.hook_out(self.hook_normalized(x / self.hook_scale(torch.ones_like(x[..., :1]))))

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import NormscopeError
+from interp.models.clamp import Clamp
 from interp.models.dyt import SQUASHES, DyT
 
 #: Above this epsilon a token's own variance no longer moves the denominator. The published format uses 1e12.
@@ -40,7 +41,7 @@ class Norm:
     constant changes no output, and leaves a gain that means the same as a live norm's γ/σ.
 
     A DyT's scale is the constant 1/α, and no norm at all is the identity with α = 1. A sigmoid is read as the tanh that
-    it equals, ½ + ½·tanh(αx/2), so that every squash passes through the origin.
+    it equals, ½ + ½·tanh(αx/2), so that every squash passes through the origin. A clamp has α = 1, and `limits`.
     """
 
     weight: Float[Tensor, " d_model"]
@@ -49,6 +50,7 @@ class Norm:
     centres: bool
     squash: str | None = None
     alpha: float = 1.0
+    limits: tuple[Float[Tensor, " d_model"], Float[Tensor, " d_model"]] | None = None
 
     @classmethod
     def of(cls, module: Any) -> "Norm":
@@ -65,7 +67,10 @@ class Norm:
 
     @classmethod
     def replacing(cls, module: Any, ones: Float[Tensor, " d_model"]) -> "Norm":
-        """Read a DyT or an nn.Identity that the bridge does call."""
+        """Read a DyT, a clamp or an nn.Identity that the bridge does call."""
+        if isinstance(module, Clamp):
+            limits = precise(module.low), precise(module.high)
+            return cls(precise(module.weight), 0 * ones, 0.0, False, "clamp", limits=limits)
         if isinstance(module, torch.nn.Identity):
             return cls(ones, 0 * ones, 0.0, False, "identity")
         if not isinstance(module, DyT):
@@ -82,6 +87,8 @@ class Norm:
 
     @property
     def state(self) -> str:
+        if self.limits:
+            return "clamped"
         if self.squash:
             return "dyt" if self.saturates else "absent"
         return "frozen" if self.frozen else "live"
@@ -115,6 +122,8 @@ class Norm:
         return self.scale_from(self.centre(x).square().sum(-1, keepdim=True))
 
     def normalise(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape d_model"]:
+        if self.limits:
+            return x.clamp(*self.limits)
         return SQUASHES[self.squash](self.alpha * x) if self.squash else self.centre(x) / self.scale(x)
 
     def factor(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape #d_model"]:

@@ -106,5 +106,5 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
     attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))
     attach(teacher, head)
     silenced = rebuilt.sink.silenced if rebuilt.sink else {}
-    record = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced}
+    record = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced, "clamped": rebuilt.clamped}
     return Made(student.module, history, (len(fitting) + recipe.steps * recipe.accumulate) * text.length, record)

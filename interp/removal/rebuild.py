@@ -1,5 +1,6 @@
 """Replace a model's norms, and rebuild in closed form the three things that they did."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from interp.errors import NormscopeError
 from interp.measures.tanh import fit_tanh
+from interp.models.clamp import Clamp
 from interp.models.dyt import DyT
 from interp.models.plain import PlainModel, watching
 from interp.removal.fold import Head
@@ -18,6 +20,7 @@ from interp.removal.survey import Survey, Tokens, survey
 from interp.removal.temperature import rebuild_temperature
 
 _CURVE_TOKENS = 128
+_REACH = 3.0  # A clamp's limits, in standard deviations from each channel's mean.
 _LOST, _MOST_LOST = 100.0, 0.05  # A final state this many times too long is lost, and this share of tokens may be.
 
 
@@ -27,6 +30,7 @@ class Rebuilt:
     seen: Survey
     sink: Sink | None
     temperature_neurons: list[int]  # Of the last MLP.
+    clamped: bool
 
 
 def _fit_curves(teacher: PlainModel, student: PlainModel, seen: Survey, rows: Tokens) -> None:
@@ -42,16 +46,26 @@ def _fit_curves(teacher: PlainModel, student: PlainModel, seen: Survey, rows: To
         student.replace_norm(site, curve)
 
 
-def _check_bounded(student: PlainModel, sink: Sink | None, calibration: Calibration) -> None:
-    """Distillation cannot bring back a stream that has run away, so it is not started."""
+def _clamp(student: PlainModel, seen: Survey, calibration: Calibration, sink: Sink | None) -> None:
+    """Give each norm but the last fixed limits. The sink's flag, and the MLP that erases its content, need none."""
+    for site, usual in calibration.inputs.items():
+        if sink is not None and site in sink.erasing:
+            continue
+        scale, reach = seen.scales[site], _REACH * usual.covariance.diagonal().clamp(min=0).sqrt()
+        if sink is not None:
+            reach = reach.masked_fill(sink.flag > 0, torch.inf)
+        clamp = Clamp(len(reach)).to(reach)
+        clamp.weight.fill_(1 / scale)
+        clamp.low.copy_(scale * (usual.mean - reach).clamp(max=0))
+        clamp.high.copy_(scale * (usual.mean + reach).clamp(min=0))
+        student.replace_norm(site, clamp)
+
+
+def _lost(student: PlainModel, sink: Sink | None, calibration: Calibration) -> float:
+    """The share of tokens whose residual has run away."""
     with standing_in(sink, student, calibration.sinks[0]):
         sizes = student.scale(student.final(calibration.batches[0]))
-    if (lost := 1 - (sizes < _LOST).float().mean().item()) > _MOST_LOST:
-        cause = " A gated MLP's output grows with the square of its input, and only the norms held that in check."
-        raise NormscopeError(
-            f"This model's norms cannot be removed by this recipe. Without them, the residual of {lost:.0%} of tokens "
-            f"grows to over {_LOST:.0f} times its size.{cause * is_gated(student.sublayers[-1])} No model was written."
-        )
+    return 1 - (sizes < _LOST).float().mean().item()
 
 
 @torch.no_grad()
@@ -76,10 +90,21 @@ def rebuild(
         for norm, scale in zip(student.norms, seen.scales, strict=True):
             student.freeze(norm, scale)
     calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
+    # A gated MLP's output grows with the square of its input, and only the norms held that in check.
+    before = copy.deepcopy(student.module.state_dict()) if is_gated(student.sublayers[-1]) and not tanh else None
     # Beside the embeddings the flag is huge, and a tanh would flatten it.
-    sink = reserve_sink(student, seen, calibration, first[::4], not (tanh or student.family.rotary))
-    _check_bounded(student, sink, calibration)
+    sink = reserve_sink(student, seen, calibration, first[::4], not (tanh or student.family.rotary), False)
+    if clamped := before is not None and _lost(student, sink, calibration) > 0:
+        student.module.load_state_dict(before)
+        sink = reserve_sink(student, seen, calibration, first[::4], False, True)
+        _clamp(student, seen, calibration, sink)
+    del before
+    if (lost := _lost(student, sink, calibration)) > _MOST_LOST:  # Distillation could not bring them back.
+        raise NormscopeError(
+            f"This model's norms cannot be removed by this recipe. Without them, the residual of {lost:.0%} of tokens "
+            f"grows to over {_LOST:.0f} times its size. No model was written."
+        )
     on_work()
     last, reused = rebuild_temperature(student, head, calibration, sink)
     on_work()
-    return Rebuilt(last, seen, sink, reused)
+    return Rebuilt(last, seen, sink, reused, clamped)

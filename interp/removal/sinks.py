@@ -67,11 +67,13 @@ class Sink(nn.Module):
             yield
 
 
-def _least_used(student: PlainModel, calibration: Calibration) -> Float[Tensor, " d_model"]:
-    """The direction that is least written and least read."""
+def _least_used(student: PlainModel, calibration: Calibration, channel: bool) -> Float[Tensor, " d_model"]:
+    """The direction, or the single channel, that is least written and least read."""
     parts = [seen.covariance + seen.mean.outer(seen.mean) for seen in calibration.inputs.values()]
     parts += [(read := torch.cat([*map(matrix, layer.readers)], 1)) @ read.T for layer in student.sublayers]
     use: Any = sum(part / part.trace() for part in parts)
+    if channel:
+        return torch.eye(len(use)).to(use)[use.diagonal().argmin()]
     return eigen(use + student.centres * use.trace() / len(use))[1][:, -1]  # LayerNorm would erase all-ones.
 
 
@@ -106,13 +108,17 @@ def _plan(student: PlainModel, seen: Survey, exact: bool) -> tuple[int | None, d
 
 @torch.no_grad()
 def reserve_sink(
-    student: PlainModel, seen: Survey, calibration: Calibration, first: Tokens, exact: bool
+    student: PlainModel, seen: Survey, calibration: Calibration, first: Tokens, exact: bool, channel: bool
 ) -> Sink | None:
-    """`first` has rows of one token. `exact` will put the flag in the position embedding."""
+    """`first` has rows of one token. `exact` will put the flag in the position embedding.
+
+    `channel` gives the flag a channel to itself. Where channels are bent one by one, every token would leak into any
+    other direction.
+    """
     detecting, erasing = _plan(student, seen, exact)
     if not erasing:
         return None
-    sink = Sink(seen, _least_used(student, calibration), detecting, list(erasing))
+    sink = Sink(seen, _least_used(student, calibration, channel), detecting, list(erasing))
     keep_clear(student, sink.flag)
     _without(
         sink.flag, [student.embeddings[0].weight, *(matrix(x).T for layer in student.sublayers for x in layer.readers)]

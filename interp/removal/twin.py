@@ -20,7 +20,9 @@ from interp.errors import NormscopeError
 from interp.files import is_vacant, staged
 from interp.models.bridge import Origin, boot
 from interp.models.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_model
+from interp.models.clamp import Clamp
 from interp.models.custom import write_custom
+from interp.models.dyt import DyT
 from interp.models.families import family_of
 from interp.models.model import Model, encoder_for, weights_digest
 from interp.models.norms import FROZEN_ABOVE
@@ -82,9 +84,9 @@ def _train(original: Original, recipe: Recipe, job: Job, control: Job | None) ->
     return made
 
 
-def _write(module: Any, tokenizer: Any, folder: Path, custom: bool) -> None:
+def _write(module: Any, tokenizer: Any, folder: Path) -> None:
     with quiet():
-        if custom:
+        if any(isinstance(part, DyT | Clamp) for part in module.modules()):
             write_custom(module.cpu(), model_class(module.config), folder)
         else:
             module.cpu().save_pretrained(folder)
@@ -104,7 +106,7 @@ def _publish(
     with ExitStack() as stack:
         scratch = {label: stack.enter_context(staged(folders[label])) for label in made}
         for label, model in made.items():
-            _write(model.module, original.tokenizer, scratch[label], isinstance(recipe, Rebuild) and recipe.tanh)
+            _write(model.module, original.tokenizer, scratch[label])
             model.module.to("meta")
             modules[label] = read_model(scratch[label], label, torch.float32)[0]
         names = {label: str(folder) for label, folder in folders.items()} | {"original": original.name}

@@ -26,10 +26,11 @@ def twin_notice(twin: Mapping[str, Any]) -> str:
     kind = "Dynamic Tanh" if twin["recipe"].get("tanh") else "LN-free"
     reused = {layer: len(neurons) for layer, neurons in twin.get("reused_neurons", {}).items() if neurons}
     neurons = f" {sum(reused.values()):,} neurons (layers: {', '.join(reused)}) do the norms' work, not their old one."
+    clamps = " What its blocks read is clamped at fixed limits, channel by channel." * bool(twin.get("clamped"))
     return (
         f"normscope's {kind} twin of {twin['source']['name']} (recipe {twin['recipe']['name']}), not the paper's "
         f"checkpoint. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
-        "imperfect imitation as well as from the missing norms." + neurons * bool(reused)
+        "imperfect imitation as well as from the missing norms." + neurons * bool(reused) + clamps
     )
 
 
@@ -100,10 +101,15 @@ def findings(result: "Result") -> list[str]:
 
 def agreement(result: "Result") -> list[str]:
     labels = {metric.name: metric.label for metric in result._layout.components}
+
+    def ranks(row: Any) -> str:
+        if math.isnan(row.rank_correlation + row.top_k_overlap):
+            return "they cannot be ranked, because some are not finite or all are equal"
+        shared = f"{row.top_k_overlap * row.top_k:.0f} of the {row.top_k} largest in common"
+        return f"rank correlation {row.rank_correlation:.2f} over {row.components}, and {shared}"
+
     return [
-        f"{labels[row.metric]}, {row.checkpoint} against {row.baseline}: rank correlation "
-        f"{row.rank_correlation:.2f} over {row.components}, and {row.top_k_overlap * row.top_k:.0f} of the "
-        f"{row.top_k} largest in common."
+        f"{labels[row.metric]}, {row.checkpoint} against {row.baseline}: {ranks(row)}."
         for row in result.tables.get("agreement", pd.DataFrame()).itertuples()
     ] + _improvement(result)
 

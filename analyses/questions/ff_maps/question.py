@@ -126,6 +126,8 @@ class FFMaps(Question):
 
     def probe(self, context: Context) -> Probe:
         if any(norm.saturates for norm in context.model.norms.values()):
-            raise UnsupportedError("Splitting a norm by source token needs one scale for each token, and DyT has none.")
+            raise UnsupportedError(
+                "Splitting a norm by source token needs one scale for each token. A DyT or a clamp has none."
+            )
         layers = self.layers or list(range(context.model.n_layers))
         return Maps(context, layers, self.scopes == "all", self.keep_maps, self.categories, self.full_matrix)
