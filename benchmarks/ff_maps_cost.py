@@ -19,7 +19,7 @@ import interp
 from interp.data.texts import SAMPLE
 from interp.data.units import batches
 from interp.measures.slopes import slopes
-from interp.models.blocks import Block, activation_of, flows
+from interp.models.flows import Weights, activation_of, flows
 from interp.models.kernels import product
 from interp.models.model import Model
 from interp.runner import Settings
@@ -94,7 +94,7 @@ if __name__ == "__main__":
 
             def literal(kernel=kernel):
                 layer_flows = (
-                    (Block.of(model, at), each) for batch in rows for at, each in flows(model, batch, layers)
+                    (Weights.of(model, at), each) for batch in rows for at, each in flows(model, batch, layers)
                 )
                 return [[literal_maps(block, flow, activation, kernel) for flow in each] for block, each in layer_flows]
 

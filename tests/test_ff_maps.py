@@ -19,7 +19,7 @@ import interp
 from interp.measures import sources
 from interp.measures.ranks import dot, standard_ranks
 from interp.measures.slopes import slopes
-from interp.models.blocks import _ACTIVATIONS
+from interp.models.flows import _ACTIVATIONS
 
 TEXTS = [tiny.P, "Mary met John. John waved at"]
 LAYER = 1

@@ -20,8 +20,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.measures.slopes import slopes
-from interp.models.blocks import Block, Flow, Vectors
 from interp.models.families import Family
+from interp.models.flows import Flow, Vectors, Weights
 from interp.models.kernels import product
 from interp.models.norms import Norm
 
@@ -92,7 +92,7 @@ class _Keys:
 class Splitter:
     """Splits any number of sequences in one block. With no `activation` it stops before the MLP."""
 
-    def __init__(self, block: Block, family: Family, activation: str | None) -> None:
+    def __init__(self, block: Weights, family: Family, activation: str | None) -> None:
         self.block, self.family, self.activation = block, family, None if family.parallel else activation
         self.W_O = block.W_O.contiguous()
 

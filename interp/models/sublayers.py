@@ -6,7 +6,6 @@ hooks, so they serve only a model that has none, and `interp.models.suffix` chec
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from einops import rearrange
@@ -14,35 +13,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional
 
-from interp.models import kernels
+from interp.models.affine import Affine, mlp_maps
 from interp.models.executor import KeyValues, Residual
 from interp.models.model import Model
 from interp.models.norms import Norm
-from interp.models.plain import matrix
 
 Flat = Float[Tensor, "row position heads_times_d_head"]
 Heads = Float[Tensor, "row head position d_head"]
-
-
-@dataclass(frozen=True)
-class Affine:
-    weight: Float[Tensor, "outputs inputs"]
-    bias: Float[Tensor, " outputs"] | None
-
-    @classmethod
-    def of(cls, component: Any) -> "Affine":
-        linear = component.original_component
-        weight = matrix(linear).detach()
-        # GPT-2's q, k and v are slices of one matrix, and oneDNN is several hundred times slower on a slice.
-        dense = weight if weight.T.is_contiguous() else weight.contiguous()
-        return cls(dense.T, None if linear.bias is None else linear.bias.detach().contiguous())
-
-    def __call__(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
-        return functional.linear(x.contiguous(), self.weight, self.bias)
-
-    def quickly(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
-        """With no gradient."""
-        return kernels.linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -148,8 +125,7 @@ class Block:
         block, family = model.bridge.blocks[layer], model.family
         self.layer, self.parallel, self.norm_first = layer, family.parallel, family.norm_first
         self.q, self.k, self.v, self.o = (Affine.of(block.attn.get_submodule(name)) for name in "qkvo")
-        self.readers = [Affine.of(block.mlp.get_submodule(name)) for name in ["gate"] * family.gated_mlp + ["in"]]
-        self.writer = Affine.of(block.mlp.out)
+        *self.readers, self.writer = mlp_maps(model, layer)
         self.ln1, self.ln2 = (Normalise(model.norms[f"blocks.{layer}.ln{k}"]) for k in (1, 2))
         mlp = block.mlp.original_component
         self.activate = Activate(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.act)

@@ -16,10 +16,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.pairs import Pair
+from interp.models.affine import Affine
 from interp.models.executor import KeyValues, Residual
 from interp.models.model import Model
 from interp.models.patcher import Final, Patcher, Patches, Run, differ
-from interp.models.sublayers import Affine, Block, Flat, Normalise, Scene, Step, Visitor
+from interp.models.sublayers import Block, Flat, Normalise, Scene, Step, Visitor
 
 
 @dataclass

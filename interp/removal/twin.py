@@ -32,7 +32,7 @@ from interp.removal.distil import rebuild_and_distil
 from interp.removal.finetune import fine_tune
 from interp.removal.job import Job, Made, state_file
 from interp.removal.precision import is_harmless, is_native, using_bfloat16
-from interp.removal.recipes import FineTune, Rebuild, Recipe, Refit
+from interp.removal.recipes import FineTune, Recipe, Refit
 from interp.removal.refit import refit_and_distil
 from interp.removal.text import Documents, FittingText
 from interp.training.saving import Saving

@@ -20,7 +20,7 @@ from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.ranks import dot, standard_ranks
 from interp.measures.sources import Parts, Split, Splitter, is_uniform, length
-from interp.models.blocks import Block, activation_of, flows
+from interp.models.flows import Weights, activation_of, flows
 from interp.results.estimate import Sample, ratio
 from interp.runner import Context, Probe, Rows
 
@@ -58,7 +58,7 @@ class Maps(Probe):
         self.skipped = int(family.causal)  # Position 0 can be forty times as long as the rest, and would be the mean.
         self.pairs = Amplification(context, layers, categories) if scopes.FF in self.steps else None
         activation = activation_of(self.model.config) if self.pairs else None
-        self.splitters = {layer: Splitter(Block.of(self.model, layer), family, activation) for layer in layers}
+        self.splitters = {layer: Splitter(Weights.of(self.model, layer), family, activation) for layer in layers}
         self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
         if family.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)

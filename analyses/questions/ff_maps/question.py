@@ -12,8 +12,8 @@ from analyses.questions.ff_maps.probe import Maps
 from interp.data.texts import Texts
 from interp.data.words import BUILT_IN, Entry
 from interp.errors import NormscopeError, UnsupportedError, check_choice, check_count
-from interp.models.blocks import activation_of
 from interp.models.families import Family
+from interp.models.flows import activation_of
 from interp.results.layout import Layout
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented

@@ -1,4 +1,4 @@
-"""The inside of one block: its weights in one orientation, and what flows through it."""
+"""What FF maps read of one block: its weights, and what flows through it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from interp.data.units import Batch
 from interp.errors import UnsupportedError
+from interp.models.affine import Affine, mlp_maps
 from interp.models.executor import Executor
 from interp.models.model import Model
 from interp.models.norms import Norm, precise
@@ -36,20 +37,7 @@ def activation_of(config: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Affine:
-    weight: Float[Tensor, "input output"]
-    bias: Float[Tensor, " output"]
-
-    @classmethod
-    def of(cls, weight: Float[Tensor, "input output"], bias: Float[Tensor, " output"] | None) -> "Affine":
-        return cls(precise(weight), precise(weight.new_zeros(weight.shape[1]) if bias is None else bias))
-
-    def __call__(self, x: Float[Tensor, "position input"]) -> Float[Tensor, "position output"]:
-        return self.bias.addmm(x, self.weight)
-
-
-@dataclass(frozen=True)
-class Block:
+class Weights:
     """One block's weights, as they are stored: nothing is folded or centred."""
 
     W_O: Float[Tensor, "head d_head d_model"]
@@ -60,14 +48,11 @@ class Block:
     norm_after: Norm  # The next to read the MLP's output. In a pre-norm model it belongs to what follows the block.
 
     @classmethod
-    def of(cls, model: Model, layer: int) -> "Block":
-        mlp = model.bridge.blocks[layer].mlp
-        readers = [Affine.of(mlp.W_gate, mlp.gate.bias)] if model.family.gated_mlp else []
-        readers.append(Affine.of(mlp.W_in, getattr(mlp, "in").bias))
+    def of(cls, model: Model, layer: int) -> "Weights":
         before, after = f"blocks.{layer}.ln1", f"blocks.{layer}.ln2"
         if model.family.norm_first:
             before, after = after, f"blocks.{layer + 1}.ln1" if layer + 1 < model.n_layers else "ln_final"
-        writer = Affine.of(mlp.W_out, mlp.out.bias)
+        *readers, writer = (affine.precise() for affine in mlp_maps(model, layer))
         return cls(model.W_O(layer), model.b_O(layer), model.norms[before], tuple(readers), writer, model.norms[after])
 
 
