@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -18,6 +19,7 @@ THREADS = torch.get_num_threads()
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     """Twins go to a cache of their own. Tiny models run faster on one thread."""
+    gc.freeze()  # The collector would otherwise walk all that the libraries imported, after each checkpoint.
     os.environ["NORMSCOPE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
 

@@ -44,6 +44,7 @@ def _fit_curves(teacher: PlainModel, student: PlainModel, seen: Survey, rows: To
         curve = DyT(x.shape[1], alpha, bias=False).to(x).requires_grad_(False)
         curve.weight.fill_(height)
         student.replace_norm(site, curve)
+    student.centres = False
 
 
 def _clamp(student: PlainModel, seen: Survey, calibration: Calibration, sink: Sink | None) -> None:
@@ -92,11 +93,10 @@ def rebuild(
     calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
     # A gated MLP's output grows with the square of its input, and only the norms held that in check.
     before = copy.deepcopy(student.module.state_dict()) if is_gated(student.sublayers[-1]) and not tanh else None
-    # Beside the embeddings the flag is huge, and a tanh would flatten it.
-    sink = reserve_sink(student, seen, calibration, first[::4], not (tanh or student.family.rotary), False)
+    sink = reserve_sink(student, seen, calibration, first[::4], channel=tanh)
     if clamped := before is not None and _lost(student, sink, calibration) > 0:
         student.module.load_state_dict(before)
-        sink = reserve_sink(student, seen, calibration, first[::4], False, True)
+        sink = reserve_sink(student, seen, calibration, first[::4], channel=True)
         _clamp(student, seen, calibration, sink)
     del before
     if (lost := _lost(student, sink, calibration)) > _MOST_LOST:  # Distillation could not bring them back.

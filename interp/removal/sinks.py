@@ -90,32 +90,33 @@ def keep_clear(student: PlainModel, flag: Float[Tensor, " d_model"]) -> None:
     )
 
 
-def _plan(student: PlainModel, seen: Survey, exact: bool) -> tuple[int | None, dict[int, int]]:
+def _plan(student: PlainModel, seen: Survey) -> tuple[int | None, dict[int, int]]:
     """The MLP that sets the flag, and how many neurons each later one gives to erasing: none if there is no sink."""
     mlps = [site for site, layer in enumerate(student.sublayers) if layer.activation][:-1]
     width, most = matrix(student.sublayers[-1].writer).T.shape
     most = max(2, int(_MOST_NEURONS * most))
     if not seen.has_sinks:
         return None, {}
-    if exact:  # The loudest third goes at once, before a second attention can read it.
+    if not student.family.rotary:
+        # The position embedding sets the flag. The loudest third goes at once, before a second attention can read it.
         counts = (width // 3, width - width // 3 + 2) if len(mlps) > 1 else (width,)
         return None, {site: min(count, most) for site, count in zip(mlps, counts, strict=False)}
     # The first MLP that helps to make the sink is the first that is sure to tell a rotary model's sinks from the rest.
     jump = next((n for n, site in enumerate(mlps) if max(seen.ratios[: site + 2]) > MASSIVE / 2), len(mlps))
-    erasing = max(1, jump + 1) if student.family.rotary else 1
+    erasing = jump + 1
     return (mlps[erasing - 1], {mlps[erasing]: min(width, most)}) if erasing < len(mlps) else (None, {})
 
 
 @torch.no_grad()
 def reserve_sink(
-    student: PlainModel, seen: Survey, calibration: Calibration, first: Tokens, exact: bool, channel: bool
+    student: PlainModel, seen: Survey, calibration: Calibration, first: Tokens, *, channel: bool
 ) -> Sink | None:
-    """`first` has rows of one token. `exact` will put the flag in the position embedding.
+    """`first` has rows of one token.
 
     `channel` gives the flag a channel to itself. Where channels are bent one by one, every token would leak into any
     other direction.
     """
-    detecting, erasing = _plan(student, seen, exact)
+    detecting, erasing = _plan(student, seen)
     if not erasing:
         return None
     sink = Sink(seen, _least_used(student, calibration, channel), detecting, list(erasing))
