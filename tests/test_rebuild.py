@@ -1,6 +1,8 @@
 """The closed-form stage, on a tiny GPT-2 that is given a first token like the real one's."""
 
 import copy
+import json
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -37,11 +39,13 @@ def with_a_sink():
     return model
 
 
-def rebuilt(tanh=False):
+def rebuilt(rotary):
+    """With `rotary`, the model is treated as one that has no position embedding to set the flag."""
     teacher = PlainModel(with_a_sink().requires_grad_(False))
     head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
+    student.family = replace(student.family, rotary=rotary)
     batches, first = torch.randint(tiny.VOCAB, (4, 8, 64)), torch.arange(tiny.VOCAB)[:, None]
-    return teacher, student, head, first, rebuild(teacher, student, head, list(batches), first, tanh, 0, lambda: None)
+    return teacher, student, head, first, rebuild(teacher, student, head, list(batches), first, False, 0, lambda: None)
 
 
 def first_is_sink(tokens):
@@ -92,15 +96,16 @@ def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
     assert (mlp.writer(mlp.hidden(x)) - before).norm() < 0.2 * lost.norm()
 
 
+@pytest.mark.parametrize("rotary", [False, True])
 @torch.no_grad()
-def test_the_wired_sink_does_what_its_stand_in_did_and_is_small():
-    teacher, student, head, first, made = rebuilt()
-    assert made.seen.has_sinks
+def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
+    teacher, student, head, first, made = rebuilt(rotary)
+    assert made.seen.has_sinks and (made.sink.detecting is not None) == rotary
     assert 0 in made.sink.silenced[0]
     tokens = torch.randint(tiny.VOCAB, (8, 32))
     with made.sink.standing_in(student, first_is_sink(tokens)):
         trained = made.last(student.final(tokens))
-    wire_sink(student, made.last, made.sink, first, [(tokens, first_is_sink(tokens))])
+    wire_sink(student, made.last, made.sink, first, [(rows, first_is_sink(rows)) for rows in (tokens, first)])
     with watching(student.norms) as (residuals, _):
         wired = made.last(student.final(tokens))
     assert divergence(trained[:, 1:].flatten(0, 1), wired[:, 1:].flatten(0, 1), head) < 0.02
@@ -115,7 +120,7 @@ def test_the_wired_sink_does_what_its_stand_in_did_and_is_small():
         constant.freeze(norm, scale)
     theirs = teacher.final(tokens)[:, 1:].flatten(0, 1)
     ours, naive = (divergence(theirs, x[:, 1:].flatten(0, 1), head) for x in (wired, constant.final(tokens)))
-    assert ours < min(0.1, naive / 10)
+    assert ours < min(0.25 if rotary else 0.1, naive / 10)  # A classifier sets the flag a layer later.
 
 
 @pytest.mark.parametrize("recipe", ["ln-free", "dyt"])
@@ -128,7 +133,12 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
     assert tiny.value(description.fidelity, "kl_64", "twin") < 0.2
     notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
     assert "built in" in notes
-    if recipe == "dyt":
+    if recipe == "ln-free":
+        interp.load(made, dtype="bfloat16")
+        (made / "normscope.json").write_text(json.dumps(description.twin | {"sink_classifier": True}))
+        with pytest.raises(interp.NormscopeError, match="half precision"):
+            interp.load(made, dtype="bfloat16")
+    else:
         assert "Dynamic Tanh twin" in notes
         with pytest.raises(ValueError, match="normscope_custom"):
             transformers.AutoModelForCausalLM.from_pretrained(made)

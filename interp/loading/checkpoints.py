@@ -71,8 +71,14 @@ class Located:
 
     def open(self) -> TransformerBridge:
         folder = self.weights_folder()
+        manifest = checkpoint.read_manifest(folder)
+        if manifest and manifest.get("sink_classifier") and self.dtype.itemsize < 4:
+            raise NormscopeError(
+                f"{self.name} marks its attention sinks by the small difference of two large neurons, which half "
+                "precision loses. Use float32."
+            )
         module, has_head = checkpoint.read_model(folder, str(self.name), self.dtype)
-        origin = Origin(str(self.name), self.commit, has_head, checkpoint.read_manifest(folder), folder)
+        origin = Origin(str(self.name), self.commit, has_head, manifest, folder)
         return boot(module, self.tokenizer, origin, self.device)
 
 

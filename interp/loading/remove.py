@@ -75,7 +75,7 @@ def remove_norm(
 ) -> Path:
     """Write an LN-free twin of a GPT-2, GPT-NeoX or Llama model. After an interruption, the same call resumes.
 
-    A model whose residual runs away without its norms, as SmolLM2's does, gets an error and no twin.
+    Where gated MLPs would run away without their norms, as SmolLM2's do, the twin clamps what each block reads.
 
     Args:
         model: A name, a folder or a bridge. It is left unchanged.

@@ -19,7 +19,7 @@ from interp.removal.sinks import keep_clear, standing_in
 from interp.removal.survey import Tokens
 from interp.training.loop import warmup_then_decay
 
-_START = 32  # tokens in each of the short rows from which a sink is told apart
+_STARTS = (2, 4, 4, 8, 8, 8, 32, 32)  # Batches of rows this short teach a classifier to tell a sink from what follows.
 _SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys and values.
 
 
@@ -93,11 +93,8 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
     if rebuilt.sink is not None:
         rows = [fitting[0]]
         if rebuilt.sink.detecting is not None:
-            rows += [
-                first,
-                *fitting[1:],
-                *(text.batch(number, text.length // _START or 1).to(device) for number in (0, 1)),
-            ]
+            starts = (text.batch(number, text.length // length or 1) for number, length in enumerate(_STARTS))
+            rows += [first, *fitting[1:], *(tokens.to(device) for tokens in starts)]
         wire_sink(student, rebuilt.last, rebuilt.sink, first, [(tokens, task.theirs(tokens)[1]) for tokens in rows])
         for site, freed in rebuilt.sink.freed.items():
             reused[site // 2] = sorted({*reused.get(site // 2, ()), *freed.tolist()})
@@ -106,5 +103,7 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
     attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))
     attach(teacher, head)
     silenced = rebuilt.sink.silenced if rebuilt.sink else {}
-    record = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced, "clamped": rebuilt.clamped}
+    record: dict[str, Any] = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced}
+    record["clamped"] = rebuilt.clamped
+    record["sink_classifier"] = rebuilt.sink is not None and rebuilt.sink.detecting is not None
     return Made(student.module, history, (len(fitting) + recipe.steps * recipe.accumulate) * text.length, record)

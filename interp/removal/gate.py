@@ -22,7 +22,9 @@ from interp.removal.survey import Tokens
 Marked = tuple[Tokens, Bool[Tensor, "row position"]]
 
 _ON, _OFF = 8.0, -16.0  # Pre-activations at which GELU, SiLU and ReLU are all linear, or all silent.
-_SHARPNESS = 6.0  # From the classifier's log-odds to a pre-activation.
+#: From the classifier's log-odds to a pre-activation. A token that is flagged by mistake does little harm, but one that
+#: is half flagged draws attention and keeps its content, which ruins its row.
+_SHARPNESS = 100.0
 _FEW = 128  # first tokens are enough once their content is gone.
 
 
