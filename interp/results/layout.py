@@ -52,7 +52,7 @@ class Metric:
             return f"{value:{sign}z.2f}"
         if 1e3 <= abs(value) < 1e7:
             return f"{value:{sign},.0f}"
-        return f"{value:{sign}z#.{4 if abs(value) >= 1 else 3}g}" if value else "0"
+        return f"{value:{sign}z#.{4 if abs(value) >= 0.9995 else 3}g}" if value else "0"
 
     def interval(self, value: float, low: float, high: float, *, signed: bool = False) -> tuple[str, str]:
         """A value and its interval, as they are printed."""
