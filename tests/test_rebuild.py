@@ -154,9 +154,11 @@ def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a
     assert ordinary.tolist() == [[False, False, False, False, True]]
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @torch.no_grad()
-def test_gated_mlps_that_would_run_away_get_clamps_and_exact_attribution(folder, tmp_path):
-    made = interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8)
+def test_gated_mlps_that_would_run_away_get_clamps_and_exact_attribution(folder, tmp_path, precision):
+    source = folder("llama", num_hidden_layers=8)
+    made = interp.remove_norm(source, out=tmp_path / "out", tokens=64 * 8, precision=precision)
     bridge, plain = interp.load(made, dtype="float64"), read_model(made, "twin", torch.float64)[0]
     description, result = interp.describe(bridge), analyses.direct_effect(bridge, tiny.TEXTS)
     assert description.norm_state == "clamped"

@@ -22,8 +22,8 @@ from interp.removal.survey import Tokens
 Marked = tuple[Tokens, Bool[Tensor, "row position"]]
 
 _ON, _OFF = 8.0, -16.0  # Pre-activations at which GELU, SiLU and ReLU are all linear, or all silent.
-#: From the classifier's log-odds to a pre-activation. A token that is flagged by mistake does little harm, but one that
-#: is half flagged draws attention and keeps its content, which ruins its row.
+#: From the classifier's log-odds to a pre-activation. It is large, so that few tokens are half flagged: such a token
+#: draws attention and keeps its content, which can ruin its row.
 _SHARPNESS = 100.0
 _FEW = 128  # first tokens are enough once their content is gone.
 

@@ -1,7 +1,7 @@
 """An experiment's finished runs, as tidy rows, and what all three presets make of them."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,10 +46,9 @@ class Runs:
         return {split: self.streams.unigram_loss(tokens) for split, tokens in rows.items()}
 
     def do(self, job: Job) -> list[Finished]:
-        """A job's runs. They are not added to these, so a worker process can make them."""
-        own = replace(self, found=[])
-        job(own._run)
-        return own.found
+        """Add a job's runs. All are returned, because a worker process has only a copy of these."""
+        job(self._run)
+        return self.found
 
     def _run(self, arm: str, trial: Trial) -> dict[str, Any]:
         """A run that ends worse than a uniform guess has diverged, even if it is finite. Its losses become infinite."""
