@@ -16,12 +16,12 @@ import torch
 
 import analyses
 import interp
+from interp.data.batches import batches
 from interp.data.texts import SAMPLE
-from interp.data.units import batches
-from interp.measures.slopes import slopes
-from interp.models.flows import Weights, activation_of, flows
-from interp.models.kernels import product
-from interp.models.model import Model
+from interp.measures.activation_slopes import slopes
+from interp.models.architecture.kernels import product
+from interp.models.lens.block_activations import Weights, activation_of, flows
+from interp.models.lens.model import Model
 from interp.runner import Settings
 
 QUERIES = 8  # The literal route is tiled too, so that it pays for its arithmetic and not for paging in 200 MB tensors.

@@ -14,7 +14,7 @@ import numpy as np
 
 import interp
 from analyses.questions.ff_maps import FFMaps
-from interp.data.units import Tokenised, Unit
+from interp.data.batches import Tokenised, Unit
 from interp.runner import Settings, answer
 
 LENGTH, MASKED, SHORTEST_PARAGRAPH = 128, 0.12, 15  # tokens, fraction, words

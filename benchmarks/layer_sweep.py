@@ -17,18 +17,18 @@ import analyses
 import interp
 from analyses.questions.layer_order import Reference
 from interp.data.texts import SAMPLE
-from interp.models.executor import Executor
-from interp.models.kernels import FastProducts
-from interp.models.model import Model
-from interp.models.planned import final, log_probs
+from interp.layer_plans.running import final, log_probs
+from interp.models.architecture.kernels import FastProducts
+from interp.models.lens.block_runner import BlockRunner
+from interp.models.lens.model import Model
 
 
 @torch.no_grad()
 def one_pass_each(model, plans, tokens):
-    executor, losses = Executor(Model(model)), []
+    runner, losses = BlockRunner(Model(model)), []
     with FastProducts():
         for plan in [interp.Plan(range(len(model.blocks))), *plans]:
-            log_q = log_probs(executor, final(executor, plan, *executor.embed(tokens))[0, :-1])
+            log_q = log_probs(runner, final(runner, plan, *runner.embed(tokens))[0, :-1])
             if not losses:
                 reference = Reference(log_q, tokens[0, 1:])
             losses.append(reference.scores(log_q)[:, 0].mean().item())

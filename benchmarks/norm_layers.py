@@ -12,7 +12,7 @@ import time
 import torch
 from torch import nn
 
-from interp.models.dyt import DyT
+from interp.models.architecture.dyt import DyT
 
 TOKENS, WIDTH, ROUNDS, CALLS = 1024, 768, 15, 10
 DEVICE = torch.device(sys.argv[1] if sys.argv[1:] else "cpu")

@@ -17,9 +17,9 @@ import torch
 
 import interp
 from analyses.cli.report import text_questions
-from interp.data.units import batches
-from interp.models import model as models
-from interp.models.kernels import FastProducts
+from interp.data.batches import batches
+from interp.models.architecture.kernels import FastProducts
+from interp.models.lens import model as models
 from interp.runner import Settings, answer_all
 
 SETUP, PER_TOKEN = "once", "for the tokens"

@@ -16,8 +16,8 @@ import interp
 from interp.data.corpus import join
 from interp.data.texts import SAMPLE, load_texts
 from interp.loading.checkpoints import locate
-from interp.models.checkpoint import read_model
-from interp.models.model import encoder_for
+from interp.models.formats.checkpoint import read_model
+from interp.models.lens.model import encoder_for
 
 ROUNDS = 5
 

@@ -13,10 +13,10 @@ import plotly.graph_objects as go
 import torch
 
 import interp
+from interp.data.batches import Batch, Unit
 from interp.data.corpus import join
-from interp.data.units import Batch, Unit
-from interp.models.model import Model, Tap
-from interp.results.style import COLOURS, FAINT, TEMPLATE
+from interp.models.lens.model import Model, Tap
+from interp.results.figures.style import COLOURS, FAINT, TEMPLATE
 
 LENGTHS = (128, 1024)
 PUBLISHED = 0.067

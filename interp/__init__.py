@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from interp.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from interp.data.ioi import ioi
     from interp.data.pairs import read_pairs
+    from interp.data.tasks.ioi import ioi
     from interp.data.texts import read_texts
     from interp.errors import NormscopeError
+    from interp.layer_plans.plan import Plan
     from interp.loading.checkpoints import load
     from interp.loading.converted import save_converted
     from interp.loading.describe import describe
     from interp.loading.remove import fold_norms, remove_norm
-    from interp.models.convert import to_dyt
-    from interp.models.dyt import DyT
-    from interp.models.plan import Plan
+    from interp.models.architecture.dyt import DyT
+    from interp.models.architecture.to_dyt import to_dyt
     from interp.results.result import Result, compare, load_result
 
 __all__ = [
@@ -42,20 +42,20 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "DyT": "models.dyt",
+        "DyT": "models.architecture.dyt",
         "NormscopeError": "errors",
-        "Plan": "models.plan",
+        "Plan": "layer_plans.plan",
         "Result": "results.result",
         "compare": "results.result",
         "describe": "loading.describe",
         "fold_norms": "loading.remove",
-        "ioi": "data.ioi",
+        "ioi": "data.tasks.ioi",
         "load": "loading.checkpoints",
         "load_result": "results.result",
         "read_pairs": "data.pairs",
         "read_texts": "data.texts",
         "remove_norm": "loading.remove",
         "save_converted": "loading.converted",
-        "to_dyt": "models.convert",
+        "to_dyt": "models.architecture.to_dyt",
     },
 )

@@ -8,7 +8,7 @@ import tiny
 
 import analyses
 from analyses.cli import main
-from interp.models.model import Model
+from interp.models.lens.model import Model
 
 TEXTS = [*tiny.TEXTS, tiny.TEXTS[0]]
 HEADS = {"site": ["z", "resid_pre"], "screen": 3, "audit": 2, "together": 2, "causes": True}

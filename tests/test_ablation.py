@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from interp.measures.ablation import Ablator
-from interp.models.norms import Norm
-from interp.models.readout import Readout
+from interp.measures.final_ablation import Ablator
+from interp.models.architecture.norms import Norm
+from interp.models.architecture.readout import Readout
 
 
 @pytest.mark.parametrize(("epsilon", "strength"), [(1e-5, 1), (1e-5, 3e3), (1e12, 3e3)])

@@ -16,9 +16,9 @@ import analyses
 import interp
 from analyses.cli import main
 from interp import NormscopeError, Plan
-from interp.data.tasks import Suite
-from interp.models.harness import Harness
-from interp.models.model import Model
+from interp.data.tasks.benchmarks import Suite
+from interp.layer_plans.lm_eval_model import LmEvalModel
+from interp.models.lens.model import Model
 
 LAMBADA = {"lambada": BENCHMARKS["lambada"]}
 
@@ -32,7 +32,7 @@ def test_every_response_equals_that_of_lm_evals_own_adapter(bridge, name):
         steps = [2, 0, 1]
         task.config.generation_kwargs |= {"max_gen_toks": 8, "until": ["e"]}
     plans = [Plan(range(3)), Plan(steps)]
-    ours = Harness(Model(bridge("llama")), plans, tiny.CONTEXT, False, None, "").score(task, plans[1], 3, 0)
+    ours = LmEvalModel(Model(bridge("llama")), plans, tiny.CONTEXT, False, None, "").score(task, plans[1], 3, 0)
     task.set_fewshot_seed(0)
     peer = HFLM(rebuilt(plain, steps), tokenizer=tiny.tokenizer(), backend="causal", softmax_dtype="float64")
     theirs = evaluate(peer, {"tasks": {name: task}}, limit=3, bootstrap_iters=0)["samples"][name]

@@ -13,8 +13,8 @@ import interp
 from analyses.cli import main
 from analyses.cli.ff_maps import section
 from analyses.cli.shared import Flags
-from analyses.questions.ff_maps import kept
-from interp.results import export
+from analyses.questions.ff_maps import kept_maps
+from interp.results.figures import export
 
 TEXTS = [tiny.P, "Mary met John. John waved at", "one two three four", "The river rose in the night."]
 
@@ -61,7 +61,7 @@ def test_maps_are_kept_for_the_first_documents_and_statistics_for_all(bridge, ke
 
 
 def test_the_default_keeps_fewer_long_documents_and_says_so(bridge, monkeypatch):
-    monkeypatch.setattr(kept, "DEFAULT_ROWS", 8 * tiny.ids(tiny.P).numel() ** 2)
+    monkeypatch.setattr(kept_maps, "DEFAULT_ROWS", 8 * tiny.ids(tiny.P).numel() ** 2)
     result = analyses.ff_maps(bridge(), TEXTS, layers=[1])
     assert set(result.tables["maps"]["doc"]) == {0}
     assert any("kept for 1 of the first 3 documents" in note for note in result.notes)

@@ -16,10 +16,10 @@ from transformers.activations import ACT2FN
 
 import analyses
 import interp
-from interp.measures import sources
+from interp.measures import source_tokens
+from interp.measures.activation_slopes import slopes
 from interp.measures.ranks import dot, standard_ranks
-from interp.measures.slopes import slopes
-from interp.models.flows import _ACTIVATIONS
+from interp.models.lens.block_activations import _ACTIVATIONS
 
 TEXTS = [tiny.P, "Mary met John. John waved at"]
 LAYER = 1
@@ -70,8 +70,8 @@ def test_maps_mixing_and_bias_equal_the_literal_route(answered, family):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 @pytest.mark.parametrize(("keys", "pairs"), [(5, 40), (1, 1)])
 def test_the_tiling_changes_nothing(bridge, monkeypatch, family, keys, pairs):
-    monkeypatch.setattr(sources, "KEYS", keys)
-    monkeypatch.setattr(sources, "PAIRS", pairs)
+    monkeypatch.setattr(source_tokens, "KEYS", keys)
+    monkeypatch.setattr(source_tokens, "PAIRS", pairs)
     result = analyses.ff_maps(bridge(family), TEXTS[:1], layers=[LAYER])
     for scope, parts in literal(family, TEXTS[0]).items():
         close(grid(result, scope, LAYER), map_of(parts), family)

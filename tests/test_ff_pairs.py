@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import analyses
-from analyses.questions.ff_maps import pairs
+from analyses.questions.ff_maps import amplification
 from interp.data.encoder import Encoder
 from interp.data.words import Categories, Speller
 
@@ -83,9 +83,9 @@ def occurrences(result, family, layer):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
-@pytest.mark.parametrize("at_once", [pairs.AT_ONCE, 50])
+@pytest.mark.parametrize("at_once", [amplification.AT_ONCE, 50])
 def test_amplification_equals_a_plain_group_by(bridge, monkeypatch, family, at_once):
-    monkeypatch.setattr(pairs, "AT_ONCE", at_once)
+    monkeypatch.setattr(amplification, "AT_ONCE", at_once)
     result = analyses.ff_maps(bridge(family), TEXTS, layers=[0, 2], categories=OWN)
     tables = {name: table.query("layer == 2") for name, table in result.tables.items() if "layer" in table}
     every, encoder = occurrences(result, family, 2)
@@ -115,9 +115,9 @@ def test_amplification_equals_a_plain_group_by(bridge, monkeypatch, family, at_o
 
 
 def test_the_sample_for_pmi_is_bounded_and_does_not_depend_on_the_slices(bridge, monkeypatch):
-    monkeypatch.setattr(pairs, "PMI_SAMPLE", 30)
+    monkeypatch.setattr(amplification, "PMI_SAMPLE", 30)
     whole = analyses.ff_maps(bridge(), TEXTS, layers=[0]).tables["pmi"]
-    monkeypatch.setattr(pairs, "AT_ONCE", 50)
+    monkeypatch.setattr(amplification, "AT_ONCE", 50)
     pd.testing.assert_frame_equal(analyses.ff_maps(bridge(), TEXTS, layers=[0]).tables["pmi"], whole)
     assert whole["types"].item() == 30
 

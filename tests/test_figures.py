@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 import analyses
 import interp
 from analyses.cli import main
-from interp.results import style
-from interp.results.layout import View
-from interp.results.plots import draw
+from interp.results.figures import style
+from interp.results.figures.charts import draw
+from interp.results.presentation import View
 
 HOSTILE = [
     "</script><b>bold</b>",

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import interp
-from interp.models.plain import PlainModel, watching
-from interp.removal.finetune import Task, auxiliary_loss, cosine, switches
+from interp.removal.editable_model import EditableModel, watching
+from interp.removal.paper_method import Task, auxiliary_loss, cosine, switches
 from interp.removal.recipes import RECIPES, batches_read, scaled
 
 TOKENS = tiny.ids(tiny.P)
@@ -52,8 +52,8 @@ def test_the_auxiliary_target_leaves_out_the_first_token_and_ends_of_text():
 @pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
 @torch.no_grad()
 def test_values_read_the_real_norm_after_queries_and_keys_stop_and_export_changes_nothing(family):
-    model = PlainModel(tiny.plain(family))
-    task, layer = Task(model, SMALL, TOKENS, 0, remove=True), model.sublayers[0]
+    model = EditableModel(tiny.plain(family))
+    task, layer = Task(model, SMALL, TOKENS, 0, remove=True), model.branches[0]
 
     def read(step):
         with watching((), layer.readers) as (_, outputs):
@@ -78,8 +78,8 @@ def test_values_read_the_real_norm_after_queries_and_keys_stop_and_export_change
 @pytest.mark.parametrize("family", ["gpt2", "neox"])
 def test_the_values_are_the_columns_that_attention_mixes(family):
     """With the values at zero, attention writes only its bias."""
-    model = PlainModel(tiny.plain(family).requires_grad_(False))
-    layer = model.sublayers[0]
+    model = EditableModel(tiny.plain(family).requires_grad_(False))
+    layer = model.branches[0]
     layer.readers[-1].register_forward_hook(lambda _, __, output: output * ~model.value_columns)
     with watching([layer.writer]) as (inputs, _):
         model.final(TOKENS)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import interp
-from interp.models.model import Model
+from interp.models.lens.model import Model
 from interp.runner import Settings
 
 PAIR = tiny.PAIRS[0]

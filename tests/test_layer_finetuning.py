@@ -12,8 +12,8 @@ import analyses
 import interp
 from analyses.cli import main
 from interp import NormscopeError, Plan
-from interp.data.glue import LabelledTask
-from interp.models.model import Model
+from interp.data.tasks.glue import LabelledTask
+from interp.models.lens.model import Model
 from interp.training.classify import Schedule, collate, fine_tuned_outputs, new_head, train
 
 NO_DROPOUT = {

@@ -15,7 +15,7 @@ import interp
 from analyses.cli import layers, main
 from analyses.cli.shared import Flags
 from interp import NormscopeError, Plan
-from interp.models.plan import VARIANTS
+from interp.layer_plans.plan import VARIANTS
 
 DEEP = {"num_hidden_layers": 6}
 

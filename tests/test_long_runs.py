@@ -15,8 +15,8 @@ from test_rebuild import with_a_sink
 
 import interp
 from interp.removal import distil
+from interp.removal.fitting_text import FittingText
 from interp.removal.recipes import RECIPES, scaled
-from interp.removal.text import FittingText
 from interp.training import loop
 
 
@@ -92,7 +92,7 @@ def test_a_file_past_the_size_limit_streams(folder, tmp_path, monkeypatch):
 
 
 def test_one_pass_reads_each_token_once_and_none_that_is_held_out(bridge):
-    from interp.models.model import Model
+    from interp.models.lens.model import Model
 
     recipe = scaled(RECIPES["paper-small"], 64, 64 * 40, None)
     text = FittingText(enumerate(f"{n} {tiny.P}" for n in range(2000)), Model(bridge()).encoder, recipe, 0)

@@ -9,7 +9,7 @@ from scipy import stats
 import analyses
 import interp
 from analyses.cli import main
-from interp.measures.initial import measure, untrained
+from interp.measures.initialisation import measure, untrained
 from interp.measures.tanh import fit_tanh
 
 SEEDS, DEPTHS = 8, [4, 16]

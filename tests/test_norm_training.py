@@ -11,9 +11,9 @@ import analyses
 import interp
 from analyses.cli import main
 from analyses.questions.norm_training.presets import best_rate
-from interp.data.stream import Streams
 from interp.data.texts import SAMPLE
-from interp.models.small import Architecture, SmallTransformer
+from interp.data.training_text import TrainingText
+from interp.models.toy.transformer import SmallTransformer, ToyConfig
 from interp.training import pool, scratch
 
 TEXTS = interp.read_texts(SAMPLE)[:8]
@@ -35,7 +35,7 @@ def check_saved(result, folder):
 
 @torch.no_grad()
 def test_each_method_starts_as_its_paper_says():
-    base = Architecture(width=16, depth=2)
+    base = ToyConfig(width=16, depth=2)
     plain, fixup, skip, sigma = (
         SmallTransformer(replace(base, norm=norm)) for norm in ("layernorm", "fixup", "skipinit", "sigma_reparam")
     )
@@ -51,7 +51,7 @@ def test_each_method_starts_as_its_paper_says():
 
 
 def test_held_out_text_is_never_trained_on_or_used_for_the_vocabulary():
-    streams = Streams.of(["ab " * 300, "cd" * 25 + "é" * 50], 270, 2)
+    streams = TrainingText.of(["ab " * 300, "cd" * 25 + "é" * 50], 270, 2)
     decoded = {name: streams.tokenizer.decode(tokens.tolist()) for name, tokens in streams.tokens.items()}
     assert decoded == {"train": "ab " * 300, "validation": "cd" * 25, "test": "é" * 50}
     assert "cd" not in streams.tokenizer.get_vocab() and "ab" in streams.tokenizer.get_vocab()
@@ -84,7 +84,7 @@ def test_a_run_that_diverges_is_a_result_and_is_drawn(tmp_path):
 def test_a_reported_loss_is_that_of_the_saved_checkpoint_and_arms_join_up(tmp_path):
     options = {"learning_rates": [0.001, 0.03], "out": tmp_path}
     result = train("replacements", arms=["DyT, fixed α", "σReparam"], **options)
-    rows = Streams.of(TEXTS, 257, 8).held_out("test", 64)
+    rows = TrainingText.of(TEXTS, 257, 8).held_out("test", 64)
     for arm, runs in result.tables["runs"].groupby("checkpoint"):
         assert (
             runs.query("seed == 1")["rate"].item() == runs.query("seed == 0").set_index("rate")["validation"].idxmin()
@@ -120,7 +120,7 @@ def test_many_arms_are_printed_a_row_each():
 
 
 def test_an_interrupted_experiment_resumes_to_the_same_numbers(tmp_path, monkeypatch):
-    options, steps, batch = {"arms": "Fixup", "learning_rates": 0.03}, [], Streams.batch
+    options, steps, batch = {"arms": "Fixup", "learning_rates": 0.03}, [], TrainingText.batch
     whole = train("replacements", **options)
 
     def interrupted(self, rows, seed, step):
@@ -129,7 +129,7 @@ def test_an_interrupted_experiment_resumes_to_the_same_numbers(tmp_path, monkeyp
             raise KeyboardInterrupt
         return batch(self, rows, seed, step)
 
-    monkeypatch.setattr(Streams, "batch", interrupted)
+    monkeypatch.setattr(TrainingText, "batch", interrupted)
     monkeypatch.setattr(scratch, "Saving", lambda file, key, kind=scratch.Saving: kind(file, key, every=0))
     with pytest.raises(KeyboardInterrupt):
         train("replacements", out=tmp_path, **options)
@@ -163,8 +163,8 @@ def test_alphas_path_ends_at_the_saved_models_values(tmp_path, capsys):
     assert paths.query("step == 0")["alpha"].tolist() == [1, 0.5, 0.5]
     scales = interp.describe(runs["folder"][1]).norms["scale"]
     assert paths.query("step == 3")["alpha"].tolist() == pytest.approx((1 / scales).tolist())
-    start = SmallTransformer(Architecture(width=8, depth=1, context=8))
-    rows = Streams.of(interp.read_texts(text), 257, 8).held_out("validation", 4 * 8 * 8)[::4]
+    start = SmallTransformer(ToyConfig(width=8, depth=1, context=8))
+    rows = TrainingText.of(interp.read_texts(text), 257, 8).held_out("validation", 4 * 8 * 8)[::4]
     assert paths["inverse_std"].iloc[0] == pytest.approx(1 / start.embedded(rows[:, :-1]).std().item())
 
 

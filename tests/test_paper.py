@@ -17,10 +17,11 @@ from markdown_it import MarkdownIt
 
 import interp
 from analyses.cli import main
-from interp.results import export, lettering, tables
-from interp.results.layout import View
-from interp.results.plots import draw
-from interp.results.sizes import size_of
+from interp.results.figures import export, text_fitting
+from interp.results.figures.charts import draw
+from interp.results.figures.sizes import size_of
+from interp.results.presentation import View
+from interp.results.text import tables
 
 SAVED = Path(__file__).parent / "formats" / "result-1"
 LONG = [
@@ -38,7 +39,7 @@ def relabelled(labels):
     """The saved result's two checkpoints in turn, under other names."""
     saved = interp.load_result(SAVED)
     parts = list(saved._parts.values())
-    layout = replace(saved._layout, components=[])
+    layout = replace(saved._presentation, components=[])
     return interp.Result(layout, saved.options, {label: parts[i % 2] for i, label in enumerate(labels)})
 
 
@@ -78,9 +79,9 @@ def test_long_names_stay_distinct_and_many_checkpoints_share_no_colour():
 
 @given(st.text(max_size=60), st.integers(20, 300))
 def test_wrapping_loses_only_spaces_and_keeps_to_the_room(text, room):
-    lines = lettering.wrap(text, room)
-    assert "".join(lines).replace(" ", "") == lettering.visible(text).replace(" ", "")
-    assert all(lettering.width(line) <= room + 1e-9 for line in lines)
+    lines = text_fitting.wrap(text, room)
+    assert "".join(lines).replace(" ", "") == text_fitting.visible(text).replace(" ", "")
+    assert all(text_fitting.width(line) <= room + 1e-9 for line in lines)
 
 
 @needs_browser
@@ -138,7 +139,7 @@ def test_a_markdown_table_reads_back_as_the_summary(tmp_path):
     cells = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in cells for child in children} == {"text"}
     cells = ["".join(child.content for child in children) for children in cells]
-    assert cells[:3] == ["Metric", *map(lettering.visible, HOSTILE)]
+    assert cells[:3] == ["Metric", *map(text_fitting.visible, HOSTILE)]
     row = result.summary.query("metric == 'nmae'").iloc[0]
     printed = re.findall(r"[\d.]+", cells[cells.index("DLA error over all heads, NMAE (%)") + 1])
     assert [*map(float, printed)] == pytest.approx([row["value"], row["low"], row["high"]], abs=0.06)

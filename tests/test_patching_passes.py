@@ -10,11 +10,11 @@ from literal_patching import SHORT, SITES, Literal, pair, sites_of, table
 
 import analyses
 import interp
-from interp.measures.patching import Design, Experiment
-from interp.measures.scores import Unembedding
-from interp.models.model import Model
-from interp.models.patcher import Patches, parts_of
-from interp.models.suffix import SuffixPatcher
+from interp.models.lens.model import Model
+from interp.patching.estimators import Experiment, PatchingSetup
+from interp.patching.metrics import Unembedding
+from interp.patching.partial_passes import PartialPassPatcher
+from interp.patching.patcher import Patches, parts_of
 from interp.runner import Settings
 
 KINDS = ["norms", "attention", "activation"]
@@ -76,7 +76,7 @@ def experiment(model, pairs, **design):
     view = Model(model)
     units = Settings().prompts(pairs).tokenise(view.encoder).units
     return Experiment(
-        SuffixPatcher(view, units), Design(directions=["clean_to_corrupt"], **design), Unembedding.of(view)
+        PartialPassPatcher(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design), Unembedding.of(view)
     )
 
 

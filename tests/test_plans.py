@@ -11,11 +11,11 @@ from rebuilt import rebuilt
 
 import interp
 from interp import NormscopeError, Plan
-from interp.models.executor import Executor
-from interp.models.kernels import FastProducts
-from interp.models.model import Model
-from interp.models.plan import VARIANTS
-from interp.models.planned import final, finals
+from interp.layer_plans.plan import VARIANTS
+from interp.layer_plans.running import final, finals
+from interp.models.architecture.kernels import FastProducts
+from interp.models.lens.block_runner import BlockRunner
+from interp.models.lens.model import Model
 
 DEEP = {"num_hidden_layers": 6}
 TOKENS = torch.randint(5, tiny.VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -121,13 +121,13 @@ def test_cached_generation_equals_uncached_and_a_rebuilt_model(bridge, family):
 
 @given(several=st.lists(plans, min_size=1, max_size=4))
 def test_a_sweep_runs_each_block_once_on_each_prefix_and_changes_no_number(bridge, several):
-    executor, calls = Executor(Model(bridge())), []
-    block = executor.block
+    runner, calls = BlockRunner(Model(bridge())), []
+    block = runner.block
     with torch.no_grad():
-        embedded = executor.embed(TOKENS)
-        literal = {plan: final(executor, plan, *embedded) for plan in several}
-        executor.block = lambda *args: calls.append(1) or block(*args)
-        found = dict(finals(executor, several, *embedded))
+        embedded = runner.embed(TOKENS)
+        literal = {plan: final(runner, plan, *embedded) for plan in several}
+        runner.block = lambda *args: calls.append(1) or block(*args)
+        found = dict(finals(runner, several, *embedded))
     assert found.keys() == literal.keys()
     assert all(torch.equal(found[plan], literal[plan]) for plan in several)
     needed = {(plan._steps[:k], layer) for plan in several for k, step in enumerate(plan._steps) for layer in step}

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import interp
 from interp.data import records
 from interp.data.encoder import Encoder
-from interp.data.glue import LabelledTask
-from interp.data.tasks import Suite
+from interp.data.tasks.benchmarks import Suite
+from interp.data.tasks.glue import LabelledTask
 from interp.data.texts import FITTING, SAMPLE, load_texts
 
 DOCS = ["First, with a comma; and more", "NA", "null", 'She said "hi"']

@@ -11,17 +11,17 @@ import transformers
 
 import analyses
 import interp
-from interp.models.checkpoint import read_model
-from interp.models.model import Model
-from interp.models.plain import PlainModel, matrix, watching
-from interp.models.sublayers import Normalise
-from interp.removal import neurons
+from interp.models.architecture.block import Normalise
+from interp.models.formats.checkpoint import read_model
+from interp.models.lens.model import Model
+from interp.removal.divergence import divergence, fisher_noise
+from interp.removal.editable_model import EditableModel, matrix, watching
 from interp.removal.fold import Head, attach, fold
-from interp.removal.gate import wire_sink
-from interp.removal.logits import divergence, fisher_noise
-from interp.removal.rebuild import rebuild
-from interp.removal.ridge import ridge
-from interp.removal.survey import Survey
+from interp.removal.rebuild import neurons
+from interp.removal.rebuild.closed_form import rebuild
+from interp.removal.rebuild.ridge import ridge
+from interp.removal.rebuild.sink_wiring import wire_sink
+from interp.removal.rebuild.survey import Survey
 
 TOKENS = tiny.ids(tiny.P)
 
@@ -41,8 +41,8 @@ def with_a_sink():
 
 def rebuilt(rotary):
     """With `rotary`, the model is treated as one that has no position embedding to set the flag."""
-    teacher = PlainModel(with_a_sink().requires_grad_(False))
-    head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
+    teacher = EditableModel(with_a_sink().requires_grad_(False))
+    head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     student.family = replace(student.family, rotary=rotary)
     batches, first = torch.randint(tiny.VOCAB, (4, 8, 64)), torch.arange(tiny.VOCAB)[:, None]
     return teacher, student, head, first, rebuild(teacher, student, head, list(batches), first, False, 0, lambda: None)
@@ -55,7 +55,7 @@ def first_is_sink(tokens):
 @pytest.mark.parametrize("family", ["gpt2", "neox", "neox-sequential", "llama"])
 @torch.no_grad()
 def test_folding_and_attaching_the_head_change_no_prediction(family):
-    model = PlainModel(tiny.plain(family).double())
+    model = EditableModel(tiny.plain(family).double())
     expected = model.module(TOKENS).logits.log_softmax(-1)
     attach(model, fold(model))
     torch.testing.assert_close(model.module(TOKENS).logits.log_softmax(-1), expected, rtol=1e-5, atol=1e-5)
@@ -89,7 +89,7 @@ def test_the_noise_has_the_curvature_of_the_divergence():
 
 @torch.no_grad()
 def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
-    mlp, x = PlainModel(tiny.plain()).sublayers[1], torch.randn(2000, tiny.WIDTH)
+    mlp, x = EditableModel(tiny.plain()).branches[1], torch.randn(2000, tiny.WIDTH)
     matrix(mlp.readers[0])[:, 7], mlp.readers[0].bias[7] = matrix(mlp.readers[0])[:, 3], mlp.readers[0].bias[3]
     before, lost = mlp.writer(mlp.hidden(x)), mlp.hidden(x)[:, 7:8] * matrix(mlp.writer)[7]
     assert neurons.free(mlp, neurons.activity(mlp, [x]), 1).item() in (3, 7)
@@ -115,7 +115,7 @@ def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
     assert (late[:, 1:] @ made.sink.flag).abs().max() < 1e-3
     torch.testing.assert_close(wired[:, 0].mean(0), made.sink.final, rtol=0, atol=0.05)
 
-    constant = PlainModel(copy.deepcopy(teacher.module))
+    constant = EditableModel(copy.deepcopy(teacher.module))
     for norm, scale in zip(constant.norms, made.seen.scales, strict=True):
         constant.freeze(norm, scale)
     theirs = teacher.final(tokens)[:, 1:].flatten(0, 1)
@@ -145,7 +145,7 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
 
 
 def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a_while_is_set_aside():
-    model = PlainModel(tiny.plain("llama"))
+    model = EditableModel(tiny.plain("llama"))
     seen = Survey([1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], torch.zeros(tiny.WIDTH), {})
     sizes = [[1, 1, 2, 2, 1, 2, 2], seen.ratios, [1, 1, 9, 9, 1, 1, 1], [1, 1, 1, 1, 1, 50, 50], [1, 5, 1, 1, 1, 1, 1]]
     residuals = torch.tensor(sizes).T[:, None, :, None] * torch.ones(tiny.WIDTH)
@@ -180,7 +180,7 @@ def test_gated_mlps_that_would_run_away_get_clamps_and_exact_attribution(folder,
     ("recipe", "message"), [("ln-free", "times its size"), ("paper-small", "worse than a uniform guess|not finite")]
 )
 def test_a_model_that_still_runs_away_gets_an_error_and_no_twin(folder, tmp_path, monkeypatch, recipe, message):
-    monkeypatch.setattr("interp.removal.rebuild._REACH", torch.inf)
+    monkeypatch.setattr("interp.removal.rebuild.closed_form._REACH", torch.inf)
     with pytest.raises(interp.NormscopeError, match=message):
         interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, recipe=recipe)
     assert not (tmp_path / "out").exists()

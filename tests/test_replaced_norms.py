@@ -15,7 +15,7 @@ from torch import nn
 
 import analyses
 import interp
-from interp.models.clamp import Clamp
+from interp.models.architecture.clamp import Clamp
 
 TOKENS = tiny.ids(tiny.P)
 FORMATS = Path(__file__).parent / "formats"

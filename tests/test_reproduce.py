@@ -15,7 +15,7 @@ from analyses.cli import main
 from analyses.reproduce.papers import PAPERS
 from analyses.reproduce.sizes import SIZES
 from interp.loading.names import PUBLISHED
-from interp.results.tables import markdown_cell, rounded
+from interp.results.text.tables import markdown_cell, rounded
 
 READING = {"max_docs": 4, "max_tokens": 24}
 SMALL = dict.fromkeys(["text", "divergence", "order", "similarity", "curves"], READING) | {

@@ -16,8 +16,8 @@ from test_contract import assert_same
 import analyses
 import interp
 from interp.data.texts import SAMPLE
-from interp.results.estimate import Sample
-from interp.results.layout import Metric
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric
 
 TEXTS = [text[:60] for text in interp.read_texts(SAMPLE)]
 SAVED = Path(__file__).parent / "formats" / "result-1"
@@ -36,7 +36,7 @@ def joint(models):
 def sample(**columns):
     frame = pd.DataFrame(columns)
     units = frame["unit"].unique()
-    return Sample({"stats": frame}, pd.Series([f"h{unit}" for unit in units], units), seed=0)
+    return UnitStatistics({"stats": frame}, pd.Series([f"h{unit}" for unit in units], units), seed=0)
 
 
 def test_a_ratios_interval_is_scipys_paired_percentile_bootstrap():

@@ -18,13 +18,13 @@ import analyses
 import interp
 from interp.data.texts import FITTING, SAMPLE, load_texts
 from interp.loading import twins
-from interp.models.model import Model
-from interp.models.plain import PlainModel, watching
+from interp.models.lens.model import Model
 from interp.removal import twin as making
+from interp.removal.editable_model import EditableModel, watching
+from interp.removal.fitting_text import FittingText
 from interp.removal.fold import fold
 from interp.removal.recipes import RECIPES
 from interp.removal.refit import refit
-from interp.removal.text import FittingText
 from interp.training.loop import train
 
 TOKENS = tiny.ids(tiny.P)
@@ -69,13 +69,13 @@ def test_each_stage_of_quick_1_brings_the_twin_closer_to_its_original(folder, tm
     made = interp.remove_norm(folder(), out=tmp_path / "out", recipe="quick-1")
     torch.manual_seed(0)
     tokens = tiny.ids(interp.read_texts(SAMPLE)[0])[0, :256].view(4, 64)
-    teacher = PlainModel(tiny.plain())
+    teacher = EditableModel(tiny.plain())
     expected = teacher.module(tokens).logits.log_softmax(-1)
     head = fold(teacher)
-    student = PlainModel(copy.deepcopy(teacher.module))
+    student = EditableModel(copy.deepcopy(teacher.module))
     last = refit(teacher, student, [torch.randint(tiny.VOCAB, (12, 64))], 0.1, lambda: None)
-    constant = PlainModel(tiny.plain())
-    for norm in [*(sublayer.norm for sublayer in constant.sublayers), constant.final_norm]:
+    constant = EditableModel(tiny.plain())
+    for norm in [*(sublayer.norm for sublayer in constant.branches), constant.final_norm]:
         constant.freeze(norm, 1.0)
     logits = [
         constant.module(tokens).logits,

@@ -3,8 +3,8 @@
 import tiny
 import torch
 
-from interp.models.small import Architecture, SmallTransformer
-from interp.models.small_files import write_small
+from interp.models.formats.toy_files import write_small
+from interp.models.toy.transformer import SmallTransformer, ToyConfig
 
 VARIANTS = {
     "layernorm": {},
@@ -24,7 +24,7 @@ VARIANTS = {
 @torch.no_grad()
 def small(variant, **changes):
     sizes = {"width": 16, "depth": 2, "heads": 2, "context": 64, "vocab_size": tiny.VOCAB}
-    model, random = SmallTransformer(Architecture(**sizes | VARIANTS[variant] | changes)), torch.Generator()
+    model, random = SmallTransformer(ToyConfig(**sizes | VARIANTS[variant] | changes)), torch.Generator()
     for parameter in model.parameters():
         parameter += 0.2 * torch.randn(parameter.shape, generator=random)
     return model.eval()

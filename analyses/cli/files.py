@@ -46,9 +46,9 @@ def remove_norm(
     """
     from interp import processes
     from interp.data.texts import stream_texts
-    from interp.models.checkpoint import read_manifest
+    from interp.models.formats.checkpoint import read_manifest
     from interp.removal.twin import CARD
-    from interp.results.prose import twin_notice
+    from interp.results.text.prose import twin_notice
 
     texts = (document for _, document in stream_texts(text, column=column, any_size=True)) if text else None
     folder = interp.remove_norm(

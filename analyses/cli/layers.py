@@ -128,7 +128,7 @@ def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tu
     """Three variants and the cosine matrix, on the starts of a few documents."""
     from analyses.questions.layer_order import LayerOrder
     from analyses.questions.layer_similarity import LayerSimilarity
-    from interp.runner.sweep import Sweep
+    from interp.runner.plan_sweep import Sweep
 
     sweep = Sweep.of(["skip", "reverse", "parallel"], None, 3, 1, None, flags.seed, by_default=True)
     return flags.ask_of_openings([LayerOrder(sweep), LayerSimilarity()], models, _REPORT_DOCS, _REPORT_TOKENS, store)

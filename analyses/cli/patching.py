@@ -98,7 +98,7 @@ def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tu
     """`resid_pre` on a few IOI pairs. The report's flags for reading text do not apply to them."""
     from analyses.questions.patching import Patching, prompts
     from analyses.questions.patching.choices import Choices
-    from interp.data.ioi import SplitNamesError
+    from interp.data.tasks.ioi import SplitNamesError
     from interp.runner import Settings, answer_all
 
     own = replace(flags, max_tokens=DEFAULTS.max_tokens, max_docs=REPORT_PAIRS, pack=False, bos=None)
@@ -108,4 +108,4 @@ def section(models: list[str], flags: Flags, store: "Store | None" = None) -> tu
     except NormscopeError as error:
         if not isinstance(error.__context__, SplitNamesError):
             raise
-        return [], {question.layout.title: str(error)}
+        return [], {question.presentation.title: str(error)}

@@ -45,14 +45,14 @@ def report(
         brief: Only the five analyses that read all the text.
     """
     from interp import processes
-    from interp.results.prose import as_text
+    from interp.results.text.prose import as_text
     from interp.runner import Settings, answer_all
     from interp.runner.resume import Store
 
     questions, further = text_questions(), [] if brief else _FURTHER
     out = flags.out or Path("normscope-report")
     flags, store = replace(flags, out=out), Store(out / UNFINISHED)
-    flags.check_output(*(q.layout.name for q in questions), *(name for _, names, _ in further for name in names))
+    flags.check_output(*(q.presentation.name for q in questions), *(name for _, names, _ in further for name in names))
     settings = Settings.of(flags.options)
     leading, skipped = answer_all(questions, models, settings.text(flags.texts()), settings, store=store)
     reasons = [f"{title} was skipped. {reason}" for title, reason in skipped.items()]

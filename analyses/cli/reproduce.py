@@ -46,14 +46,14 @@ def reproduce(
         device: cpu, cuda or mps. By default CUDA if there is one.
     """
     from analyses.reproduce import pages
+    from analyses.reproduce.experiments import Workspace, labelled
     from analyses.reproduce.papers import PAPERS
-    from analyses.reproduce.parts import Bench, labelled
     from analyses.reproduce.run import run
     from analyses.reproduce.sizes import SIZES
     from interp.data.texts import read_texts
     from interp.files import staged
-    from interp.results.export import write_figures
-    from interp.results.sizes import size_of
+    from interp.results.figures.export import write_figures
+    from interp.results.figures.sizes import size_of
 
     size_of(size)
     columns = labelled([*PUBLISHED, *(models or [])] if published else models or OURS)
@@ -61,15 +61,13 @@ def reproduce(
     if out.exists() and not (out / "parts").is_dir() and (out.is_file() or any(out.iterdir())):
         raise NormscopeError(f"{out} exists, and `normscope reproduce` did not write it. Choose a new or empty folder.")
     texts = read_texts(text, column=column) if text else None
-    bench = Bench(SIZES["full" if full else "quick"], texts, out / "parts", device)
-    source = (
-        f"The {bench.size.name} size, on {text.name if text else 'the model-written text that ships with normscope'}."
-    )
+    workspace = Workspace(SIZES["full" if full else "quick"], texts, out / "parts", device)
+    source = f"The {workspace.size.name} size, on {text.name if text else 'the model-written text that ships with normscope'}."
 
     drawn = {}
-    for chosen, outcomes in zip(papers, run(papers, columns, bench).values(), strict=True):
+    for chosen, outcomes in zip(papers, run(papers, columns, workspace).values(), strict=True):
         print(pages.as_text(chosen, outcomes, source), flush=True)
-        bench.folder.mkdir(parents=True, exist_ok=True)
+        workspace.folder.mkdir(parents=True, exist_ok=True)
         with staged(out / f"{chosen.name}.md") as scratch:
             scratch.write_text(pages.as_markdown(chosen, outcomes, source), encoding="utf-8")
         with staged(out / chosen.name) as scratch:  # Replaced whole, so that no figure outlives its result.

@@ -84,7 +84,7 @@ class Flags:
     def check_output(self, *subfolders: str) -> None:
         """Before any work, so that a long run does not end in a refusal."""
         from interp.errors import NormscopeError
-        from interp.results.sizes import size_of
+        from interp.results.figures.sizes import size_of
         from interp.results.storage import check_destination
 
         if not size_of(self.size).on_screen and not self.figures:
@@ -105,7 +105,7 @@ class Flags:
         Figures come last, so a missing browser loses nothing else.
         """
         from interp import processes
-        from interp.results.export import write_figures
+        from interp.results.figures.export import write_figures
         from interp.results.page import write_page
 
         if self.out is None or not processes.is_main():

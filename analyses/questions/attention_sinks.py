@@ -17,12 +17,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.data.batches import Batch
 from interp.data.texts import Texts
-from interp.data.units import Batch
 from interp.errors import NormscopeError
-from interp.models.model import Activations, Tap
-from interp.results.estimate import Sample
-from interp.results.layout import Layout, Metric, View
+from interp.models.lens.model import Activations, Tap
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 
@@ -59,8 +59,8 @@ class AttentionSinks(Question):
         object.__setattr__(self, "threshold", float(self.threshold))
 
     @property
-    def layout(self) -> Layout:
-        return Layout(
+    def presentation(self) -> Presentation:
+        return Presentation(
             "attention_sinks",
             "Attention sinks",
             f"A head counts as a sink when its attention to the first token is above {self.threshold:g}, either on "
@@ -138,7 +138,7 @@ class _Sinks(Probe):
             "thresholds": batch.frame({"threshold": _THRESHOLDS}, curves),
         }
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         return {
             "heads": sample.table("heads", ["layer", "head"], attention="attention", **_RATES),
             "layers": sample.table("heads", ["layer"], attention="attention", **_RATES),

@@ -18,14 +18,14 @@ import numpy as np
 import pandas as pd
 from scipy.stats import binomtest
 
-from interp.data.tasks import DEFINITIONS, Suite, Tasks, task_sources
+from interp.data.tasks.benchmarks import DEFINITIONS, Suite, Tasks, task_sources
 from interp.errors import NormscopeError, UnsupportedError, check_count
-from interp.models.families import Family
-from interp.results.estimate import Sample
-from interp.results.layout import Layout, Metric, View
+from interp.models.architecture.families import Family
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
-from interp.runner.sweep import UNMODIFIED, Group, Numbers, Plans, Sweep, case_table, views
+from interp.runner.plan_sweep import UNMODIFIED, Group, Numbers, Plans, Sweep, case_table, views
 
 _MARGIN = 0.05  # The least lead over chance that is divided by.
 _SCORE = Metric("score", "", "items", "score")
@@ -93,7 +93,7 @@ class Benchmarks(Question):
                 yield replace(_PERPLEXITY, name=name, label=f"{title} perplexity{suffix}", where=where)
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         metrics = list(self._scores(Group(UNMODIFIED, "")))
         for group in self.sweep.groups:
             metrics += [] if group.name in self.sweep.variants else self._scores(group)
@@ -101,7 +101,7 @@ class Benchmarks(Question):
             metrics.append(replace(_MEDIAN, name=name, label=label, where=group.where))
         labels = {"number": "Task", "score": "Accuracy (fraction)"}
         unmodified = View("tasks", "points", "tasks", "The unmodified models", "number", "score", labels)
-        return Layout(
+        return Presentation(
             "benchmarks",
             "Benchmarks",
             "Accuracy on each task as lm-eval scores it, and for each layer plan the median over tasks of the share "
@@ -144,12 +144,14 @@ class _Benchmarks(Probe):
 
     def _score(self, name: str) -> pd.DataFrame:
         """A row for each case and item."""
-        from interp.models.harness import Harness
+        from interp.layer_plans.lm_eval_model import LmEvalModel
 
         context, options, definition = self.context, self.suite.options, DEFINITIONS[name]
         length = min(options["max_tokens"] or sys.maxsize, context.model.encoder.context)
         plans = list(dict.fromkeys(self.cases["plan"]))
-        harness = Harness(context.model, plans, length, options["bos"], context.batch_size, f"{context.label}, {name}")
+        harness = LmEvalModel(
+            context.model, plans, length, options["bos"], context.batch_size, f"{context.label}, {name}"
+        )
         items = {item.index: (unit, item.chance) for unit, item in enumerate(self.suite.items) if item.task == name}
         rows = []
         for plan in plans:
@@ -182,7 +184,7 @@ class _Benchmarks(Probe):
                 + (f", so the normalised median covers {over}." if self.sweep.groups else ".")
             )
 
-    def _medians(self, sample: Sample, by: str) -> pd.DataFrame:
+    def _medians(self, sample: UnitStatistics, by: str) -> pd.DataFrame:
         names = ["normalised_median", "normalised_median_low", "normalised_median_high"]
         found = []
         for key, rows in sample["normalised"].groupby(by):
@@ -190,7 +192,7 @@ class _Benchmarks(Probe):
             found += [draws.table(*names).assign(**{by: key})] if draws else []
         return pd.concat(found, ignore_index=True)[[by, *names]]
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         tasks = []
         for name in self.suite.tasks:  # Each task is resampled by itself, as in the summary.
             own = sample.only(set(sample.hashes[sample["items"]["unit"][sample["items"]["task"] == name]]))

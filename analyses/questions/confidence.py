@@ -15,14 +15,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.data.batches import Batch
 from interp.data.texts import Texts
-from interp.data.units import Batch
 from interp.measures.distributions import LogProbs, entropy, jsd, kl
-from interp.models.families import Family
-from interp.models.model import Activations, Tap, require_next_token
-from interp.models.readout import Readout
-from interp.results.estimate import Sample, ratio
-from interp.results.layout import Layout, Metric, View
+from interp.models.architecture.families import Family
+from interp.models.architecture.readout import Readout
+from interp.models.lens.model import Activations, Tap, require_next_token
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 from interp.runner.provenance import some
@@ -46,14 +46,14 @@ class Confidence(Question):
     sharded = reads_baseline = True
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         labels = {
             "confidence": "Mean top probability in the bin",
             "accuracy": "Top-1 accuracy (fraction)",
             "loss": "Mean loss (nats per token)",
             "unit": "Document or row",
         }
-        return Layout(
+        return Presentation(
             "confidence",
             "Loss and confidence",
             "The loss and entropy of each next-token prediction, the gap between confidence and accuracy (expected "
@@ -206,7 +206,7 @@ class _Confidence(Probe):
             rows["divergence"] = batch.frame({}, totals("kl", "jsd", "count"), keep & torch.tensor(shared))
         return rows
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         calibration = sample.table(
             "bins", ["bin"], confidence=ratio("confidence", "count"), accuracy=ratio("correct", "count")
         )

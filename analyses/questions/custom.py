@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.data.batches import Batch
 from interp.data.texts import Texts
-from interp.data.units import Batch
 from interp.errors import NormscopeError
-from interp.results.estimate import Sample
-from interp.results.layout import Layout, Metric, View
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 
@@ -62,7 +62,7 @@ class Custom(Question):
         return {"measure": f"{self.title}, hash {hashlib.sha256(source.encode()).hexdigest()[:12]}"}
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         def view(name: str, rank: int) -> View:
             if rank == 2:
                 return View(name, "heatmap", name, f"{name}, by head", "head", "layer", {name: name}, name)
@@ -70,7 +70,7 @@ class Custom(Question):
                 return View(name, "line", name, f"{name}, by layer", "layer", name, {name: name})
             return View(name, "scatter", name, f"{name}, by document", "unit", name, {name: name, "unit": "Document"})
 
-        return Layout(
+        return Presentation(
             "custom",
             self.title,
             (inspect.getdoc(self.measure) or "Your own measurement.").split("\n")[0],
@@ -127,7 +127,7 @@ class _Measured(Probe):
             for unit in batch.units:
                 yield self._rows(Batch.of([unit], self.context.model.device))
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         return {
             name: sample.table(name, _AXES[:rank], **{name: name}) if rank else sample[name]
             for name, rank in self.question.ranks.items()

@@ -17,15 +17,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.data.batches import Batch
 from interp.data.pairs import Pairs
 from interp.data.texts import Texts
-from interp.data.units import Batch
 from interp.errors import NormscopeError, check_choice
-from interp.measures.direct import Effects, HeadWriter, logit_under
-from interp.models.families import Family
-from interp.models.model import Activations, Model, Tap, require_next_token
-from interp.results.estimate import Sample, ratio
-from interp.results.layout import Layout, Metric, View
+from interp.measures.direct_effect import Effects, HeadWriter, logit_under
+from interp.models.architecture.families import Family
+from interp.models.lens.model import Activations, Model, Tap, require_next_token
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 
@@ -78,7 +78,7 @@ class DirectEffect(Question):
         return {"target": "answer − wrong" if self.on_pairs else self.target, "positions": self.positions}
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         def nmae(name: str, label: str, stats: str, **rest: Any) -> Metric:
             return Metric(name, label, stats, _NMAE.top, _NMAE.bottom, scale=100, unit="%", **rest)
 
@@ -117,7 +117,7 @@ class DirectEffect(Question):
             diverging=True,
             clip=not self.on_pairs,
         )
-        return Layout(
+        return Presentation(
             "direct_effect",
             "Direct effect",
             "Direct logit attribution (DLA) credits each head with its projection onto the target's logit, while its "
@@ -242,7 +242,7 @@ class _Effects(Probe):
                 "stream outside them. Remove it, or move it to attn.hook_z or hook_mlp_out."
             )
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         columns = {"nmae": _NMAE, "dla": ratio("dla", "count"), "direct_effect": ratio("direct_effect", "count")}
         parts = sample.table("parts", ["part"], dla=columns["dla"]).set_index("part").loc[_PARTS].reset_index()
         layers = [

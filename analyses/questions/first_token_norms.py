@@ -11,11 +11,11 @@ from typing import Unpack
 import pandas as pd
 import torch
 
+from interp.data.batches import Batch
 from interp.data.texts import Texts
-from interp.data.units import Batch
-from interp.models.model import Activations, Model, Tap
-from interp.results.estimate import Sample, ratio
-from interp.results.layout import Layout, Metric, View
+from interp.models.lens.model import Activations, Model, Tap
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 
@@ -45,7 +45,7 @@ class FirstTokenNorms(Question):
     sharded = True
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         def peak(name: str, label: str, top: list[str], bottom: list[str]) -> Metric:
             return Metric(name, label, "sites", top, bottom, ["index"], "max", _AFTER_SUBLAYERS)
 
@@ -56,7 +56,7 @@ class FirstTokenNorms(Question):
                 panel="positions", where={"kind": kinds}, hover=["site"], log=log, twin_caveat=_BUILT_IN,
             )  # fmt: skip
 
-        return Layout(
+        return Presentation(
             "first_token_norms",
             "First-token norms",
             "The length of the residual stream after every attention and MLP, at position 0 and at later positions.",
@@ -135,7 +135,7 @@ class _Norms(Probe):
         frame = batch.frame({"index": self.sites["index"].tolist()}, columns)
         return {"sites": frame.merge(self.sites[["index", "kind"]])}
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         tables = []
         for group, label in _GROUPS.items():
             sums = sample["sites"].groupby("index").sum(numeric_only=True, skipna=False)

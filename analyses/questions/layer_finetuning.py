@@ -19,14 +19,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from interp import processes
-from interp.data.glue import LabelledTask
+from interp.data.tasks.glue import LabelledTask
 from interp.errors import NormscopeError, check_choice, check_count
-from interp.models.families import Family
-from interp.results.estimate import Sample
-from interp.results.layout import Layout, Metric
+from interp.models.architecture.families import Family
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
-from interp.runner.sweep import UNMODIFIED, Group, Numbers, Plans, Sweep, case_table, views
+from interp.runner.plan_sweep import UNMODIFIED, Group, Numbers, Plans, Sweep, case_table, views
 from interp.training.classify import Schedule, fine_tuned_outputs
 
 _WIDE = 128  # A narrower model trains in less time than a collection takes, and its copies are small.
@@ -94,14 +94,14 @@ class LayerFinetuning(Question):
         return {"loss": "Validation squared error"}
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         groups = [("", Group(UNMODIFIED, UNMODIFIED)), *((f"{group.name}_", group) for group in self.sweep.groups)]
         metrics = [
             Metric(prefix + name, f"{title}, {group.label}", "examples", name, where=group.where)
             for name, title in self.scores.items()
             for prefix, group in groups
         ]
-        return Layout(
+        return Presentation(
             "layer_finetuning",
             "Fine-tuning under a layer plan",
             "The validation score of a copy of the model that was given a layer plan and a new head, then fine-tuned.",
@@ -154,7 +154,7 @@ class _Finetuning(Probe):
                 gc.collect()  # A bridge is full of cycles, so the trained copy is still held.
             yield {"examples": self._scored(outputs, labels).merge(cases[["case", "group", "change"]], "cross")}
 
-    def _correlation(self, sample: Sample) -> pd.DataFrame:
+    def _correlation(self, sample: UnitStatistics) -> pd.DataFrame:
         """Pearson's, which for two classes is Matthews's. A constant prediction scores 0, as in GLUE."""
         rows = sample["examples"].eval("xx = x * x\nyy = y * y\nxy = x * y")
         moments = replace(sample, stats={"moments": rows})
@@ -165,7 +165,7 @@ class _Finetuning(Probe):
         assert draws[0]
         return replace(draws[0], values=values).table("correlation", "correlation_low", "correlation_high")
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         names = {name: name for name in self.question.scores}
         scores = sample.table("examples", ["case"], **names)
         if len(self.task.classes) <= 2:

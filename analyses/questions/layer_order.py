@@ -15,18 +15,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.data.batches import Batch
 from interp.data.texts import Texts
-from interp.data.units import Batch
-from interp.models.executor import Executor
-from interp.models.families import Family
-from interp.models.kernels import FastProducts
-from interp.models.planned import finals, log_probs, masking_notes, require_head, scored_tokens, spans
-from interp.results.estimate import Sample, ratio
-from interp.results.layout import Layout, Metric
+from interp.layer_plans.running import finals, log_probs, masking_notes, require_head, scored_tokens, spans
+from interp.models.architecture.families import Family
+from interp.models.architecture.kernels import FastProducts
+from interp.models.lens.block_runner import BlockRunner
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
+from interp.runner.plan_sweep import UNMODIFIED, Numbers, Plans, Sweep, case_table, views
 from interp.runner.provenance import some
-from interp.runner.sweep import UNMODIFIED, Numbers, Plans, Sweep, case_table, views
 
 _EXPLODED = 100  # nats a token. A uniform guess over GPT-2's vocabulary costs 10.8.
 _SCORES = ("loss", "loss_increase", "kl", "agreement")
@@ -72,7 +72,7 @@ class LayerOrder(Question):
         return self.sweep.options
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         metrics = [Metric("loss", "Unmodified loss", "plans", "loss", "count", where={"case": [0]}, unit="nats")]
         for column, title, unit in (
             ("loss_increase", "Loss increase", "nats"),
@@ -89,7 +89,7 @@ class LayerOrder(Question):
             "loss": "Loss (nats per token)",
             "kl": "KL from unmodified (nats)",
         }
-        return Layout(
+        return Presentation(
             "layer_order",
             "Layer order",
             "What the model predicts when its middle layers are skipped, repeated, reordered or run in parallel, "
@@ -134,7 +134,7 @@ class _Order(Probe):
     def __init__(self, sweep: Sweep, context: Context) -> None:
         model = context.model
         require_head(model)
-        self.sweep, self.context, self.model, self.executor = sweep, context, model, Executor(model)
+        self.sweep, self.context, self.model, self.runner = sweep, context, model, BlockRunner(model)
         self.cases = sweep.cases(model.n_layers)
         if sweep.variants:
             context.provenance["pairs_with"] = f"plans of {model.n_layers} layers"
@@ -144,17 +144,17 @@ class _Order(Probe):
         tokens, where, targets = scored_tokens(self.model, batch, self.context.seed)
         if not len(targets):
             return {}
-        executor, plans, chunks = self.executor, list(self.cases["plan"]), spans(self.model, len(targets))
-        embedded = executor.embed(tokens, batch.real)
+        runner, plans, chunks = self.runner, list(self.cases["plan"]), spans(self.model, len(targets))
+        embedded = runner.embed(tokens, batch.real)
         references: list[Reference] = []
         totals, early = {}, []
-        for plan, residual in finals(executor, plans, *embedded):
+        for plan, residual in finals(runner, plans, *embedded):
             early.append((plan, residual[where]))
             if plan == plans[0]:
-                references = [Reference(log_probs(executor, early[-1][1][at]), targets[at]) for at in chunks]
+                references = [Reference(log_probs(runner, early[-1][1][at]), targets[at]) for at in chunks]
             while references and early:  # Plans that stop short of the unmodified one come before it, and wait.
                 plan, read = early.pop()
-                scores = [ref.scores(log_probs(executor, read[at])) for at, ref in zip(chunks, references, strict=True)]
+                scores = [ref.scores(log_probs(runner, read[at])) for at, ref in zip(chunks, references, strict=True)]
                 totals[plan] = batch.sum_rows(torch.cat(scores), where)
         found = torch.stack([totals[plan] for plan in plans], 1)
         columns = dict(zip(_SCORES, found.where(found.isfinite(), torch.nan).unbind(-1), strict=True))
@@ -168,7 +168,7 @@ class _Order(Probe):
                 rows = self._sweep(batch)
             yield rows
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         scores = {name: ratio(name, "count") for name in _SCORES}
         table = case_table(self.context, self.cases, sample.table("plans", ["case"], **scores), "loss")
         changes = sample.table("plans", ["change"], **scores)

@@ -19,15 +19,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.data.batches import Batch
 from interp.data.texts import Texts
-from interp.data.units import Batch
 from interp.errors import NormscopeError, UnsupportedError
-from interp.models.executor import Executor
-from interp.models.families import Family
-from interp.models.plan import Plan, steps_of
-from interp.models.planned import overflowed, states
-from interp.results.estimate import Sample, ratio
-from interp.results.layout import Layout, Metric, View
+from interp.layer_plans.plan import Plan, steps_of
+from interp.layer_plans.running import overflowed, states
+from interp.models.architecture.families import Family
+from interp.models.lens.block_runner import BlockRunner
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Rows, Settings, answer, documented
 
@@ -80,12 +80,12 @@ class LayerSimilarity(Question):
         return {"plan": self.plan and str(self.plan), "threshold": float(self.threshold)}
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         def middle(name: str, label: str, count: str | None) -> Metric:
             return Metric(f"middle_{name}", f"Middle layers' {label}", "cosines", name, count, where={"middle": [True]})
 
         caveat = "A twin's recipe takes the huge first-token vector out."
-        return Layout(
+        return Presentation(
             "layer_similarity",
             "Layer similarity",
             "The cosine between the residual stream at two depths: over a whole document as one vector, and token by "
@@ -130,7 +130,7 @@ def _longest_block(cosines: Float[np.ndarray, "state state"], threshold: float) 
 
 class _Similarity(Probe):
     def __init__(self, plan: Plan, threshold: float, context: Context) -> None:
-        self.plan, self.threshold, self.context, self.executor = plan, threshold, context, Executor(context.model)
+        self.plan, self.threshold, self.context, self.runner = plan, threshold, context, BlockRunner(context.model)
         self.steps = range(len(plan) + 1)
         first = min(-(-len(plan) // 4), len(plan) - 1)
         self.middle = range(first, max(3 * len(plan) // 4, first + 1) + 1)
@@ -143,8 +143,8 @@ class _Similarity(Probe):
         return _cosines(grams.sum(0)), _cosines(grams[1:]).sum(0), x.var((0, 2), correction=0), rest
 
     def _observe(self, batch: Batch) -> Rows:
-        residual, frame = self.executor.embed(batch.tokens, batch.real)
-        stack = torch.stack([residual, *states(self.executor, self.plan, residual, frame)], 2)
+        residual, frame = self.runner.embed(batch.tokens, batch.real)
+        stack = torch.stack([residual, *states(self.runner, self.plan, residual, frame)], 2)
         documents = [self._document(row[:length]) for row, length in zip(stack, batch.lengths.tolist(), strict=True)]
         flattened, per_token, variance, rest = map(torch.stack, zip(*documents, strict=True))
         later = (batch.lengths - 1)[:, None]
@@ -186,7 +186,7 @@ class _Similarity(Probe):
         table = pd.DataFrame([ends], columns=["first", "last", "per_token_first", "per_token_last"], dtype="Int64")
         return table.assign(flattened=means[0], per_token=means[1], verdict=verdict)
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         half = sample.table("cosines", ["step", "other"], flattened="flattened", per_token=ratio("per_token", "rest"))
         mirrored = half[half["step"] < half["other"]].rename(columns={"step": "other", "other": "step"})
         cosines = pd.concat([half, mirrored]).sort_values(["step", "other"], ignore_index=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from analyses.reproduce.parts import Bench, Checkpoint, Subject
-from interp.results.estimate import Draws
-from interp.results.layout import Metric
+from analyses.reproduce.experiments import Checkpoint, OpenCheckpoint, Workspace
+from interp.results.intervals import Draws
+from interp.results.presentation import Metric
 from interp.results.result import Result
-from interp.results.tables import Number
+from interp.results.text.tables import Number
 
 
 class AbsentError(LookupError):
@@ -41,13 +41,13 @@ class Estimate:
 
 
 @dataclass
-class Found:
+class Column:
     """One column's results, by the name of their part. With no checkpoint, the experiments made their own models."""
 
     label: str
     checkpoint: Checkpoint | None = None
     results: dict[str, Result] = field(default_factory=dict)
-    control: "Found | None" = None  # The nearest earlier column whose norms are live.
+    control: "Column | None" = None  # The nearest earlier column whose norms are live.
 
     def result(self, part: str) -> Result:
         if part not in self.results:
@@ -58,7 +58,7 @@ class Found:
         """One of the summary's metrics by name, or another of the same statistics."""
         result = self.result(part)
         own = result._parts.get(arm or self.label)
-        wanted = {m.name: m for m in result._layout.metrics}.get(metric) if isinstance(metric, str) else metric
+        wanted = {m.name: m for m in result._presentation.metrics}.get(metric) if isinstance(metric, str) else metric
         draws = own and wanted and own.sample(result.options["seed"]).draw(wanted)
         if not own or not draws or not draws.defined[0, 0]:
             raise AbsentError
@@ -74,7 +74,7 @@ class Found:
         return rows
 
 
-Reader = Callable[[Found], Estimate | Number | float | str]
+Reader = Callable[[Column], Estimate | Number | float | str]
 
 
 def metric(part: str, wanted: str | Metric, arm: str | None = None) -> Reader:
@@ -98,8 +98,8 @@ class Section:
     theirs: str  # The paper's protocol.
     claims: Sequence[Claim]
     figures: Mapping[str, Sequence[str]]  # The views to write, by part. These parts' sizes are stated.
-    each: Callable[[Subject], Mapping[str, Result]] | None = None
-    once: Callable[[Bench], Mapping[str, Result]] | None = None
+    each: Callable[[OpenCheckpoint], Mapping[str, Result]] | None = None
+    once: Callable[[Workspace], Mapping[str, Result]] | None = None
 
 
 @dataclass(frozen=True)

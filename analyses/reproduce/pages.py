@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from analyses.reproduce.claims import AbsentError, Claim, Estimate, Found, Paper
-from analyses.reproduce.parts import slug
-from analyses.reproduce.run import Outcome
-from interp.results.prose import checkpoint_notes, visible
+from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper
+from analyses.reproduce.experiments import slug
+from analyses.reproduce.run import SectionResults
 from interp.results.result import Result, compare
-from interp.results.tables import Cell, Number, markdown, markdown_cell, rounded
+from interp.results.text.prose import checkpoint_notes, visible
+from interp.results.text.tables import Cell, Number, markdown, markdown_cell, rounded
 
 _LEGEND = "Brackets hold 95% bootstrap intervals, and a dash marks a figure that has no meaning for a checkpoint."
 _BUILT_IN = "† In a twin, the way that it is made decides this figure, wholly or in part."
 _WIDTH = 110
 
 
-def _read(claim: Claim, found: Found) -> Any:
+def _read(claim: Claim, found: Column) -> Any:
     try:
         return claim.read(found)
     except AbsentError:
@@ -50,7 +50,7 @@ class _Row:
     differences: list[Cell]  # From the first column, whose own is None.
 
 
-def _rows(outcome: Outcome) -> Iterator[_Row]:
+def _rows(outcome: SectionResults) -> Iterator[_Row]:
     """Differences are given between checkpoints of one shape, where they say what a change to the model did."""
     checkpoints = [found.checkpoint for found in outcome.columns]
     shapes, has_twin = [one and one.shape for one in checkpoints], any(one and one.twin for one in checkpoints)
@@ -64,7 +64,7 @@ def _rows(outcome: Outcome) -> Iterator[_Row]:
         yield _Row(claim, title, [_cell(claim, value) for value in values], differences)
 
 
-def _protocol(outcome: Outcome) -> str:
+def _protocol(outcome: SectionResults) -> str:
     """What was really read, which is less than the size asks for if the text is short."""
     sizes = []
     for part in outcome.section.figures:
@@ -79,7 +79,7 @@ def _protocol(outcome: Outcome) -> str:
     return f"Theirs: {outcome.section.theirs} Ours: {'; '.join(f'{size} ({of})' for size, of in groups.items())}."
 
 
-def _notices(outcomes: Sequence[Outcome]) -> list[str]:
+def _notices(outcomes: Sequence[SectionResults]) -> list[str]:
     """Which columns are twins, and any overflow: a mean that is not finite is never left unexplained."""
     columns = [found for outcome in outcomes for found in outcome.columns]
     twins = {f.label: {"twin": f.checkpoint.twin, "notes": []} for f in columns if f.checkpoint and f.checkpoint.twin}
@@ -93,12 +93,12 @@ def _notices(outcomes: Sequence[Outcome]) -> list[str]:
     return [*checkpoint_notes(twins), *lost, *[_BUILT_IN] * bool(twins), _LEGEND]
 
 
-def _not_run(paper: Paper, outcomes: Sequence[Outcome]) -> list[str]:
+def _not_run(paper: Paper, outcomes: Sequence[SectionResults]) -> list[str]:
     skipped = {what: why for outcome in outcomes for what, why in outcome.skipped.items()}
     return [f"{what}: {why}" for what, why in {**skipped, **paper.not_run}.items()]
 
 
-def as_markdown(paper: Paper, outcomes: Sequence[Outcome], source: str) -> str:
+def as_markdown(paper: Paper, outcomes: Sequence[SectionResults], source: str) -> str:
     blocks = [f"# {paper.citation}", *map(markdown_cell, [source, *_notices(outcomes)])]
     for outcome in (outcome for outcome in outcomes if outcome.columns):
         rows, labels = list(_rows(outcome)), [found.label for found in outcome.columns]
@@ -123,7 +123,7 @@ def _wrapped(text: str, first: str = "") -> str:
     return textwrap.fill(visible(text), _WIDTH, initial_indent=first, subsequent_indent=" " * len(first))
 
 
-def as_text(paper: Paper, outcomes: Sequence[Outcome], source: str) -> str:
+def as_text(paper: Paper, outcomes: Sequence[SectionResults], source: str) -> str:
     """A few lines for each claim, since a table of them would be wider than a terminal."""
     lines = [paper.citation, "=" * len(paper.citation), *(_wrapped(n, "* ") for n in [source, *_notices(outcomes)])]
     for outcome in (outcome for outcome in outcomes if outcome.columns):
@@ -140,14 +140,14 @@ def as_text(paper: Paper, outcomes: Sequence[Outcome], source: str) -> str:
     return "\n".join([*lines, "", "Not run", "-------", *(_wrapped(n, "* ") for n in _not_run(paper, outcomes)), ""])
 
 
-def joined(outcomes: Sequence[Outcome]) -> Iterator[tuple[Path, Result, list[str]]]:
+def joined(outcomes: Sequence[SectionResults]) -> Iterator[tuple[Path, Result, list[str]]]:
     """Each part with its checkpoints side by side: its folder's name, the result, and the views to draw.
 
     Options can follow a model's depth. Checkpoints whose options differ from the first's get a folder of their own.
     """
     for outcome in outcomes:
         for part, views in outcome.section.figures.items():
-            groups: dict[str, list[Found]] = {}
+            groups: dict[str, list[Column]] = {}
             for found in (found for found in outcome.columns if part in found.results):
                 groups.setdefault(json.dumps(found.results[part].options, sort_keys=True), []).append(found)
             for index, group in enumerate(groups.values()):

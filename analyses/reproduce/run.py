@@ -4,33 +4,33 @@ import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from analyses.reproduce.claims import Found, Paper, Section
-from analyses.reproduce.parts import Bench, Checkpoint, Subject
+from analyses.reproduce.claims import Column, Paper, Section
+from analyses.reproduce.experiments import Checkpoint, OpenCheckpoint, Workspace
 from interp.errors import NormscopeError, UnsupportedError
 from interp.loading.checkpoints import Located, locate
-from interp.models.families import family_of
-from interp.models.model import Model
-from interp.models.norms import FROZEN_ABOVE
+from interp.models.architecture.families import family_of
+from interp.models.architecture.norms import FROZEN_ABOVE
+from interp.models.lens.model import Model
 
 
 @dataclass
-class Outcome:
+class SectionResults:
     """One section's columns, and the reason for each that it left out."""
 
     section: Section
-    columns: list[Found] = field(default_factory=list)
+    columns: list[Column] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def add(self, model: Model, bench: Bench, checkpoint: Checkpoint, original: Checkpoint) -> None:
+    def add(self, model: Model, workspace: Workspace, checkpoint: Checkpoint, original: Checkpoint) -> None:
         assert self.section.each
         first = next((found.results for found in self.columns if found.checkpoint is original), {})
         try:
-            results = self.section.each(Subject(bench, model, checkpoint, original, first))
+            results = self.section.each(OpenCheckpoint(workspace, model, checkpoint, original, first))
         except UnsupportedError as error:
             self.skipped[f"{self.section.title}, on {checkpoint.label}"] = str(error)
             return
         live = [found for found in self.columns if found.checkpoint and found.checkpoint.live]
-        self.columns.append(Found(checkpoint.label, checkpoint, dict(results), live[-1] if live else None))
+        self.columns.append(Column(checkpoint.label, checkpoint, dict(results), live[-1] if live else None))
 
 
 def _check_original(label: str, located: Located) -> None:
@@ -38,25 +38,25 @@ def _check_original(label: str, located: Located) -> None:
         raise NormscopeError(f"{label} is LN-free. Name its original first, as in: normscope reproduce gpt2 {label}")
 
 
-def run(papers: Sequence[Paper], models: Mapping[str, str], bench: Bench) -> dict[str, list[Outcome]]:
+def run(papers: Sequence[Paper], models: Mapping[str, str], workspace: Workspace) -> dict[str, list[SectionResults]]:
     """For each paper's name, its sections. Every checkpoint is found before the first is run."""
-    outcomes = {paper.name: [Outcome(section) for section in paper.sections] for paper in papers}
+    outcomes = {paper.name: [SectionResults(section) for section in paper.sections] for paper in papers}
     every = [outcome for sections in outcomes.values() for outcome in sections]
     if of_each := [outcome for outcome in every if outcome.section.each]:
-        located = {label: locate(name, device=bench.device) for label, name in models.items()}
+        located = {label: locate(name, device=workspace.device) for label, name in models.items()}
         _check_original(*next(iter(located.items())))
         seen: list[Checkpoint] = []
         for label, place in located.items():
             model = Model(place.open())
             seen.append(Checkpoint.of(label, models[label], model))
             for outcome in of_each:
-                outcome.add(model, bench, seen[-1], seen[0])
+                outcome.add(model, workspace, seen[-1], seen[0])
             del model
             gc.collect()  # A bridge is full of cycles.
     for outcome in every:
         if outcome.section.once:
             try:
-                outcome.columns.append(Found("Ours", results=dict(outcome.section.once(bench))))
+                outcome.columns.append(Column("Ours", results=dict(outcome.section.once(workspace))))
             except UnsupportedError as error:
                 outcome.skipped[outcome.section.title] = str(error)
     return outcomes

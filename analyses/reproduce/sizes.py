@@ -12,7 +12,7 @@ def _reading(documents: int, tokens: int) -> Reading:
 
 
 @dataclass(frozen=True)
-class Size:
+class SampleSizes:
     name: str
     text: Reading
     divergence: Reading  # It runs the original again beside each checkpoint.
@@ -31,7 +31,7 @@ class Size:
 
 
 SIZES = {
-    "quick": Size(
+    "quick": SampleSizes(
         "quick",
         text=_reading(32, 256),
         divergence=_reading(8, 256),
@@ -48,7 +48,7 @@ SIZES = {
         theory={"seeds": 3},
         training=None,
     ),
-    "full": Size(
+    "full": SampleSizes(
         "full",
         text=_reading(1000, 512),
         divergence=_reading(1000, 512),

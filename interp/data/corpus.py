@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from interp.data.batches import PREVIEW, Tokenised, Unit
 from interp.data.encoder import Encoder
-from interp.data.units import PREVIEW, Tokenised, Unit
 from interp.errors import NormscopeError
 
 MAX_PACKED_CHARACTERS = 5_000_000  # in one document

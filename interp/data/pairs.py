@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Int
 
 from interp.data import records, roles
+from interp.data.batches import Tokenised, Unit
 from interp.data.encoder import Encoder
-from interp.data.units import Tokenised, Unit
 from interp.errors import NormscopeError
 
 #: Dicts, a DataFrame or a file's path.

@@ -12,10 +12,10 @@ from interp.data.texts import FITTING, load_texts
 from interp.errors import NormscopeError, check_choice
 from interp.loading import twins
 from interp.loading.names import Name, fetch
-from interp.models import checkpoint
-from interp.models.bridge import NO_HEAD, Origin, TransformerBridge, boot
-from interp.models.families import family_of
-from interp.models.norms import FROZEN_ABOVE, check_frozen_dtype
+from interp.models.architecture.families import family_of
+from interp.models.architecture.norms import FROZEN_ABOVE, check_frozen_dtype
+from interp.models.formats import checkpoint
+from interp.models.lens.bridge import NO_HEAD, Origin, TransformerBridge, boot
 from interp.removal.recipes import recipe_named
 from interp.removal.twin import Original, check_removable
 

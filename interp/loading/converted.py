@@ -9,8 +9,8 @@ import transformers
 from interp.errors import NormscopeError
 from interp.files import new_folder, staged
 from interp.loading.checkpoints import resolve_tokenizer
-from interp.models.checkpoint import model_class
-from interp.models.custom import write_custom
+from interp.models.formats.checkpoint import model_class
+from interp.models.formats.converted import write_converted
 
 
 def save_converted(model: Any, tokenizer: Any, out: str | os.PathLike[str]) -> Path:
@@ -29,6 +29,6 @@ def save_converted(model: Any, tokenizer: Any, out: str | os.PathLike[str]) -> P
         )
     folder, kind, vocabulary = new_folder(out), model_class(model.config), resolve_tokenizer(tokenizer)
     with staged(folder) as scratch:
-        write_custom(model, kind, scratch)
+        write_converted(model, kind, scratch)
         vocabulary.save_pretrained(scratch)
     return folder

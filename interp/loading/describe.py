@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 import torch
 
+from interp.data.batches import Batch
 from interp.data.corpus import Corpus
 from interp.data.texts import SAMPLE, load_texts
-from interp.data.units import Batch
 from interp.loading.checkpoints import load
-from interp.models.bridge import TransformerBridge
-from interp.models.model import Model
+from interp.models.lens.bridge import TransformerBridge
+from interp.models.lens.model import Model
 from interp.removal.twin import CARD, CURVE
-from interp.results.prose import twin_notice
 from interp.results.result import Result, load_result
+from interp.results.text.prose import twin_notice
 
 _STATES = {
     "live": "live",

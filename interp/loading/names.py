@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from tqdm import tqdm
 
 from interp.errors import NormscopeError
-from interp.models.checkpoint import MANIFEST
+from interp.models.formats.checkpoint import MANIFEST
 
 _PAPER = {"small": ("gpt2", 300), "medium": ("gpt2-medium", 500), "large": ("gpt2-large", 600), "xl": ("gpt2-xl", 800)}
 

@@ -14,17 +14,17 @@ from interp.data.texts import FITTING, Texts, stream_texts
 from interp.errors import NormscopeError, check_choice, check_count
 from interp.files import new_folder, staged
 from interp.loading.checkpoints import Device, locate, pick_device, resolve_tokenizer
-from interp.models import checkpoint
-from interp.models.bridge import NO_HEAD, TransformerBridge, unboot
-from interp.models.custom import write_custom
-from interp.models.families import family_of
-from interp.models.model import Model
-from interp.models.norms import FROZEN_ABOVE
-from interp.models.plain import PlainModel, anatomy_of
+from interp.models.architecture.families import family_of
+from interp.models.architecture.norms import FROZEN_ABOVE
+from interp.models.formats import checkpoint
+from interp.models.formats.converted import write_converted
+from interp.models.lens.bridge import NO_HEAD, TransformerBridge, unboot
+from interp.models.lens.model import Model
+from interp.removal.editable_model import EditableModel, anatomy_of
+from interp.removal.fitting_text import batch_length
 from interp.removal.fold import fold_away
 from interp.removal.precision import PRECISIONS
 from interp.removal.recipes import FineTune, Recipe, Refit, recipe_named, scaled
-from interp.removal.text import batch_length
 from interp.removal.twin import CARD, CURVE, Original, check_removable, make_twin
 
 Folder = str | os.PathLike[str]
@@ -137,10 +137,10 @@ def fold_norms(model: Folder, *, out: Folder, tokenizer: Any = None) -> Path:
     module, has_head = checkpoint.read_model(source, str(model), torch.float32)
     if not has_head:
         raise NormscopeError(f"{model} {NO_HEAD}.")
-    fold_away(PlainModel(module.requires_grad_(False)))
+    fold_away(EditableModel(module.requires_grad_(False)))
     setattr(module.config, family.epsilon_field, getattr(type(config)(), family.epsilon_field))
     with staged(folder) as scratch:
-        write_custom(module, checkpoint.model_class(config), scratch)
+        write_converted(module, checkpoint.model_class(config), scratch)
         located.tokenizer.save_pretrained(scratch)
         for kept in filter(Path.exists, (source / name for name in (checkpoint.MANIFEST, CARD, CURVE))):
             (shutil.copytree if kept.is_dir() else shutil.copyfile)(kept, scratch / kept.name)

@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 
 from interp import processes
 from interp.errors import NormscopeError
-from interp.models.families import family_of
+from interp.models.architecture.families import family_of
 from interp.removal.recipes import FineTune, Recipe
 from interp.removal.twin import Original, make_twin
 

@@ -7,16 +7,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from interp.models.plain import PlainModel, watching
+from interp.removal.divergence import divergence
+from interp.removal.editable_model import EditableModel, watching
 from interp.removal.fold import Head, attach, centre_writers, fold
-from interp.removal.gate import wire_sink
-from interp.removal.job import Batch, Job, Made
-from interp.removal.logits import divergence
 from interp.removal.precision import fast_matmuls, in_bfloat16
-from interp.removal.rebuild import Rebuilt, rebuild
+from interp.removal.rebuild.closed_form import Rebuilt, rebuild
+from interp.removal.rebuild.sink_wiring import wire_sink
+from interp.removal.rebuild.sinks import keep_clear, standing_in
+from interp.removal.rebuild.survey import Tokens
 from interp.removal.recipes import Rebuild
-from interp.removal.sinks import keep_clear, standing_in
-from interp.removal.survey import Tokens
+from interp.removal.training_run import Batch, TrainedModel, TrainingRun
 from interp.training.loop import warmup_then_decay
 
 _STARTS = (2, 4, 4, 8, 8, 8, 32, 32)  # Batches of rows this short teach a classifier to tell a sink from what follows.
@@ -24,7 +24,9 @@ _SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys an
 
 
 class _Task(nn.Module):
-    def __init__(self, teacher: PlainModel, student: PlainModel, rebuilt: Rebuilt, head: Head, samples: int) -> None:
+    def __init__(
+        self, teacher: EditableModel, student: EditableModel, rebuilt: Rebuilt, head: Head, samples: int
+    ) -> None:
         super().__init__()
         self.teacher, self.student, self.seen, self.head, self.samples = teacher, student, rebuilt.seen, head, samples
         self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
@@ -58,7 +60,7 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
     """Each tensor's rate follows its size. The token embedding, the head and the frozen norms stay as they are."""
     student = task.student
     sizes: dict[Tensor, Any] = {task.last.weight: len(task.last.weight) ** -0.5}
-    for layer in student.sublayers:
+    for layer in student.branches:
         for linear in (*layer.readers, layer.writer):
             sizes |= dict.fromkeys(linear.parameters(), linear.weight.abs().median())
     sizes |= {embedding.weight: embedding.weight.abs().median() for embedding in student.embeddings[1:]}
@@ -73,31 +75,31 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
 
 
 @torch.no_grad()
-def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
-    text, device = job.text, job.device
+def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun) -> TrainedModel:
+    text, device = run.text, run.device
     fitting = [text.batch(number, rows).to(device) for number, rows in enumerate(recipe.fit_rows)]
     first = text.first_tokens(max(text.length, 2 * teacher.module.config.hidden_size)).to(device)
-    head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
+    head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     fast = head.rounded(in_bfloat16())
-    with job.progress("Rebuilding", len(fitting) + 2) as bar:
+    with run.progress("Rebuilding", len(fitting) + 2) as bar:
         rebuilt = rebuild(teacher, student, fast, fitting, first, recipe.tanh, recipe.samples, bar.update)
 
     task = _Task(teacher, student, rebuilt, fast, recipe.samples)
     optimizer = _optimiser(task, recipe)
-    batches = job.batches(recipe.step_rows, recipe.accumulate, len(fitting))
+    batches = run.batches(recipe.step_rows, recipe.accumulate, len(fitting))
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
-    history = job.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
+    history = run.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
     task.requires_grad_(False)
 
-    reused = {len(student.sublayers) // 2 - 1: rebuilt.temperature_neurons}
+    reused = {len(student.branches) // 2 - 1: rebuilt.temperature_neurons}
     if rebuilt.sink is not None:
         rows = [fitting[0]]
         if rebuilt.sink.detecting is not None:
             starts = (text.batch(number, text.length // length or 1) for number, length in enumerate(_STARTS))
             rows += [first, *fitting[1:], *(tokens.to(device) for tokens in starts)]
         wire_sink(student, rebuilt.last, rebuilt.sink, first, [(tokens, task.theirs(tokens)[1]) for tokens in rows])
-        for site, freed in rebuilt.sink.freed.items():
-            reused[site // 2] = sorted({*reused.get(site // 2, ()), *freed.tolist()})
+        for branch, freed in rebuilt.sink.freed.items():
+            reused[branch // 2] = sorted({*reused.get(branch // 2, ()), *freed.tolist()})
     if not recipe.tanh:
         centre_writers(student)
     attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))
@@ -106,4 +108,6 @@ def rebuild_and_distil(teacher: PlainModel, recipe: Rebuild, job: Job) -> Made:
     record: dict[str, Any] = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced}
     record["clamped"] = rebuilt.clamped
     record["sink_classifier"] = rebuilt.sink is not None and rebuilt.sink.detecting is not None
-    return Made(student.module, history, (len(fitting) + recipe.steps * recipe.accumulate) * text.length, record)
+    return TrainedModel(
+        student.module, history, (len(fitting) + recipe.steps * recipe.accumulate) * text.length, record
+    )

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interp.models.norms import Norm
-from interp.models.plain import PlainModel, matrix
+from interp.models.architecture.norms import Norm
+from interp.removal.editable_model import EditableModel, matrix
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def centred(x: Float[Tensor, "*shape"], dim: int = -1) -> Float[Tensor, "*shape"
 
 
 @torch.no_grad()
-def fold(model: PlainModel) -> Head:
+def fold(model: EditableModel) -> Head:
     """Move every norm's gain and bias into the matrices that read it. Under LayerNorm, centre the stream's writers.
 
     The model's own `lm_head` is stale afterwards, until `attach` replaces it.
@@ -34,7 +34,7 @@ def fold(model: PlainModel) -> Head:
     model.add_biases()
     norm, unembed = Norm.of(model.final_norm), centred(model.module.get_output_embeddings().weight, 0)
     head = Head(norm.centre(unembed * norm.gain), unembed @ norm.bias)
-    for sublayer in model.sublayers:
+    for sublayer in model.branches:
         norm = Norm.of(sublayer.norm)
         for reader in sublayer.readers:
             reader.bias += norm.bias @ matrix(reader)
@@ -47,9 +47,9 @@ def fold(model: PlainModel) -> Head:
 
 
 @torch.no_grad()
-def centre_writers(model: PlainModel) -> None:
+def centre_writers(model: EditableModel) -> None:
     """LayerNorm ignores the stream's mean, so this changes no prediction."""
-    writers = [sublayer.writer for sublayer in model.sublayers]
+    writers = [sublayer.writer for sublayer in model.branches]
     for weight in (
         *(part.weight for part in model.embeddings),
         *map(matrix, writers),
@@ -60,7 +60,7 @@ def centre_writers(model: PlainModel) -> None:
 
 
 @torch.no_grad()
-def attach(model: PlainModel, head: Head) -> None:
+def attach(model: EditableModel, head: Head) -> None:
     """Store a head as an untied `lm_head`, its bias included. The final norm's gain must be uniform.
 
     A LayerNorm's output then has no component along the all-ones direction, so that direction is free to carry the
@@ -76,9 +76,9 @@ def attach(model: PlainModel, head: Head) -> None:
     model.module.config.tie_word_embeddings = False
 
 
-def fold_away(model: PlainModel) -> None:
+def fold_away(model: EditableModel) -> None:
     """Replace the frozen norms of an LN-free model by the identity."""
     head = fold(model)
-    for site in range(len(model.norms)):
-        model.replace_norm(site, nn.Identity())
+    for branch in range(len(model.norms)):
+        model.replace_norm(branch, nn.Identity())
     attach(model, head)

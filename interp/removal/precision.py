@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from interp.models.plain import PlainModel
+from interp.removal.editable_model import EditableModel
 
 PRECISIONS = ("auto", "bfloat16", "float32")
 _HARMLESS = 0.01  # nats of KL
@@ -22,7 +22,7 @@ def is_native(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def is_harmless(model: PlainModel, tokens: Int[Tensor, "row position"]) -> bool:
+def is_harmless(model: EditableModel, tokens: Int[Tensor, "row position"]) -> bool:
     """Whether rounding leaves the predictions alone. Pythia's attention scores, for one, are too large for it."""
     with torch.autocast(tokens.device.type, torch.bfloat16):
         rounded = model.final(tokens).float()

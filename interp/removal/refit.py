@@ -7,13 +7,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from interp.models.plain import PlainModel, matrix
+from interp.removal.divergence import divergence
+from interp.removal.editable_model import EditableModel, matrix
 from interp.removal.fold import Head, attach, centre_writers, centred, fold
-from interp.removal.job import Batch, Job, Made
-from interp.removal.logits import divergence
 from interp.removal.precision import fast_matmuls, in_bfloat16
+from interp.removal.rebuild.ridge import ridge
 from interp.removal.recipes import Refit
-from interp.removal.ridge import ridge
+from interp.removal.training_run import Batch, TrainedModel, TrainingRun
 from interp.training.loop import warmup_then_decay
 
 Rows = Float[Tensor, "row position d_model"]
@@ -41,20 +41,20 @@ def _reader(
 
 @torch.no_grad()
 def refit(
-    teacher: PlainModel,
-    student: PlainModel,
+    teacher: EditableModel,
+    student: EditableModel,
     batches: Sequence[Int[Tensor, "row position"]],
     penalty: float,
     on_sublayer: Callable[[], object],
 ) -> nn.Linear:
     """Freeze the norms of `student`, a copy of the folded `teacher`. Returns the map into the unembedding.
 
-    Each writer aims at the teacher's next residual, rescaled token by token to that site's median σ.
+    Each writer aims at the teacher's next residual, rescaled token by token to that branch's median σ.
     This takes the huge first-token vector out of the stream, and lets a sublayer mend earlier errors.
     """
     theirs = [teacher.residual(0, tokens) for tokens in batches]
     ours = list(theirs)
-    for old, new in zip(teacher.sublayers, student.sublayers, strict=True):
+    for old, new in zip(teacher.branches, student.branches, strict=True):
         student.freeze(new.norm, _median_scale(theirs))
         weight, bias = _reader(old.norm, new.norm, theirs, ours, penalty)
         for reader in new.readers:
@@ -84,10 +84,10 @@ def refit(
 class _Task(nn.Module):
     """All but the token embedding and the head is trained."""
 
-    def __init__(self, teacher: PlainModel, student: PlainModel, last: nn.Linear, head: Head) -> None:
+    def __init__(self, teacher: EditableModel, student: EditableModel, last: nn.Linear, head: Head) -> None:
         super().__init__()
         self.teacher, self.student, self.last, self.head = teacher, student, last, head
-        layers = (part for layer in student.sublayers for part in (layer.norm, layer.module))
+        layers = (part for layer in student.branches for part in (layer.norm, layer.module))
         self.trained = nn.ModuleList([*student.embeddings[1:], *layers]).requires_grad_()
 
     def forward(self, batch: Batch) -> Float[Tensor, ""]:
@@ -96,21 +96,21 @@ class _Task(nn.Module):
         return divergence(theirs.flatten(0, 1), ours.flatten(0, 1), self.head)
 
 
-def refit_and_distil(teacher: PlainModel, recipe: Refit, job: Job) -> Made:
+def refit_and_distil(teacher: EditableModel, recipe: Refit, run: TrainingRun) -> TrainedModel:
     counts = [*recipe.refit_rows, *(recipe.step_rows[n % len(recipe.step_rows)] for n in range(recipe.steps))]
-    batches = [rows.to(job.device) for rows in (job.text.first_tokens(job.text.length), *job.text.in_order(counts))]
+    batches = [rows.to(run.device) for rows in (run.text.first_tokens(run.text.length), *run.text.in_order(counts))]
     fitting, steps = batches[: -recipe.steps], batches[-recipe.steps :]
-    head, student = fold(teacher), PlainModel(copy.deepcopy(teacher.module))
-    with job.progress("Refitting", len(student.sublayers)) as bar:
+    head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
+    with run.progress("Refitting", len(student.branches)) as bar:
         last = refit(teacher, student, fitting, recipe.ridge, bar.update)
     task = _Task(teacher, student, last.requires_grad_(), head.rounded(in_bfloat16()))
     sizes = {p: max(p.abs().median().item(), _LEAST_SIZE) for p in task.parameters()}
     groups = [{"params": [p], "lr": recipe.learning_rate * size} for p, size in sizes.items()]
     optimizer = torch.optim.Adam(groups, betas=recipe.betas, fused=True)
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
-    history = job.train("Distilling", task, optimizer, lambda step: [(step, steps[step])], recipe.steps, schedule)
+    history = run.train("Distilling", task, optimizer, lambda step: [(step, steps[step])], recipe.steps, schedule)
     task.requires_grad_(False)
     centre_writers(student)
     attach(student, Head(head.weight @ last.weight, head.bias + head.weight @ last.bias))
     attach(teacher, head)
-    return Made(student.module, history, sum(tokens.numel() for tokens in batches))
+    return TrainedModel(student.module, history, sum(tokens.numel() for tokens in batches))

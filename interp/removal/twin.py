@@ -18,23 +18,23 @@ from interp import processes
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 from interp.files import is_vacant, staged
-from interp.models.bridge import Origin, boot
-from interp.models.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_model
-from interp.models.clamp import Clamp
-from interp.models.custom import write_custom
-from interp.models.dyt import DyT
-from interp.models.families import family_of
-from interp.models.model import Model, encoder_for, weights_digest
-from interp.models.norms import FROZEN_ABOVE
-from interp.models.plain import PlainModel, anatomy_of
-from interp.removal.card import fidelity_card, training_curve
+from interp.models.architecture.clamp import Clamp
+from interp.models.architecture.dyt import DyT
+from interp.models.architecture.families import family_of
+from interp.models.architecture.norms import FROZEN_ABOVE
+from interp.models.formats.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_model
+from interp.models.formats.converted import write_converted
+from interp.models.lens.bridge import Origin, boot
+from interp.models.lens.model import Model, encoder_for, weights_digest
 from interp.removal.distil import rebuild_and_distil
-from interp.removal.finetune import fine_tune
-from interp.removal.job import Job, Made, state_file
+from interp.removal.editable_model import EditableModel, anatomy_of
+from interp.removal.fidelity.card import fidelity_card, training_curve
+from interp.removal.fitting_text import Documents, FittingText
+from interp.removal.paper_method import fine_tune
 from interp.removal.precision import is_harmless, is_native, using_bfloat16
 from interp.removal.recipes import FineTune, Recipe, Refit
 from interp.removal.refit import refit_and_distil
-from interp.removal.text import Documents, FittingText
+from interp.removal.training_run import TrainedModel, TrainingRun, state_file
 from interp.training.saving import Saving
 
 #: The results that are saved inside a twin's folder.
@@ -72,22 +72,24 @@ def check_removable(config: Any, name: str, recipe: Recipe) -> None:
         raise NormscopeError(f"The recipe {recipe.name} is for GPT-2 models only. Use 'ln-free'.")
 
 
-def _train(original: Original, recipe: Recipe, job: Job, control: Job | None) -> dict[str, Made]:
+def _train(
+    original: Original, recipe: Recipe, run: TrainingRun, control: TrainingRun | None
+) -> dict[str, TrainedModel]:
     """Afterwards the original's weights may be folded, but it predicts what it did."""
     if not isinstance(recipe, FineTune):
         method: Any = refit_and_distil if isinstance(recipe, Refit) else rebuild_and_distil
-        return {"twin": method(PlainModel(original.module), recipe, job)}
-    jobs, made = ({"control": control} if control else {}) | {"twin": job}, {}
-    for label, own in jobs.items():
-        model = PlainModel(copy.deepcopy(original.module))
-        made[label] = fine_tune(model, recipe, own, original.encoder.separator, remove=own is job)
+        return {"twin": method(EditableModel(original.module), recipe, run)}
+    runs, made = ({"control": control} if control else {}) | {"twin": run}, {}
+    for label, own in runs.items():
+        model = EditableModel(copy.deepcopy(original.module))
+        made[label] = fine_tune(model, recipe, own, original.encoder.separator, remove=own is run)
     return made
 
 
 def _write(module: Any, tokenizer: Any, folder: Path) -> None:
     with quiet():
         if any(isinstance(part, DyT | Clamp) for part in module.modules()):
-            write_custom(module.cpu(), model_class(module.config), folder)
+            write_converted(module.cpu(), model_class(module.config), folder)
         else:
             module.cpu().save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -95,9 +97,9 @@ def _write(module: Any, tokenizer: Any, folder: Path) -> None:
 
 def _publish(
     original: Original,
-    made: dict[str, Made],
+    made: dict[str, TrainedModel],
     recipe: Recipe,
-    job: Job,
+    run: TrainingRun,
     folders: dict[str, Path],
     manifest: dict[str, Any],
 ) -> None:
@@ -111,9 +113,9 @@ def _publish(
             modules[label] = read_model(scratch[label], label, torch.float32)[0]
         names = {label: str(folder) for label, folder in folders.items()} | {"original": original.name}
         models = {
-            label: Model(boot(x, original.tokenizer, Origin(names[label]), job.device)) for label, x in modules.items()
+            label: Model(boot(x, original.tokenizer, Origin(names[label]), run.device)) for label, x in modules.items()
         }
-        card, record = fidelity_card(models, job, getattr(recipe, "prompts", _PROMPTS))
+        card, record = fidelity_card(models, run, getattr(recipe, "prompts", _PROMPTS))
         if not all(row["gap"] < math.log(original.module.config.vocab_size) for row in record["held_out"]):
             losses = " and ".join(f"{row['twin']:.3g}" for row in record["held_out"])
             raise NormscopeError(
@@ -122,7 +124,7 @@ def _publish(
             )
         card.save(scratch["twin"] / CARD)
         if recipe.steps:
-            training_curve({label: x.history for label, x in made.items()}, models, job).save(scratch["twin"] / CURVE)
+            training_curve({label: x.history for label, x in made.items()}, models, run).save(scratch["twin"] / CURVE)
         manifest |= record | {"seconds": round(manifest["seconds"] + time.monotonic() - started)}
         (scratch["twin"] / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         for folder in folders.values():
@@ -145,23 +147,23 @@ def make_twin(
     started, device = time.monotonic(), processes.own_device(device)
     text = FittingText(documents, original.encoder, recipe, seed)
     source = {"name": original.name, "revision": original.revision, "weights_hash": original.weights_hash}
-    teacher, bfloat16 = PlainModel(original.module.to(device).requires_grad_(False)), precision == "bfloat16"
+    teacher, bfloat16 = EditableModel(original.module.to(device).requires_grad_(False)), precision == "bfloat16"
     if precision == "auto" and is_native(device):
         bfloat16 = isinstance(recipe, Refit) or is_harmless(teacher, text.batch(0, 4)[:1].to(device))
     bfloat16 = processes.gathered([bfloat16])[0]
 
     key = hashlib.sha256(json.dumps([original.weights_hash, asdict(recipe), text.digest, seed]).encode()).hexdigest()
     folders = {"twin": folder} | ({"control": control} if control else {})
-    jobs = {
-        label: Job(text, device, seed, Saving(state_file(at), label + key, _SAVE_EVERY))
+    runs = {
+        label: TrainingRun(text, device, seed, Saving(state_file(at), label + key, _SAVE_EVERY))
         for label, at in folders.items()
     }
-    for label, job in jobs.items():
+    for label, run in runs.items():
         folders[label].parent.mkdir(parents=True, exist_ok=True)
-        job.saving.history()  # Another run's state is refused before any work is done.
+        run.saving.history()  # Another run's state is refused before any work is done.
     with using_bfloat16(bfloat16), torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
-        made = _train(original, recipe, jobs["twin"], jobs.get("control"))
+        made = _train(original, recipe, runs["twin"], runs.get("control"))
     if processes.is_main():
         manifest = {
             "format": MANIFEST_FORMAT,
@@ -176,7 +178,7 @@ def make_twin(
             "seconds": time.monotonic() - started,
             "versions": {package: version(package) for package in ("normscope", "transformers", "torch")},
         }
-        _publish(original, made, recipe, jobs["twin"], folders, manifest)
-        for job in jobs.values():
-            job.saving.file.unlink(missing_ok=True)
+        _publish(original, made, recipe, runs["twin"], folders, manifest)
+        for run in runs.values():
+            run.saving.file.unlink(missing_ok=True)
     processes.wait()

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from interp.results.estimate import Draws, Sample
-from interp.results.layout import Layout, View
+from interp.results.intervals import Draws, UnitStatistics
+from interp.results.presentation import Presentation, View
 
 #: One table by layer, and one over the layers.
 Gain = tuple[pd.DataFrame, pd.DataFrame]
 
 
-def measure(layout: Layout, ours: Sample, theirs: Sample, label: str, baseline: str) -> list[Gain]:
+def measure(
+    presentation: Presentation, ours: UnitStatistics, theirs: UnitStatistics, label: str, baseline: str
+) -> list[Gain]:
     """One for each metric and series, in the order of the statistics. Models of different depths have none."""
     gains = []
-    for metric in layout.improvements:
+    for metric in presentation.improvements:
         a, b, keys = ours.draw(metric), theirs.draw(metric), metric.by[:-1]
         if a is None or b is None or a.n != b.n or not a.cells.equals(b.cells):
             continue
@@ -41,8 +43,8 @@ def tables(gains: Sequence[Gain]) -> dict[str, pd.DataFrame]:
     return {"improvement": layers, "improvement_summary": overall}
 
 
-def views(layout: Layout, baseline: str) -> list[View]:
-    first = layout.improvements[0]
+def views(presentation: Presentation, baseline: str) -> list[View]:
+    first = presentation.improvements[0]
     return [
         View(
             "improvement",

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from interp.files import staged
-from interp.results import prose
+from interp.results.text import prose
 
 if TYPE_CHECKING:
     from interp.results.result import Result
@@ -26,8 +26,10 @@ _TEMPLATES.filters["visible"] = prose.visible
 
 def fragment(result: "Result") -> str:
     remarks = prose.agreement(result) + result.notes
-    table = prose.comparison([result])
-    return _TEMPLATES.get_template("fragment.html").render(title=result._layout.title, table=table, remarks=remarks)
+    table = prose.comparison_table([result])
+    return _TEMPLATES.get_template("fragment.html").render(
+        title=result._presentation.title, table=table, remarks=remarks
+    )
 
 
 def _size(result: "Result") -> str:
@@ -47,11 +49,11 @@ def write_page(
     results = [*leading, *further]
     common = [note for note in leading[0].notes if all(note in result.notes for result in leading)]
     if len(leading) > 1 and any(entry.get("twin") for entry in leading[0].provenance.values()):
-        common += [caveat for result in leading if (caveat := result._layout.views[0].twin_caveat)]
+        common += [caveat for result in leading if (caveat := result._presentation.views[0].twin_caveat)]
     sections = [
         {
-            "layout": result._layout,
-            "table": prose.comparison([result]),
+            "presentation": result._presentation,
+            "table": prose.comparison_table([result]),
             "findings": prose.findings(result),
             "notes": [note for note in result.notes if note not in common],
             "figures": [json.loads(result.plot(view).to_json()) for view in result.views],
@@ -61,7 +63,7 @@ def write_page(
         for result in results
     ]
     html = _TEMPLATES.get_template("report.html").render(
-        table=prose.comparison(leading, headline=True),
+        table=prose.comparison_table(leading, headline=True),
         notes=common,
         sections=sections,
         skipped=skipped,

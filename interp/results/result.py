@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from interp.errors import NormscopeError, check_choice
 from interp.files import staged
-from interp.results import prose, series, storage, tables
-from interp.results.contrast import Contrast, Part, contrast, identity
-from interp.results.estimate import filtered
-from interp.results.layout import Layout, View
-from interp.results.sizes import size_of
+from interp.results import storage
+from interp.results.comparison import Comparison, Measurements, compare_checkpoints, identity
+from interp.results.figures import series
+from interp.results.figures.sizes import size_of
+from interp.results.intervals import filtered
+from interp.results.presentation import Presentation, View
+from interp.results.text import prose, tables
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -31,11 +33,15 @@ class Result:
     """
 
     def __init__(
-        self, layout: Layout, options: Mapping[str, Any], parts: Mapping[str, Part], derived: Contrast | None = None
+        self,
+        presentation: Presentation,
+        options: Mapping[str, Any],
+        parts: Mapping[str, Measurements],
+        derived: Comparison | None = None,
     ) -> None:
-        self._layout, self._parts = layout, dict(parts)
-        self._derived = derived or contrast(layout, parts, options["seed"])
-        self.analysis = layout.name
+        self._presentation, self._parts = presentation, dict(parts)
+        self._derived = derived or compare_checkpoints(presentation, parts, options["seed"])
+        self.analysis = presentation.name
         self.options = dict(options)
         self.summary, self.differences = self._derived.summary, self._derived.differences
         own = {label: part.tables | {"inputs": part.units} for label, part in parts.items()}
@@ -45,7 +51,7 @@ class Result:
 
     @property
     def _views(self) -> dict[str, View]:
-        views = [*self._layout.views, *self._derived.views]
+        views = [*self._presentation.views, *self._derived.views]
         present = [view for view in views if view.table in self.tables]
         return {view.name: view for view in present if len(filtered(self.tables[view.table], view.where))}
 
@@ -62,12 +68,12 @@ class Result:
             size: "screen", "column", "two-columns", "slide", or a paper's width in inches.
             layer: For a figure that has a menu of layers, the one to show.
         """
-        from interp.results.plots import draw
+        from interp.results.figures.charts import draw
 
         views = self._views
         view = next(iter(views), series.NAME) if view is None else view
         if view not in views and str(view).partition(":")[0] == series.NAME:
-            chosen, table = series.view(view, self._layout, self.summary, list(self.provenance))
+            chosen, table = series.view(view, self._presentation, self.summary, list(self.provenance))
         else:
             check_choice("view", view, [*views, series.NAME])
             chosen, table = views[view], self.tables[views[view].table]
@@ -101,14 +107,14 @@ class Result:
             with staged(path) as scratch:
                 scratch.write_bytes(content)
         else:
-            from interp.results.export import write_figures
+            from interp.results.figures.export import write_figures
 
             write_figures({path: self.plot(name, size=size, layer=layer)}, size)
         return path
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write Parquet tables and `result.json`, for `interp.load_result`. Replaces a result saved there before."""
-        return storage.write(Path(folder).expanduser(), self._layout, self.options, self._parts, self._derived)
+        return storage.write(Path(folder).expanduser(), self._presentation, self.options, self._parts, self._derived)
 
     def __repr__(self) -> str:
         return prose.as_text([self])
@@ -147,7 +153,7 @@ def compare(*results: Result) -> Result:
     if not results or not all(isinstance(result, Result) for result in results):
         raise NormscopeError("compare takes results, as in compare(a, b). Open saved ones with interp.load_result.")
     first = results[0]
-    parts: dict[str, Part] = {}
+    parts: dict[str, Measurements] = {}
     for result in results:
         if result.analysis != first.analysis:
             raise NormscopeError(f"Cannot compare a result of {first.analysis} with one of {result.analysis}.")
@@ -160,10 +166,10 @@ def compare(*results: Result) -> Result:
                 parts[unique_label(label, parts)] = part
             elif parts[label].stats.keys() < part.stats.keys():
                 parts[label] = part
-    return Result(first._layout, first.options, parts)
+    return Result(first._presentation, first.options, parts)
 
 
-def _same_run(a: Part, b: Part) -> bool:
+def _same_run(a: Measurements, b: Measurements) -> bool:
     """Whether keeping the fuller of the two loses nothing."""
     origins = [part.provenance["measured_from"]["identity"] for part in (a, b) if "measured_from" in part.provenance]
     return (

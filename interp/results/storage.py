@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from interp.errors import NormscopeError
 from interp.files import check_replaceable, is_vacant, staged
-from interp.results.contrast import Contrast, Part
-from interp.results.layout import Layout, View
+from interp.results.comparison import Comparison, Measurements
+from interp.results.presentation import Presentation, View
 
 FORMAT = 1
 INDEX = "result.json"
@@ -59,7 +59,11 @@ def check_destination(folder: Path) -> set[str]:
 
 
 def write(
-    folder: Path, layout: Layout, options: Mapping[str, Any], parts: Mapping[str, Part], derived: Contrast
+    folder: Path,
+    presentation: Presentation,
+    options: Mapping[str, Any],
+    parts: Mapping[str, Measurements],
+    derived: Comparison,
 ) -> Path:
     replaced = check_destination(folder)
     own = {
@@ -69,13 +73,13 @@ def write(
     shared = {"summary": derived.summary, "differences": derived.differences, **derived.tables}
     index = {
         "format": FORMAT,
-        "analysis": layout.name,
+        "analysis": presentation.name,
         "options": dict(options),
         "checkpoints": [
             {"label": label, "provenance": part.provenance, "files": list(own[label])} for label, part in parts.items()
         ],
         "derived": {"files": list(shared), "views": [asdict(view) for view in derived.views], "notes": derived.notes},
-        "layout": asdict(layout),
+        "layout": asdict(presentation),
     }
     with staged(folder) as scratch:
         if replaced:  # Figures and other files that were put beside the earlier result stay.
@@ -87,7 +91,7 @@ def write(
     return folder
 
 
-def read(folder: Path) -> tuple[Layout, dict[str, Any], dict[str, Part], Contrast]:
+def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurements], Comparison]:
     index = _index(folder)
     try:
         frames = {Path(file).stem: pd.read_parquet(folder / Path(file).name) for file in _files(index) - {INDEX}}
@@ -95,11 +99,11 @@ def read(folder: Path) -> tuple[Layout, dict[str, Any], dict[str, Part], Contras
         for entry in index["checkpoints"]:
             own = {name: _unstack(frames[name], entry["label"]) for name in entry["files"]}
             stats = {name.removeprefix("stats."): own.pop(name) for name in list(own) if name.startswith("stats.")}
-            parts[entry["label"]] = Part(entry["provenance"], own.pop("inputs"), stats, own)
+            parts[entry["label"]] = Measurements(entry["provenance"], own.pop("inputs"), stats, own)
         shared = {name: frames[name] for name in index["derived"]["files"]}
         views = [View(**view) for view in index["derived"]["views"]]
-        derived = Contrast(shared.pop("summary"), shared.pop("differences"), shared, views, index["derived"]["notes"])
-        return Layout.from_json(index["layout"]), index["options"], parts, derived
+        derived = Comparison(shared.pop("summary"), shared.pop("differences"), shared, views, index["derived"]["notes"])
+        return Presentation.from_json(index["layout"]), index["options"], parts, derived
     except (OSError, pa.ArrowException, KeyError, TypeError) as error:
         raise NormscopeError(f"{folder} is damaged, or was saved by a later normscope: {error}") from None
 

@@ -1,6 +1,6 @@
 """Takes questions over checkpoints and batches. An analysis imports what it needs from here."""
 
-from interp.runner.entries import Models
+from interp.runner.checkpoints import Models
 from interp.runner.options import Options, Settings, documented
 from interp.runner.question import Context, Probe, Question, Rows
 from interp.runner.run import answer, answer_all

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.data.units import Tokenised
-from interp.models.model import Model
+from interp.data.batches import Tokenised
+from interp.models.lens.model import Model
 
 _PACKAGES = ("normscope", "transformer-lens", "transformers", "torch", "numpy")
 

@@ -11,11 +11,11 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from interp import processes
-from interp.data.units import Batch, Unit, batches
-from interp.models.families import Family
-from interp.models.model import Activations, Model, Tap
-from interp.results.estimate import Sample
-from interp.results.layout import Layout
+from interp.data.batches import Batch, Unit, batches
+from interp.models.architecture.families import Family
+from interp.models.lens.model import Activations, Model, Tap
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Presentation
 from interp.runner.spill import Spill
 
 #: Statistics by table name. Each table has a `unit` column, and numbers that add up over units.
@@ -76,7 +76,7 @@ class Probe(ABC):
         return ()
 
     @abstractmethod
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         """The tables that users see."""
 
 
@@ -97,7 +97,7 @@ class Question(ABC):
 
     @property
     @abstractmethod
-    def layout(self) -> Layout: ...
+    def presentation(self) -> Presentation: ...
 
     def check(self, family: Family, config: Any) -> None:  # noqa: B027
         """Raise `UnsupportedError` if the method has no meaning for a model. Called before any weights are read."""

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from interp import processes
 from interp.files import staged
-from interp.results.contrast import Part
+from interp.results.comparison import Measurements
 
 _INDEX = "part.json"
 
@@ -40,7 +40,7 @@ def key_of(*inputs: object) -> str:
 @dataclass(frozen=True)
 class Finished:
     key: str
-    part: Part
+    part: Measurements
     memo: dict[str, Any]  # As the question left it for the next checkpoint.
 
 
@@ -73,7 +73,7 @@ class Store:
             count = 1 + len(about["stats"]) + len(about["tables"])
             units, *frames = (pd.read_parquet(place / f"{number}.parquet") for number in range(count))
             stats, tables = ({name: frames.pop(0) for name in about[kind]} for kind in ("stats", "tables"))
-            return Finished(about["key"], Part(about["provenance"], units, stats, tables), about["memo"])
+            return Finished(about["key"], Measurements(about["provenance"], units, stats, tables), about["memo"])
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             return None
 

@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 
 from interp.errors import NormscopeError, check_count
-from interp.results.contrast import Part
-from interp.results.estimate import Sample
+from interp.results.comparison import Measurements
+from interp.results.intervals import UnitStatistics
 from interp.runner import provenance
 
 _FEW = 5
@@ -37,7 +37,7 @@ def several(name: str, values: object) -> list:
 
 
 @dataclass(frozen=True)
-class Seeded:
+class SeededExperiment:
     """What all the arms of one experiment share. Arms are paired by seed, if they read the same text."""
 
     seeds: Sequence[int]
@@ -50,12 +50,18 @@ class Seeded:
         rows = [(seed, f"{self.text_digest[:24]}-{seed}", self.tokens, f"seed {seed}") for seed in self.seeds]
         return pd.DataFrame(rows, columns=["unit", "hash", "tokens", "text"])
 
-    def sample(self, stats: dict[str, pd.DataFrame]) -> Sample:
-        return Sample(stats, self.units.set_index("unit")["hash"], self.seeds[0])
+    def sample(self, stats: dict[str, pd.DataFrame]) -> UnitStatistics:
+        return UnitStatistics(stats, self.units.set_index("unit")["hash"], self.seeds[0])
 
     def part(
-        self, name: str, made_by: object, norm: str, sample: Sample, tables: dict[str, pd.DataFrame], notes: list[str]
-    ) -> Part:
+        self,
+        name: str,
+        made_by: object,
+        norm: str,
+        sample: UnitStatistics,
+        tables: dict[str, pd.DataFrame],
+        notes: list[str],
+    ) -> Measurements:
         """`made_by` is all that decides the arm's weights, and its hash stands for theirs."""
         count = len(self.seeds)
         few = (
@@ -76,4 +82,4 @@ class Seeded:
             "versions": provenance.versions(),
             "notes": notes + [few] * (1 < count < _FEW),
         }
-        return Part(record, self.units, dict(sample.stats), tables)
+        return Measurements(record, self.units, dict(sample.stats), tables)

@@ -14,12 +14,12 @@ import transformers
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from interp.data.units import pad
-from interp.models.checkpoint import quiet
-from interp.models.executor import Executor
-from interp.models.model import Model
-from interp.models.plan import Plan
-from interp.models.planned import final, overflowed
+from interp.data.batches import pad
+from interp.layer_plans.plan import Plan
+from interp.layer_plans.running import final, overflowed
+from interp.models.formats.checkpoint import quiet
+from interp.models.lens.block_runner import BlockRunner
+from interp.models.lens.model import Model
 
 Features = Sequence[Mapping[str, Any]]
 
@@ -46,7 +46,7 @@ class Classifier(nn.Module):
 
     def __init__(self, model: Model, plan: Plan, head: nn.Module) -> None:
         super().__init__()
-        self.executor, self.plan = Executor(model), plan
+        self.runner, self.plan = BlockRunner(model), plan
         self.body = nn.ModuleList([model.bridge, model.bridge.original_model])  # Neither holds every module.
         self.head = head.to(model.device, model.dtype)
 
@@ -57,8 +57,8 @@ class Classifier(nn.Module):
         labels: Tensor,
         token_type_ids: Int[Tensor, "row position"] | None = None,
     ) -> dict[str, Tensor]:
-        model = self.executor.model
-        residual = final(self.executor, self.plan, *self.executor.embed(tokens, real, token_type_ids=token_type_ids))
+        model = self.runner.model
+        residual = final(self.runner, self.plan, *self.runner.embed(tokens, real, token_type_ids=token_type_ids))
         # The one position that has read the whole text: [CLS], or a causal model's last.
         pooled = residual[torch.arange(len(tokens)), real.sum(1) - 1 if model.family.causal else 0]
         logits = self.head(model.bridge.ln_final(pooled[None])[0] if model.family.norm_first else pooled)

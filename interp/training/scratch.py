@@ -15,12 +15,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interp import processes
-from interp.data.stream import Rows, Streams
+from interp.data.training_text import Rows, TrainingText
 from interp.errors import NormscopeError
 from interp.files import staged
-from interp.models.dyt import DyT
-from interp.models.small import MLP_MATRICES, Architecture, SmallTransformer
-from interp.models.small_files import write_small
+from interp.models.architecture.dyt import DyT
+from interp.models.formats.toy_files import write_small
+from interp.models.toy.transformer import MLP_MATRICES, SmallTransformer, ToyConfig
 from interp.training.loop import train, warmup_then_decay
 from interp.training.saving import Saving
 
@@ -34,7 +34,7 @@ _GRADIENT_BATCHES = 4
 class Trial:
     """All that decides a run, beside its text. The rate rises linearly over `warmup` steps, then falls linearly."""
 
-    architecture: Architecture
+    architecture: ToyConfig
     steps: int
     batch_size: int
     rate: float
@@ -52,7 +52,7 @@ class Trial:
         """The steps at which the curves have their points, from 0 to the last."""
         return [*range(0, self.steps, math.ceil(self.steps / _POINTS)), self.steps]
 
-    def key(self, streams: Streams) -> str:
+    def key(self, streams: TrainingText) -> str:
         return hashlib.sha256(json.dumps([_FORMAT, asdict(self), streams.digest]).encode()).hexdigest()[:16]
 
 
@@ -109,7 +109,7 @@ def _optimizer(model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, trial.rate, betas=(0.9, 0.98), fused=True)
 
 
-def _train(task: _NextToken, trial: Trial, streams: Streams, saving: Saving | None, label: str | None) -> Any:
+def _train(task: _NextToken, trial: Trial, streams: TrainingText, saving: Saving | None, label: str | None) -> Any:
     parts = trial.accumulate * processes.count()
     if trial.batch_size % parts:
         raise NormscopeError(f"batch_size={trial.batch_size} must be a multiple of accumulate × processes, {parts}.")
@@ -157,7 +157,7 @@ def _train(task: _NextToken, trial: Trial, streams: Streams, saving: Saving | No
 
 
 def run_trial(
-    trial: Trial, streams: Streams, device: torch.device, folder: Path | None = None, label: str | None = None
+    trial: Trial, streams: TrainingText, device: torch.device, folder: Path | None = None, label: str | None = None
 ) -> dict[str, Any]:
     """A run's record. Under `folder` the run resumes, is not repeated, and leaves a checkpoint named by its key."""
     key = trial.key(streams)

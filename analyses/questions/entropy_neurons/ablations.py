@@ -9,12 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp import processes
-from interp.data.units import Batch
+from interp.data.batches import Batch
 from interp.errors import NormscopeError
-from interp.measures.ablation import Ablator
-from interp.measures.neurons import Unembedding
-from interp.models.model import Activations, Tap
-from interp.results.estimate import Sample, ratio
+from interp.measures.final_ablation import Ablator
+from interp.measures.neuron_weights import UnembeddingSpectrum
+from interp.models.lens.model import Activations, Tap
+from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
 _TOP = 7
@@ -28,7 +28,7 @@ class Ablations(Probe):
         model, last = context.model, context.model.n_layers - 1
         self.context, self.readout = context, model.readout
         weights = self.readout.norm.centre(model.W_out(last))
-        self.unembedding, self.all_weights = Unembedding.of(self.readout), weights.cpu().double()
+        self.unembedding, self.all_weights = UnembeddingSpectrum.of(self.readout), weights.cpu().double()
         self.variance = self.unembedding.logit_variance(self.all_weights)
         self.score = (self.all_weights.norm(dim=1) / self.variance).nan_to_num(0)
         self.chosen, self.controls = self._choose(wanted, controls, [model.n_layers, *weights.shape])
@@ -112,7 +112,7 @@ class Ablations(Probe):
             "totals": frame({}, loss=base[:, 0, 0], entropy=base[:, 0, 1], entropy_change=together[:, -1, 1]),
         }
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         unembedding, weights = self.unembedding, self.all_weights
         scores = pd.DataFrame(
             {

@@ -17,9 +17,9 @@ from typing import Any, Unpack
 from analyses.questions.entropy_neurons.ablations import Ablations
 from interp.data.texts import Texts
 from interp.errors import NormscopeError, UnsupportedError, check_count
-from interp.models.families import Family
-from interp.models.model import require_next_token
-from interp.results.layout import Layout, Metric, View
+from interp.models.architecture.families import Family
+from interp.models.lens.model import require_next_token
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
 
@@ -79,12 +79,12 @@ class EntropyNeurons(Question):
             object.__setattr__(self, "neurons", [int(neuron) for neuron in self.neurons])
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         def effect(name: str, label: str, column: str, role: str = "chosen") -> Metric:
             return Metric(name, label, "ablations", column, "count", where={"role": [role]}, unit="nats")
 
         chosen = {"role": ["chosen"]}
-        return Layout(
+        return Presentation(
             "entropy_neurons",
             "Entropy neurons",
             "The last MLP's neurons that write the most that the unembedding cannot read are set to their mean, once "

@@ -13,15 +13,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from analyses.questions.ff_maps import scopes
-from analyses.questions.ff_maps.kept import Kept
-from analyses.questions.ff_maps.pairs import Amplification, Document
+from analyses.questions.ff_maps.amplification import Amplification, Document
+from analyses.questions.ff_maps.kept_maps import KeptMaps
 from interp import processes
 from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.ranks import dot, standard_ranks
-from interp.measures.sources import Parts, Split, Splitter, is_uniform, length
-from interp.models.flows import Weights, activation_of, flows
-from interp.results.estimate import Sample, ratio
+from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length
+from interp.models.lens.block_activations import Weights, activation_of, flows
+from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
 Records = Iterator[dict[str, Any]]
@@ -53,12 +53,12 @@ class Maps(Probe):
         self.context, self.model, self.layers = context, context.model, layers
         family = self.model.family
         self.scopes, self.steps = scopes.scopes_of(family, through_ff), scopes.steps_of(family, through_ff)
-        self.kept = Kept(context, keep, layers, list(self.scopes))
+        self.kept = KeptMaps(context, keep, layers, list(self.scopes))
         self.triangle = family.causal and not full_matrix
         self.skipped = int(family.causal)  # Position 0 can be forty times as long as the rest, and would be the mean.
         self.pairs = Amplification(context, layers, categories) if scopes.FF in self.steps else None
         activation = activation_of(self.model.config) if self.pairs else None
-        self.splitters = {layer: Splitter(Weights.of(self.model, layer), family, activation) for layer in layers}
+        self.splitters = {layer: SourceSplitter(Weights.of(self.model, layer), family, activation) for layer in layers}
         self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
         if family.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)
@@ -140,7 +140,7 @@ class Maps(Probe):
         self.outputs[layer] += ff.abs().sum(0).numpy()
         yield {"ff": length(ff).sum().item(), "skip": length(skip).sum().item(), "count": len(ff)}
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         by_scope = ["layer", "scope"]
         every = sample.table("changes", ["layer", "step"], change=ratio("change", "count"))
         ends = pd.DataFrame([(step, *pair) for step, pair in self.steps.items()], columns=["step", "before", "after"])
@@ -164,7 +164,7 @@ class Maps(Probe):
             tables["amplification"] = _in_order(gains, "category", self.pairs.kinds)
         return tables | self.pairs.tables() | self._cancellation_tables(sample, every)
 
-    def _cancellation_tables(self, sample: Sample, changes: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    def _cancellation_tables(self, sample: UnitStatistics, changes: pd.DataFrame) -> dict[str, pd.DataFrame]:
         if not (count := sample["cancellation"]["count"].sum() / len(self.layers)):
             return {}
         dimensions = []

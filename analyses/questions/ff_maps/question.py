@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
-from analyses.questions.ff_maps.layout import layout
-from analyses.questions.ff_maps.pairs import RESERVED
+from analyses.questions.ff_maps.amplification import RESERVED
+from analyses.questions.ff_maps.presentation import presentation
 from analyses.questions.ff_maps.probe import Maps
 from interp.data.texts import Texts
 from interp.data.words import BUILT_IN, Entry
 from interp.errors import NormscopeError, UnsupportedError, check_choice, check_count
-from interp.models.families import Family
-from interp.models.flows import activation_of
-from interp.results.layout import Layout
+from interp.models.architecture.families import Family
+from interp.models.lens.block_activations import activation_of
+from interp.results.presentation import Presentation
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
 
@@ -115,8 +115,10 @@ class FFMaps(Question):
         }
 
     @property
-    def layout(self) -> Layout:
-        return layout(by_layer=self.layers is None or len(self.layers) > 1, categories=[*BUILT_IN, *self.categories])
+    def presentation(self) -> Presentation:
+        return presentation(
+            by_layer=self.layers is None or len(self.layers) > 1, categories=[*BUILT_IN, *self.categories]
+        )
 
     def check(self, family: Family, config: Any) -> None:
         if self.layers and (last := self.layers[-1]) >= (depth := config.num_hidden_layers):

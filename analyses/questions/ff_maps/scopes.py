@@ -1,8 +1,8 @@
 """The papers' names for the stages of a block, and the steps between them."""
 
-from interp.models.families import Family
+from interp.models.architecture.families import Family
 
-#: Each scope's stage in `interp.measures.sources`. These four come from the papers of 2020 and 2021.
+#: Each scope's stage in `interp.measures.source_tokens`. These four come from the papers of 2020 and 2021.
 EARLIER = {"Attn-W": "weights", "AttnRes-W": "residual_weights", "Attn-N": "attention", "AttnRes-N": "residual"}
 _PRE_NORM = {"ATB": "residual", "ATBLN": "normed", "ATBLNFF": "ff", "ATBLNFFRES": "ff_residual"}
 _POST_NORM = {"ATB": "normed", "ATBFF": "ff", "ATBFFRES": "ff_residual", "ATBFFRESLN": "ff_normed"}

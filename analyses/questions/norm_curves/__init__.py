@@ -16,7 +16,7 @@ from typing import Unpack
 from analyses.questions.norm_curves.probe import Curves
 from interp.data.texts import Texts
 from interp.errors import NormscopeError
-from interp.results.layout import Layout, Metric, View
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
 
@@ -55,7 +55,7 @@ class NormCurves(Question):
     show: str | list[str] | None = None
 
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         metrics = [
             Metric(
                 f"{curve}_r2{part}{group}", f"Mean R² of {name}{where}{without}", "squares", curve + part,
@@ -79,7 +79,7 @@ class NormCurves(Question):
                 series="positions_named", panel="checkpoint", where={"tails": [tails]}, hover=["norm"],
             )  # fmt: skip
 
-        return Layout(
+        return Presentation(
             "norm_curves",
             "What the norms compute",
             "Each norm's output against its input, element by element, with a tanh and a straight line fitted to it.",

@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.data.units import Unit
+from interp.data.batches import Unit
 from interp.errors import UnsupportedError
-from interp.measures.curves import Cloud, Fits, bin_of
-from interp.models.norms import Norm
-from interp.results.estimate import Sample, ratio
+from interp.measures.norm_curves import Cloud, Fits, bin_of
+from interp.models.architecture.norms import Norm
+from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 from interp.runner.provenance import some
 
@@ -27,7 +27,7 @@ _SHOWN, _OUTLIERS, _LINE_POINTS = 4, 3, 32
 
 
 @dataclass
-class _Site:
+class _NormStatistics:
     """What is known of one norm. `first` and `later` are positions; a fit to `all` joins their clouds."""
 
     index: int
@@ -78,7 +78,7 @@ def _lines(x: Vectors) -> tuple[list[int], Bool[Tensor, "position d_model"]]:
 class Curves(Probe):
     def __init__(self, context: Context, show: str | list[str] | None) -> None:
         self.context, self.model = context, context.model
-        self.sites = {name: _Site(index, norm) for index, (name, norm) in enumerate(self.model.norms.items())}
+        self.sites = {name: _NormStatistics(index, norm) for index, (name, norm) in enumerate(self.model.norms.items())}
         names = list(self.sites)
         if show is None:
             show = [names[round(index)] for index in np.linspace(0, len(names) - 1, _SHOWN)]
@@ -88,7 +88,7 @@ class Curves(Probe):
         self.longest = min(context.units, key=lambda unit: (-len(unit.tokens), unit.number))
         self.points: list[pd.DataFrame] = []
 
-    def _passes(self, stage: str) -> Iterator[tuple[Unit, Iterator[tuple[_Site, Vectors, Vectors]]]]:
+    def _passes(self, stage: str) -> Iterator[tuple[Unit, Iterator[tuple[_NormStatistics, Vectors, Vectors]]]]:
         for batch in self.context.batches(stage):
             inputs = self.model.norm_inputs(batch)
             for row, unit in enumerate(batch.units):
@@ -121,7 +121,7 @@ class Curves(Probe):
             yield {"squares": pd.DataFrame(rows)}
 
     @staticmethod
-    def _scored(site: _Site, unit: Unit, x: Vectors, y: Vectors, bins: Tensor) -> Iterator[dict[str, Any]]:
+    def _scored(site: _NormStatistics, unit: Unit, x: Vectors, y: Vectors, bins: Tensor) -> Iterator[dict[str, Any]]:
         log_scale = site.norm.scale(x).abs().log().double()
         for group, rows in list(_GROUPS.items())[: len(x)]:
             fits = site.fits[group]
@@ -168,7 +168,7 @@ class Curves(Probe):
                 )
         return points
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         by, places, channels = ["index", "positions"], self._places(), self._channels()
         fits = pd.DataFrame(
             (site.index, group, fit.height, fit.alpha, fit.height * fit.alpha, fit.line_slope, 1 / fit.std)

@@ -14,13 +14,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.data.units import Batch
-from interp.models import planned
-from interp.models.executor import Executor
-from interp.models.norms import precise
-from interp.models.small import MLP_MATRICES
-from interp.results.estimate import Sample, ratio
-from interp.results.layout import Layout, Metric, View
+from interp.data.batches import Batch
+from interp.layer_plans import running
+from interp.models.architecture.norms import precise
+from interp.models.lens.block_runner import BlockRunner
+from interp.models.toy.transformer import MLP_MATRICES
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation, View
 from interp.runner import Context, Probe, Question, Rows
 
 Matrix = tuple[int, str]  # A layer, and one of its two.
@@ -30,9 +30,9 @@ Factors = tuple[Float[Tensor, "row position inputs"], Float[Tensor, "row positio
 @dataclass(frozen=True)
 class LayerGradients(Question):
     @property
-    def layout(self) -> Layout:
+    def presentation(self) -> Presentation:
         labels = {"gradient": "Gradient's Frobenius norm"}
-        return Layout(
+        return Presentation(
             "norm_placement",
             "Gradients by layer",
             "The norm of the mean loss's gradient at each MLP's two matrices.",
@@ -57,9 +57,9 @@ class LayerGradients(Question):
 
 class _Gradients(Probe):
     def __init__(self, context: Context) -> None:
-        self.context, self.model, self.executor = context, context.model, Executor(context.model)
-        planned.require_head(self.model)
-        context.notes += planned.masking_notes(self.model)
+        self.context, self.model, self.runner = context, context.model, BlockRunner(context.model)
+        running.require_head(self.model)
+        context.notes += running.masking_notes(self.model)
         context.notes.append(
             "Near a minimum the mean gradient is mostly noise, which shrinks as text is added. The intervals hold its "
             "direction fixed, and do not show that. Compare checkpoints on the same text."
@@ -67,7 +67,7 @@ class _Gradients(Probe):
 
     def _factors(self, batch: Batch) -> tuple[dict[Matrix, Factors], Tensor]:
         """Each matrix's inputs, and the summed loss's gradient at its outputs. Also each row's count of targets."""
-        tokens, where, targets = planned.scored_tokens(self.model, batch, self.context.seed)
+        tokens, where, targets = running.scored_tokens(self.model, batch, self.context.seed)
         inputs: dict[Matrix, Tensor] = {}
         handles: dict[Matrix, Tensor] = {}
 
@@ -82,11 +82,11 @@ class _Gradients(Probe):
             for key in ((layer, matrix) for layer in range(self.model.n_layers) for matrix in MLP_MATRICES):
                 hooks.enter_context(self.model.around_matrix(*key, partial(read, key), partial(handle, key)))
             with torch.no_grad():
-                residual, frame = self.executor.embed(tokens.clone(), batch.real)
+                residual, frame = self.runner.embed(tokens.clone(), batch.real)
             with torch.enable_grad():
                 for layer in range(self.model.n_layers):
-                    residual = self.executor.block(layer, residual, frame)
-                logits = self.executor.logits(residual[where.clone()][None])[0]
+                    residual = self.runner.block(layer, residual, frame)
+                logits = self.runner.logits(residual[where.clone()][None])[0]
                 wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
                 loss = torch.nn.functional.cross_entropy(wide, targets.clone(), reduction="sum")
                 gradients = torch.autograd.grad(loss, list(handles.values()))
@@ -111,7 +111,7 @@ class _Gradients(Probe):
                 "ends": batch.frame({}, ends, count > 0),
             }
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         tables = [
             sample.table("layers", ["layer"], gradient=ratio(matrix, "count")).assign(matrix=name)
             for matrix, name in MLP_MATRICES.items()

@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from interp.data.stream import BYTES, Streams
 from interp.data.texts import SAMPLE, Texts, load_texts
+from interp.data.training_text import BYTES, TrainingText
 from interp.errors import NormscopeError, check_choice, check_count
 from interp.loading.checkpoints import pick_device
-from interp.measures.initial import INITS, measure, untrained
-from interp.models.small import MLP_MATRICES
-from interp.results.contrast import Part
-from interp.results.layout import Layout, Metric, View
+from interp.measures.initialisation import INITS, measure, untrained
+from interp.models.toy.transformer import MLP_MATRICES
+from interp.results.comparison import Measurements
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 from interp.runner import Settings
-from interp.runner.seeds import Seeded, seed_list, whole_numbers
+from interp.runner.seeds import SeededExperiment, seed_list, whole_numbers
 
 _PLACEMENTS = {"pre-LN": "pre", "post-LN": "post"}
 _SLOPES = {"pre": -0.5, "post": 0.0}
@@ -34,14 +34,14 @@ _LABELS = {
 }
 
 
-def _layout(depths: list[int]) -> Layout:
+def _presentation(depths: list[int]) -> Presentation:
     deepest = {"depth": depths[-1:]}
     last = deepest | {"blocks": depths[-1:]}
 
     def view(name: str, table: str, title: str, x: str, y: str, **more: object) -> View:
         return View(name, "line", table, title, x, y, _LABELS, **more)  # type: ignore[arg-type]
 
-    return Layout(
+    return Presentation(
         "norm_placement",
         "Where the norm sits",
         "Hidden norms, Jacobians and gradients of untrained models, with the norm before a branch or after its sum.",
@@ -73,7 +73,7 @@ def _layout(depths: list[int]) -> Layout:
     )  # fmt: skip
 
 
-def _part(label: str, layers: pd.DataFrame, seeded: Seeded, options: dict[str, object]) -> Part:
+def _part(label: str, layers: pd.DataFrame, seeded: SeededExperiment, options: dict[str, object]) -> Measurements:
     jacobians = layers.dropna(subset="jacobian")[["unit", "blocks", "jacobian", "predicted"]]
     layers = layers.drop(columns=["jacobian", "predicted"])
     last, deepest = layers[layers["blocks"] == layers["depth"]], layers[layers["depth"] == layers["depth"].max()]
@@ -117,7 +117,7 @@ def at_initialisation(
     if len(depths) < 2:
         raise NormscopeError(f"A slope against depth needs two depths at least, not only {depths[0]}.")
     documents = load_texts(SAMPLE if texts is None else texts, limit=settings.max_docs)
-    streams = Streams.of(list(documents.values()), BYTES, settings.max_tokens)
+    streams = TrainingText.of(list(documents.values()), BYTES, settings.max_tokens)
     device, rows = pick_device(settings.device), settings.batch_size or 8
 
     found: dict[str, list[dict[str, float]]] = {label: [] for label in _PLACEMENTS}
@@ -128,6 +128,6 @@ def at_initialisation(
 
     options = {"init": init, "width": int(width), "depths": depths, "seeds": len(numbers), "seed": settings.seed}
     options |= {"max_tokens": streams.context, "batch_size": rows}
-    seeded = Seeded(numbers, streams.digest, rows * streams.context, device)
+    seeded = SeededExperiment(numbers, streams.digest, rows * streams.context, device)
     parts = {label: _part(label, pd.DataFrame(records), seeded, options) for label, records in found.items()}
-    return Result(_layout(depths), options, parts)
+    return Result(_presentation(depths), options, parts)

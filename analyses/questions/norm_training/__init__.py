@@ -17,11 +17,11 @@ from typing import Any, Literal
 from tqdm.auto import tqdm
 
 from analyses.questions.norm_training import alpha, presets, replacements, warmup
-from analyses.questions.norm_training.planning import plan_for
+from analyses.questions.norm_training.planning import experiment_for
 from analyses.questions.norm_training.runs import Runs
 from interp import processes
-from interp.data.stream import Streams
 from interp.data.texts import FITTING, Texts, load_texts
+from interp.data.training_text import TrainingText
 from interp.errors import NormscopeError, check_choice
 from interp.loading.checkpoints import Device, pick_device
 from interp.results.result import Result
@@ -83,18 +83,18 @@ def norm_training(
         "warmups": warmups,
     }
     given |= {"sgd_rates": sgd_rates, "alphas": alphas, "accumulate": accumulate, "held_out_tokens": held_out_tokens}
-    plan = plan_for(preset, arms, architecture, sizes, seeds, seed, given)
+    experiment = experiment_for(preset, arms, architecture, sizes, seeds, seed, given)
     on = processes.own_device(pick_device(device))
     folder = None if out is None else Path(out).expanduser().resolve() / "runs"
     if folder and any(path.exists() and not path.is_dir() for path in (folder, folder.parent)):
         raise NormscopeError(f"out={out} must be a folder, with room in it for a folder named runs.")
     documents = list(load_texts(FITTING if texts is None else texts).values())
-    streams = Streams.of(documents, plan.architecture.vocab_size, plan.architecture.context, bool(bos))
-    runs = Runs(preset, plan, streams, on, folder)
+    streams = TrainingText.of(documents, experiment.architecture.vocab_size, experiment.architecture.context, bool(bos))
+    runs = Runs(preset, experiment, streams, on, folder)
 
-    jobs = [partial(replace(runs, found=[]).do, job) for job in presets.jobs(preset, plan)]
-    unit, each = (" arms", len(plan.seeds)) if preset == "replacements" else (" runs", 1)
-    done = side_by_side(jobs, on, len(jobs) * each * plan.steps)
+    jobs = [partial(replace(runs, found=[]).do, job) for job in presets.jobs(preset, experiment)]
+    unit, each = (" arms", len(experiment.seeds)) if preset == "replacements" else (" runs", 1)
+    done = side_by_side(jobs, on, len(jobs) * each * experiment.steps)
     for found in tqdm(done, preset, len(jobs), unit=unit, delay=2, disable=not processes.is_main()):
         runs.found += found
     return {"warmup": warmup, "replacements": replacements, "alpha": alpha}[preset].result(runs)

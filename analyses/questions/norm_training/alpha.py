@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
-from interp.results.contrast import Part
-from interp.results.layout import Layout, Metric, View
+from interp.results.comparison import Measurements
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 
 _START = ["initial", "at_attention"]
@@ -17,7 +17,7 @@ _LABELS = LABELS | {
     "place": "Initial α at attention / elsewhere",
 }
 _BEST = {"best": [True]}
-_LAYOUT = Layout(
+_PRESENTATION = Presentation(
     "norm_training",
     "DyT's α",
     "How DyT's α moves in training beside 1/std of its input, and what its initial value does to the loss.",
@@ -76,8 +76,8 @@ def _agreement(paths: pd.DataFrame, steps: int) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["unit", "over_steps", "over_sites"])
 
 
-def _part(runs: Runs, arm: str) -> Part:
-    table, steps = runs.table(arm), runs.plan.steps
+def _part(runs: Runs, arm: str) -> Measurements:
+    table, steps = runs.table(arm), runs.experiment.steps
     table["uniform"] = table["initial"] == table["at_attention"]
     table["best"] = chosen(table[table["uniform"]], [], _START).reindex(table.index, fill_value=False)
     losses = runs.means(table, [*_START, "uniform", "best"], "loss").assign(unigram=runs.unigram["test"])
@@ -92,7 +92,7 @@ def _part(runs: Runs, arm: str) -> Part:
     )
     paths = runs.means(measured, [*_START, "best", "depth", "site", "step"], "alpha", "inverse_std")
     few = [sites[round(index)] for index in np.linspace(0, len(sites) - 1, 6)]
-    paths["shown"] = paths["best"] & paths["site"].isin(few) & (arm == next(iter(runs.plan.arms)))
+    paths["shown"] = paths["best"] & paths["site"].isin(few) & (arm == next(iter(runs.experiment.arms)))
     curves = runs.means(runs.curves(table).drop(columns="failed"), [*_START, "step"], "training")
     final = paths[paths["step"] == steps].drop(columns=["step", "shown"]).reset_index(drop=True)
     stats = {
@@ -103,4 +103,4 @@ def _part(runs: Runs, arm: str) -> Part:
 
 
 def result(runs: Runs) -> Result:
-    return Result(_LAYOUT, runs.options, {arm: _part(runs, arm) for arm in runs.plan.arms})
+    return Result(_PRESENTATION, runs.options, {arm: _part(runs, arm) for arm in runs.experiment.arms})

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from analyses.questions.norm_training.presets import PLACEMENTS, PRESETS, REPLACEMENTS, Plan
+from analyses.questions.norm_training.presets import PLACEMENTS, PRESETS, REPLACEMENTS, Experiment
 from interp.errors import NormscopeError, check_choice, check_count, check_positive
-from interp.models.small import Architecture
+from interp.models.toy.transformer import ToyConfig
 from interp.runner.seeds import seed_list, several, whole_numbers
 
 _ONLY_FOR = {"sgd_rates": "warmup", "alphas": "alpha", "sizes": "alpha"}
@@ -32,17 +32,17 @@ def _pairs(name: str, values: object, meaning: str, single: bool) -> list[tuple[
     return list(dict.fromkeys(pairs))
 
 
-def _architecture(preset: str, changes: Mapping[str, Any] | None) -> Architecture:
+def _architecture(preset: str, changes: Mapping[str, Any] | None) -> ToyConfig:
     if not isinstance(changes or {}, Mapping):
         raise NormscopeError(f"architecture takes a dict, such as {{'width': 128}}, not {changes!r}.")
     for name in changes or {}:
-        check_choice("architecture option", name, [field.name for field in fields(Architecture)])
+        check_choice("architecture option", name, [field.name for field in fields(ToyConfig)])
         if name in _VARIED[preset]:
             raise NormscopeError(f"The preset {preset!r} sets {name} itself. Leave it out of architecture.")
-    return Architecture(**PRESETS[preset].get("architecture", {}) | dict(changes or {}))
+    return ToyConfig(**PRESETS[preset].get("architecture", {}) | dict(changes or {}))
 
 
-def _arms(preset: str, base: Architecture, wanted: object, sizes: object) -> dict[str, dict[str, Any]]:
+def _arms(preset: str, base: ToyConfig, wanted: object, sizes: object) -> dict[str, dict[str, Any]]:
     arms: dict[str, dict[str, Any]] = dict(PLACEMENTS if preset == "warmup" else REPLACEMENTS)
     if preset == "alpha":
         width, depth, half = base.width, base.depth, max(1, base.width // base.heads // 2) * base.heads
@@ -56,7 +56,7 @@ def _arms(preset: str, base: Architecture, wanted: object, sizes: object) -> dic
     return {name: arms[name] for name in names}
 
 
-def plan_for(
+def experiment_for(
     preset: str,
     arms: str | Iterable[str] | None,
     architecture: Mapping[str, Any] | None,
@@ -64,7 +64,7 @@ def plan_for(
     seeds: int,
     seed: int,
     given: Mapping[str, Any],
-) -> Plan:
+) -> Experiment:
     check_choice("preset", preset, PRESETS)
     given = {name: value for name, value in {**given, "sizes": sizes}.items() if value is not None}
     for name, owner in _ONLY_FOR.items():
@@ -92,4 +92,4 @@ def plan_for(
         options["alphas"] = [(float(attention), float(other)) for attention, other in pairs]
         if all(attention != other for attention, other in pairs):
             raise NormscopeError("alphas needs at least one single number, beside the pairs.")
-    return Plan(arms=_arms(preset, base, arms, sizes), seeds=seed_list(seeds, seed), **options)
+    return Experiment(arms=_arms(preset, base, arms, sizes), seeds=seed_list(seeds, seed), **options)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from interp.models.small import Architecture
+from interp.models.toy.transformer import ToyConfig
 from interp.training.scratch import Trial
 
 #: Trains one run, under an arm's name, and returns its record.
@@ -56,10 +56,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class Experiment:
     """An experiment's settings, once its preset's defaults are filled in."""
 
-    architecture: Architecture
+    architecture: ToyConfig
     arms: dict[str, dict[str, Any]]
     steps: int
     learning_rates: list[float]
@@ -80,20 +80,23 @@ class Plan:
         return Trial(**{name: getattr(self, name) for name in shared} | own | changes)
 
 
-def warm_up_trials(plan: Plan) -> Iterator[tuple[str, Trial]]:
+def warm_up_trials(experiment: Experiment) -> Iterator[tuple[str, Trial]]:
     """Adam at every warm-up length, and SGD at the shortest and the longest."""
-    ends = sorted({plan.warmups[0], plan.warmups[-1]})
-    grid = [*product(["adam"], plan.warmups, plan.learning_rates), *product(["sgd"], ends, plan.sgd_rates)]
-    moments = tuple(sorted({0, *plan.warmups}))
-    for seed, arm, (optimizer, warmup, rate) in product(plan.seeds, plan.arms, grid):
-        yield arm, plan.trial(arm, rate, seed, optimizer=optimizer, warmup=warmup, gradients_at=moments)
+    ends = sorted({experiment.warmups[0], experiment.warmups[-1]})
+    grid = [
+        *product(["adam"], experiment.warmups, experiment.learning_rates),
+        *product(["sgd"], ends, experiment.sgd_rates),
+    ]
+    moments = tuple(sorted({0, *experiment.warmups}))
+    for seed, arm, (optimizer, warmup, rate) in product(experiment.seeds, experiment.arms, grid):
+        yield arm, experiment.trial(arm, rate, seed, optimizer=optimizer, warmup=warmup, gradients_at=moments)
 
 
-def alpha_trials(plan: Plan) -> Iterator[tuple[str, Trial]]:
+def alpha_trials(experiment: Experiment) -> Iterator[tuple[str, Trial]]:
     """Each α₀ at every size. Pairs whose two values differ run at the first size only."""
-    for seed, arm, (attention, other) in product(plan.seeds, plan.arms, plan.alphas):
-        if attention == other or arm == next(iter(plan.arms)):
-            trial = plan.trial(arm, plan.learning_rates[0], seed)
+    for seed, arm, (attention, other) in product(experiment.seeds, experiment.arms, experiment.alphas):
+        if attention == other or arm == next(iter(experiment.arms)):
+            trial = experiment.trial(arm, experiment.learning_rates[0], seed)
             own = None if attention == other else attention
             yield arm, replace(trial, architecture=replace(trial.architecture, alpha=other, attention_alpha=own))
 
@@ -119,15 +122,15 @@ def _once(arm: str, trial: Trial, run: Run) -> None:
     run(arm, trial)
 
 
-def _tuned(arm: str, plan: Plan, run: Run) -> None:
+def _tuned(arm: str, experiment: Experiment, run: Run) -> None:
     """The first seed chooses the arm's rate, on the validation text. The other seeds run at that rate."""
-    first, *others = plan.seeds
-    rate = best_rate(plan.learning_rates, lambda rate: run(arm, plan.trial(arm, rate, first))["validation"])
+    first, *others = experiment.seeds
+    rate = best_rate(experiment.learning_rates, lambda rate: run(arm, experiment.trial(arm, rate, first))["validation"])
     for seed in others:
-        run(arm, plan.trial(arm, rate, seed))
+        run(arm, experiment.trial(arm, rate, seed))
 
 
-def jobs(preset: str, plan: Plan) -> list[Job]:
+def jobs(preset: str, experiment: Experiment) -> list[Job]:
     if preset == "replacements":
-        return [partial(_tuned, arm, plan) for arm in plan.arms]
-    return [partial(_once, *named) for named in (warm_up_trials if preset == "warmup" else alpha_trials)(plan)]
+        return [partial(_tuned, arm, experiment) for arm in experiment.arms]
+    return [partial(_once, *named) for named in (warm_up_trials if preset == "warmup" else alpha_trials)(experiment)]

@@ -4,13 +4,13 @@ import pandas as pd
 
 from analyses.questions.norm_training.presets import REPLACEMENTS
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
-from interp.results.contrast import Part
-from interp.results.layout import Layout, Metric, View
+from interp.results.comparison import Measurements
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 
 _KINDS = {"layernorm": "A norm", "rmsnorm": "A norm", "dyt": "DyT and its ablations"}
 _LABELS = LABELS | {"place": "", "layernorm": "LayerNorm"}
-_LAYOUT = Layout(
+_PRESENTATION = Presentation(
     "norm_training",
     "What can replace a norm",
     "The held-out loss of one small transformer with each norm, or stand-in for one, at its own best learning rate.",
@@ -39,7 +39,7 @@ _LAYOUT = Layout(
 def _tuned(runs: Runs, arm: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The first seed's runs, and every seed's run at the rate that those chose."""
     table = runs.table(arm)
-    search = table[table["unit"] == runs.plan.seeds[0]]
+    search = table[table["unit"] == runs.experiment.seeds[0]]
     return search, table[table["rate"] == search["rate"][chosen(search, [], ["rate"])].item()]
 
 
@@ -47,9 +47,9 @@ def _curve(runs: Runs, arm: str) -> pd.DataFrame:
     return runs.means(runs.curves(_tuned(runs, arm)[1]).drop(columns="failed"), ["step"], "training")
 
 
-def _part(runs: Runs, arm: str) -> Part:
-    (search, best), rates, notes = _tuned(runs, arm), runs.plan.learning_rates, []
-    control = _curve(runs, "LayerNorm")["training"] if "LayerNorm" in runs.plan.arms else float("nan")
+def _part(runs: Runs, arm: str) -> Measurements:
+    (search, best), rates, notes = _tuned(runs, arm), runs.experiment.learning_rates, []
+    control = _curve(runs, "LayerNorm")["training"] if "LayerNorm" in runs.experiment.arms else float("nan")
     if len(rates) > 1 and (rate := best["rate"].iloc[0]) in (rates[0], rates[-1]):
         notes.append(
             f"Its best learning rate, {rate:g}, is at an end of learning_rates, so a better one may lie beyond."
@@ -65,4 +65,4 @@ def _part(runs: Runs, arm: str) -> Part:
 
 
 def result(runs: Runs) -> Result:
-    return Result(_LAYOUT, runs.options, {arm: _part(runs, arm) for arm in runs.plan.arms})
+    return Result(_PRESENTATION, runs.options, {arm: _part(runs, arm) for arm in runs.experiment.arms})

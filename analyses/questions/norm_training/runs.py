@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from analyses.questions.norm_training.presets import Job, Plan
-from interp.data.stream import Streams
-from interp.results.contrast import Part
-from interp.runner.seeds import Seeded
+from analyses.questions.norm_training.presets import Experiment, Job
+from interp.data.training_text import TrainingText
+from interp.results.comparison import Measurements
+from interp.runner.seeds import SeededExperiment
 from interp.training.scratch import Trial, run_trial
 
 Finished = tuple[str, Trial, dict[str, Any]]  # An arm, one of its runs, and that run's record.
@@ -34,15 +34,17 @@ _STATES = {"layernorm": "live", "rmsnorm": "live", "dyt": "dyt"}
 @dataclass
 class Runs:
     preset: str
-    plan: Plan
-    streams: Streams
+    experiment: Experiment
+    streams: TrainingText
     device: torch.device
     folder: Path | None
     found: list[Finished] = field(default_factory=list)
 
     @cached_property
     def unigram(self) -> dict[str, float]:
-        rows = {split: self.streams.held_out(split, self.plan.held_out_tokens) for split in ("validation", "test")}
+        rows = {
+            split: self.streams.held_out(split, self.experiment.held_out_tokens) for split in ("validation", "test")
+        }
         return {split: self.streams.unigram_loss(tokens) for split, tokens in rows.items()}
 
     def do(self, job: Job) -> list[Finished]:
@@ -79,7 +81,7 @@ class Runs:
 
     def curves(self, runs: pd.DataFrame) -> pd.DataFrame:
         """The training loss. A run's curve ends where it overflows, or climbs to twice a uniform guess's loss."""
-        rows, most = [], 2 * math.log(self.plan.architecture.vocab_size)
+        rows, most = [], 2 * math.log(self.experiment.architecture.vocab_size)
         for run in runs["run"]:
             trial, record = self.found[run][1:]
             losses = dict(record["curve"])
@@ -102,9 +104,9 @@ class Runs:
         return pd.DataFrame(rows, columns=["run", "step", "name", kind])
 
     @property
-    def seeded(self) -> Seeded:
-        tokens = self.plan.steps * self.plan.batch_size * self.streams.context
-        return Seeded(self.plan.seeds, self.streams.digest, tokens, self.device)
+    def seeded(self) -> SeededExperiment:
+        tokens = self.experiment.steps * self.experiment.batch_size * self.streams.context
+        return SeededExperiment(self.experiment.seeds, self.streams.digest, tokens, self.device)
 
     def means(self, rows: pd.DataFrame, by: list[str], *columns: str) -> pd.DataFrame:
         """Means over seeds, with intervals. A mean that would hide a diverged run is left empty, and it is counted."""
@@ -116,12 +118,14 @@ class Runs:
     @property
     def options(self) -> dict[str, Any]:
         """Without the arms, so that arms which ran apart can be compared."""
-        options = {name: value for name, value in asdict(self.plan).items() if name not in ("arms", "seeds")}
-        options["alphas"] = [list(pair) for pair in self.plan.alphas]
-        own = {"preset": self.preset, "bos": self.streams.bos, "seeds": len(self.plan.seeds)}
-        return own | options | {"seed": self.plan.seeds[0]}
+        options = {name: value for name, value in asdict(self.experiment).items() if name not in ("arms", "seeds")}
+        options["alphas"] = [list(pair) for pair in self.experiment.alphas]
+        own = {"preset": self.preset, "bos": self.streams.bos, "seeds": len(self.experiment.seeds)}
+        return own | options | {"seed": self.experiment.seeds[0]}
 
-    def part(self, arm: str, stats: dict[str, pd.DataFrame], tables: dict[str, pd.DataFrame], notes: list[str]) -> Part:
+    def part(
+        self, arm: str, stats: dict[str, pd.DataFrame], tables: dict[str, pd.DataFrame], notes: list[str]
+    ) -> Measurements:
         runs, seeded = self.table(arm), self.seeded
         notes = [
             "A run has diverged if it overflowed or ended worse than a uniform guess, and its loss then counts as "
@@ -135,7 +139,7 @@ class Runs:
             notes.append(f"Of {len(runs)} runs, {' and '.join(f'{n} {status}' for status, n in failures.items())}.")
         listed = runs.drop(columns=["run", "diverged", "failed"]).rename(columns={"unit": "seed"})
         made_by = [record["key"] for name, _, record in self.found if name == arm]
-        state = _STATES.get(self.plan.trial(arm, 1, 0).architecture.norm, "absent")
+        state = _STATES.get(self.experiment.trial(arm, 1, 0).architecture.norm, "absent")
         sample = seeded.sample(stats)
         return seeded.part(arm, made_by, state, sample, {"runs": listed} | tables, notes)
 

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
-from interp.models.small import MLP_MATRICES
-from interp.results.contrast import Part
-from interp.results.layout import Layout, Metric, View
+from interp.models.toy.transformer import MLP_MATRICES
+from interp.results.comparison import Measurements
+from interp.results.presentation import Metric, Presentation, View
 from interp.results.result import Result
 
 _OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
@@ -23,7 +23,7 @@ def _named(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(warmed=table["warmup"].map(_warmed), optimizer_and_rate=rate)
 
 
-def _layout(settings: list[tuple[str, int]]) -> Layout:
+def _presentation(settings: list[tuple[str, int]]) -> Presentation:
     metrics = [
         Metric(
             f"{column}_{optimizer}_{steps}", f"{label}: {_OPTIMIZERS[optimizer]}, {_warmed(steps)}", "runs", column,
@@ -43,7 +43,7 @@ def _layout(settings: list[tuple[str, int]]) -> Layout:
             ticks={"rung": "rate"}, guides=["unigram"], diverged="diverged",
         )  # fmt: skip
 
-    return Layout(
+    return Presentation(
         "norm_training",
         "Warm-up and the norm's place",
         "The held-out loss of small pre-LN and post-LN models, trained at each learning rate and warm-up length.",
@@ -75,8 +75,8 @@ def _unbracketed(table: pd.DataFrame) -> list[str]:
     ]
 
 
-def _part(runs: Runs, arm: str) -> Part:
-    table, by, longest = runs.table(arm), [*_SETTING, "rate"], runs.plan.warmups[-1]
+def _part(runs: Runs, arm: str) -> Measurements:
+    table, by, longest = runs.table(arm), [*_SETTING, "rate"], runs.experiment.warmups[-1]
     table["best"] = chosen(table, _SETTING, ["rate"])
     losses = runs.means(table, [*by, "best"], "loss").assign(unigram=runs.unigram["test"])
     losses["rung"] = losses.groupby("optimizer")["rate"].rank(method="dense").astype(int)
@@ -95,4 +95,4 @@ def _part(runs: Runs, arm: str) -> Part:
 
 def result(runs: Runs) -> Result:
     settings = list(dict.fromkeys((trial.optimizer, trial.warmup) for _, trial, _ in runs.found))
-    return Result(_layout(settings), runs.options, {arm: _part(runs, arm) for arm in runs.plan.arms})
+    return Result(_presentation(settings), runs.options, {arm: _part(runs, arm) for arm in runs.experiment.arms})

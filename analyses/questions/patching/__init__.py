@@ -15,16 +15,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
 from analyses.questions.patching.choices import Choices
-from analyses.questions.patching.layout import layout_of
+from analyses.questions.patching.presentation import presentation_of
 from analyses.questions.patching.probe import Patched
-from interp.data.ioi import BuiltInPrompts, ioi
 from interp.data.pairs import Pairs, Prompts
+from interp.data.tasks.ioi import BuiltInPrompts, ioi
 from interp.errors import NormscopeError
-from interp.measures.scores import Custom
-from interp.models.families import Family
-from interp.models.model import require_next_token
-from interp.models.patcher import parts_of
-from interp.results.layout import Layout
+from interp.models.architecture.families import Family
+from interp.models.lens.model import require_next_token
+from interp.patching.metrics import MetricFunction
+from interp.patching.patcher import parts_of
+from interp.results.presentation import Presentation
 from interp.results.result import Result
 from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
 
@@ -37,7 +37,7 @@ def patching(
     site: str | Sequence[str] = "resid_pre",
     by_position: bool = False,
     direction: Literal["clean_to_corrupt", "corrupt_to_clean", "both"] = "clean_to_corrupt",
-    metric: Literal["logit_difference", "log_probability", "kl"] | Custom = "logit_difference",
+    metric: Literal["logit_difference", "log_probability", "kl"] | MetricFunction = "logit_difference",
     estimator: str | Sequence[str] | None = "gradient",
     steps: int = 5,
     exact: bool = True,
@@ -100,8 +100,8 @@ class Patching(Question):
         return self.choices.as_json()
 
     @property
-    def layout(self) -> Layout:
-        return layout_of(self.choices)
+    def presentation(self) -> Presentation:
+        return presentation_of(self.choices)
 
     def check(self, family: Family, config: Any) -> None:
         require_next_token(family, "Patching", summed=False)

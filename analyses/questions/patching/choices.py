@@ -7,10 +7,10 @@ from numbers import Integral
 from typing import Any
 
 from interp.errors import NormscopeError, UnsupportedError, check_choice, check_count
-from interp.measures.patching import DIRECTIONS, ESTIMATORS, Design
-from interp.measures.scores import METRICS
-from interp.models.families import Family
-from interp.models.patcher import HEAD_SITES, STREAM_SITES
+from interp.models.architecture.families import Family
+from interp.patching.estimators import DIRECTIONS, ESTIMATORS, PatchingSetup
+from interp.patching.metrics import METRICS
+from interp.patching.patcher import HEAD_SITES, STREAM_SITES
 
 
 def _several(name: str, given: Any, valid: Collection[str]) -> list[str]:
@@ -49,7 +49,7 @@ def _fingerprint(function: Any) -> str:
 
 @dataclass(frozen=True)
 class Choices:
-    design: Design
+    setup: PatchingSetup
     exact: bool
     screen: int | None
     audit: int
@@ -80,7 +80,7 @@ class Choices:
         for name, count in {"steps": steps, "audit": audit, "top_k": top_k, "screen": screen}.items():
             if count is not None or name != "screen":
                 check_count(name, count)
-        design = Design(
+        setup = PatchingSetup(
             _several("site", site, STREAM_SITES + HEAD_SITES),
             list(DIRECTIONS) if direction == "both" else [direction],
             metric,
@@ -90,31 +90,31 @@ class Choices:
             bool(causes),
         )
         heads = None if together is None else _heads(together)
-        return cls(design, bool(exact), screen and int(screen), int(audit), heads, int(top_k))
+        return cls(setup, bool(exact), screen and int(screen), int(audit), heads, int(top_k))
 
     def __post_init__(self) -> None:
-        design = self.design
+        setup = self.setup
         conflicts = {
-            "exact=False and estimator=None leave nothing to measure.": not (self.exact or design.estimators),
+            "exact=False and estimator=None leave nothing to measure.": not (self.exact or setup.estimators),
             "screen= ranks cells by an estimate and patches the best, so it needs an estimator and exact=True.": (
                 self.screen and not self.has_errors
             ),
             "causes=True explains the plain gradient's error, so it needs estimator='gradient' and exact=True.": (
-                design.linearised and not (self.exact and "gradient" in design.estimators)
+                setup.linearised and not (self.exact and "gradient" in setup.estimators)
             ),
             "atp_star differs from the gradient only at q and k. Add one of those sites.": (
-                "atp_star" in design.estimators and not {"q", "k"} & {*design.sites}
+                "atp_star" in setup.estimators and not {"q", "k"} & {*setup.sites}
             ),
             "together= patches heads, so it needs one of the sites z, q, k and v.": (
                 self.together and not self.head_sites
             ),
-            "together= patches whole heads, so leave out by_position.": self.together and design.by_position,
+            "together= patches whole heads, so leave out by_position.": self.together and setup.by_position,
         }
         for message in (message for message, holds in conflicts.items() if holds):
             raise NormscopeError(message)
 
     def check(self, family: Family, layers: int, heads_of: Callable[[str], int]) -> None:
-        if "resid_mid" in self.design.sites and family.parallel:
+        if "resid_mid" in self.setup.sites and family.parallel:
             raise UnsupportedError(
                 f"resid_mid has no meaning here: this {family.name} model runs attention and the MLP side by side."
             )
@@ -129,11 +129,11 @@ class Choices:
 
     @property
     def head_sites(self) -> list[str]:
-        return [site for site in self.design.sites if site in HEAD_SITES]
+        return [site for site in self.setup.sites if site in HEAD_SITES]
 
     @property
     def has_errors(self) -> bool:
-        return self.exact and bool(self.design.estimators)
+        return self.exact and bool(self.setup.estimators)
 
     @property
     def is_complete(self) -> bool:
@@ -143,22 +143,22 @@ class Choices:
     @property
     def causes(self) -> list[str]:
         """The kinds of nonlinear step. A logit difference is linear in the logits, and the other metrics are not."""
-        metric = [] if self.design.metric == "logit_difference" else ["metric"]
-        return ["norms", "attention", "activation", *metric] if self.design.linearised else []
+        metric = [] if self.setup.metric == "logit_difference" else ["metric"]
+        return ["norms", "attention", "activation", *metric] if self.setup.linearised else []
 
     def as_json(self) -> dict[str, Any]:
-        design, together = self.design, self.together
+        setup, together = self.setup, self.together
         return {
-            "site": design.sites,
-            "by_position": design.by_position,
-            "direction": design.directions[0] if len(design.directions) == 1 else "both",
-            "metric": _fingerprint(design.metric) if callable(design.metric) else design.metric,
-            "estimator": design.estimators,
-            "steps": design.steps if "integrated" in design.estimators else None,
+            "site": setup.sites,
+            "by_position": setup.by_position,
+            "direction": setup.directions[0] if len(setup.directions) == 1 else "both",
+            "metric": _fingerprint(setup.metric) if callable(setup.metric) else setup.metric,
+            "estimator": setup.estimators,
+            "steps": setup.steps if "integrated" in setup.estimators else None,
             "exact": self.exact,
             "screen": self.screen,
             "audit": self.audit if self.screen else None,
-            "causes": design.linearised,
+            "causes": setup.linearised,
             "together": [list(head) for head in together] if isinstance(together, Sequence) else together,
             "top_k": self.top_k,
         }

@@ -15,11 +15,11 @@ from analyses.questions.patching.choices import Choices
 from interp import processes
 from interp.data.pairs import Pair
 from interp.errors import NormscopeError
-from interp.measures.patching import DIRECTIONS, Design, Experiment, groups
-from interp.measures.scores import Unembedding
-from interp.models.patcher import HEAD_SITES, HookedPatcher, Patcher, Patches, parts_of, user_hooks
-from interp.models.suffix import SuffixPatcher
-from interp.results.estimate import Sample
+from interp.patching.estimators import DIRECTIONS, Experiment, PatchingSetup, groups
+from interp.patching.metrics import Unembedding
+from interp.patching.partial_passes import PartialPassPatcher
+from interp.patching.patcher import HEAD_SITES, HookedPatcher, Patcher, Patches, parts_of, user_hooks
+from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Probe, Rows
 from interp.runner.provenance import some
 
@@ -39,7 +39,7 @@ class Patched(Probe):
     """
 
     def __init__(self, choices: Choices, context: Context) -> None:
-        self.choices, self.design, self.context, self.model = choices, choices.design, context, context.model
+        self.choices, self.setup, self.context, self.model = choices, choices.setup, context, context.model
         self.pairs = {unit.number: unit for unit in context.units if isinstance(unit, Pair)}
         self.alignment = Alignment(list(self.pairs.values()), self.model.encoder)
         self.unembed = Unembedding.of(self.model)
@@ -49,12 +49,12 @@ class Patched(Probe):
         if hooks := user_hooks(self.model):
             HookedPatcher(self.model, shortest).check()
             reason = f"has your hooks on {some(hooks)}"
-        elif SuffixPatcher(self.model, shortest).agrees_with_bridge():
-            return SuffixPatcher
+        elif PartialPassPatcher(self.model, shortest).agrees_with_bridge():
+            return PartialPassPatcher
         else:
             reason = f"does not compute what a plain {self.model.family.name} with its weights would"
-        inner = [name for name in self.design.estimators if name in ("relp", "atp_star")]
-        if inner := inner + ["causes=True"] * self.design.linearised:
+        inner = [name for name in self.setup.estimators if name in ("relp", "atp_star")]
+        if inner := inner + ["causes=True"] * self.setup.linearised:
             raise NormscopeError(
                 f"{self.context.label} {reason}. {inner[0]} rewrites the steps inside each block, and would ignore "
                 "that. Use the unchanged model, or only the estimators gradient and integrated."
@@ -62,17 +62,17 @@ class Patched(Probe):
         self.context.notes.append(f"The model {reason}, so each patch was run on the whole prompt, which is slower.")
         return HookedPatcher
 
-    def _experiments(self, stage: str, design: Design) -> Iterator[Experiment]:
+    def _experiments(self, stage: str, setup: PatchingSetup) -> Iterator[Experiment]:
         for batch in self.context.batches(stage):
             for pairs in groups(batch.units, self.kind is HookedPatcher, 256 if batch.tokens.is_cpu else 2048):
-                yield Experiment(self.kind(self.model, pairs), design, self.unembed)
+                yield Experiment(self.kind(self.model, pairs), setup, self.unembed)
 
     def revisit(self) -> Iterable[Rows]:
         with torch.inference_mode(False), torch.no_grad():
             self.kind, frames = self._patcher(), []
             values: list[pd.DataFrame] = []
             rounding = []
-            for experiment in self._experiments("", self.design):
+            for experiment in self._experiments("", self.setup):
                 if self.choices.exact and not values:
                     rounding.append(experiment.rounding())
                 values.append(self._values(experiment))
@@ -104,7 +104,7 @@ class Patched(Probe):
             value = {name: _array(values) for name, values in found.items()}
             span = np.subtract(*(value[name] for name in DIRECTIONS[direction]))
             # Logits are rounded whatever the size of their difference. The user's metric may be on any scale.
-            size = np.abs([*value.values()]).max(0, initial=0 if callable(self.design.metric) else 1)
+            size = np.abs([*value.values()]).max(0, initial=0 if callable(self.setup.metric) else 1)
             zero = np.abs(span) <= min(1e3 * torch.finfo(self.model.dtype).eps, 1e-2) * size
             columns = {"gap": value["clean"] - value["corrupt"], "span": span, "usable": ~(zero & np.isfinite(span))}
             frames.append(pd.DataFrame({"unit": numbers, "direction": direction, **value, **columns}))
@@ -112,11 +112,11 @@ class Patched(Probe):
 
     def _estimate(self, experiment: Experiment) -> Iterator[pd.DataFrame]:
         """Every cell of the prompts. Those before the patcher's columns are the same in both runs."""
-        patcher, design = experiment.patcher, self.design
+        patcher, setup = experiment.patcher, self.setup
         numbers, lengths = np.array([(pair.number, len(pair.tokens)) for pair in patcher.pairs]).T
-        estimates = {direction: experiment.estimates(direction) for direction in design.directions}
-        for site, direction in product(design.sites, design.directions):
-            differs, placed = _array(experiment.differs(site)), design.has_positions(site)
+        estimates = {direction: experiment.estimates(direction) for direction in setup.directions}
+        for site, direction in product(setup.sites, setup.directions):
+            differs, placed = _array(experiment.differs(site)), setup.has_positions(site)
             pair, layer, position, part = np.indices(
                 (*differs.shape[:2], lengths.max() if placed else 1, differs.shape[3])
             ).reshape(4, -1)
@@ -175,7 +175,7 @@ class Patched(Probe):
         """The same top cells for all the pairs that are aligned, and a sample of the rest for each pair."""
         live, series = cells[cells["needed"]].fillna({"group": 0}), ["site", "direction", "group"]
         keys = [*series, "layer", "position", "head"]
-        size = live[self.design.estimators[0]].abs().fillna(np.inf).groupby([live[key] for key in keys], dropna=False)
+        size = live[self.setup.estimators[0]].abs().fillna(np.inf).groupby([live[key] for key in keys], dropna=False)
         ranks = size.sum().groupby(series).rank(method="first", ascending=False).to_numpy()
         best = ranks[size.ngroup().to_numpy()] <= top
         cells.loc[live.index[best], ["weight", "how"]] = [1.0, "verified"]
@@ -188,7 +188,7 @@ class Patched(Probe):
 
     def _verify(self, cells: pd.DataFrame) -> None:
         effects = []
-        for experiment in self._experiments("verifying", replace(self.design, estimators=())):
+        for experiment in self._experiments("verifying", replace(self.setup, estimators=())):
             own = cells[cells["unit"].isin([pair.number for pair in experiment.patcher.pairs])]
             self._patch(experiment, cells, own)
             effects.append(cells.loc[own.index, ["exact", *self.choices.causes]])
@@ -199,7 +199,7 @@ class Patched(Probe):
         """The user's heads, or those that move the metric furthest towards the source run's."""
         if not isinstance(self.choices.together, int):
             return self.choices.together or ()
-        effect = cells["exact" if self.choices.is_complete else self.design.estimators[0]] * np.sign(cells["span"])
+        effect = cells["exact" if self.choices.is_complete else self.setup.estimators[0]] * np.sign(cells["span"])
         totals = effect.groupby([cells["layer"], cells["head"]]).sum().sort_values(ascending=False, kind="stable")
         return list(totals.index[: self.choices.together])
 
@@ -208,8 +208,8 @@ class Patched(Probe):
         series = dict(iter(cells[cells["head"].notna()].groupby(["site", "direction"], sort=False)))
         heads = {key: self._ranked(rows) for key, rows in series.items()}
         joint: dict[tuple[str, str], dict[int, np.ndarray]] = {key: {} for key in series}
-        design = replace(self.design, sites=self.choices.head_sites, estimators=(), linearised=False)
-        for experiment in self._experiments("heads together", design):
+        setup = replace(self.setup, sites=self.choices.head_sites, estimators=(), linearised=False)
+        for experiment in self._experiments("heads together", setup):
             pairs = experiment.patcher.pairs
             for (site, direction), chosen in heads.items():
                 parts = self._no_parts(site, len(chosen))
@@ -248,8 +248,8 @@ class Patched(Probe):
                 f"Only the top {self.choices.screen} cells of each site were patched in every pair. Errors over all "
                 f"cells are estimated from those and from {self.choices.audit} others in each pair, drawn at random."
             )
-        if any(map(self.design.has_positions, self.design.sites)):
+        if any(map(self.setup.has_positions, self.setup.sites)):
             notes += self.alignment.notes
 
-    def tables(self, sample: Sample) -> dict[str, pd.DataFrame]:
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         return tables.of(self.cells, sample, self.choices, self.alignment)

@@ -25,7 +25,7 @@ def cell_names(rows: pd.DataFrame) -> pd.Series:
 
 def by_estimator(cells: pd.DataFrame, choices: Choices) -> pd.DataFrame:
     """A row for each estimator, with its value in `attribution`."""
-    names, rest = choices.design.estimators, cells.drop(columns=list(choices.design.estimators))
+    names, rest = choices.setup.estimators, cells.drop(columns=list(choices.setup.estimators))
     if not names:
         return rest.assign(estimator=pd.Series(index=rest.index, dtype="str"), attribution=np.nan)
     frames = [rest.assign(estimator=name, attribution=cells[name]) for name in names]
@@ -106,8 +106,8 @@ def recovery(
     order = pd.DataFrame(heads, columns=["layer", "head"]).assign(k=range(1, len(heads) + 1))
     rows = cells.merge(order).sort_values(["unit", "k"], ignore_index=True)
     alone = {"summed": "exact"} if choices.is_complete else {}
-    if choices.design.estimators:
-        alone["attribution"] = choices.design.estimators[0]
+    if choices.setup.estimators:
+        alone["attribution"] = choices.setup.estimators[0]
     effects = {"exact": pd.Series(np.concatenate([joint[unit] for unit in rows["unit"].unique()]))}
     effects |= {name: rows.groupby("unit")[column].cumsum(skipna=False) for name, column in alone.items()}
     frames = [

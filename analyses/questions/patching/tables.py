@@ -6,7 +6,7 @@ import pandas as pd
 from analyses.questions.patching.alignment import DRAWN, Alignment
 from analyses.questions.patching.choices import Choices
 from analyses.questions.patching.statistics import PLACE, SERIES, by_estimator, cell_names, normalised
-from interp.results.estimate import Sample, ratio
+from interp.results.intervals import UnitStatistics, ratio
 
 _EFFECTS = ["exact", "attribution"]
 _HEADS_DRAWN = 20
@@ -19,8 +19,8 @@ def _panel(table: pd.DataFrame) -> pd.DataFrame:
 
 def _in_order(table: pd.DataFrame, choices: Choices) -> pd.DataFrame:
     """Sites, estimators and causes in the order that they were asked for, which the bootstrap's tables lose."""
-    order = {"site": choices.design.sites, "direction": choices.design.directions}
-    order |= {"estimator": choices.design.estimators, "cause": [*choices.causes, "interaction"]}
+    order = {"site": choices.setup.sites, "direction": choices.setup.directions}
+    order |= {"estimator": choices.setup.estimators, "cause": [*choices.causes, "interaction"]}
     keys = [key for key in order if key in table]
 
     def rank(column: pd.Series) -> pd.Series:
@@ -29,7 +29,7 @@ def _in_order(table: pd.DataFrame, choices: Choices) -> pd.DataFrame:
     return _panel(table.sort_values(keys, key=rank, kind="stable", ignore_index=True))
 
 
-def _means(rows: pd.DataFrame, keys: list[str], sample: Sample) -> pd.DataFrame:
+def _means(rows: pd.DataFrame, keys: list[str], sample: UnitStatistics) -> pd.DataFrame:
     """A mean is null unless every pair has the value, since the pairs that a screen patched are no fair sample."""
     cells = rows.groupby(keys, dropna=False, sort=False)
     table = cells["needed"].agg(pairs="size", live="any").reset_index()
@@ -47,7 +47,7 @@ def _means(rows: pd.DataFrame, keys: list[str], sample: Sample) -> pd.DataFrame:
         wanted = np.flatnonzero(table["live"] & several & np.isfinite(mean))
         for start in range(0, len(wanted), _CELLS_AT_ONCE):
             block = wanted[start : start + _CELLS_AT_ONCE]
-            part = Sample({"cells": stats[np.isin(cell, block)]}, sample.hashes, sample.seed)
+            part = UnitStatistics({"cells": stats[np.isin(cell, block)]}, sample.hashes, sample.seed)
             bounds[:, block] = part.table("cells", ["cell"], mean=ratio("value", "count"))[["mean_low", "mean_high"]].T
         found |= {name: mean, f"{name}_low": bounds[0], f"{name}_high": bounds[1]}
     found |= {f"error{kind}": found[f"attribution{kind}"] - found[f"exact{kind}"] for kind in ("", "_normalised")}
@@ -79,7 +79,7 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment)
     return table.astype({"x": int, "y": int, "label": "str", "row": "str"})
 
 
-def _errors(sample: Sample, choices: Choices) -> dict[str, pd.DataFrame]:
+def _errors(sample: UnitStatistics, choices: Choices) -> dict[str, pd.DataFrame]:
     columns = {"nmae": ratio("abs_error", "abs_exact", 100)}
     if choices.is_complete:
         columns |= {name: ratio(name, "ranked") for name in ("rank_correlation", "top_k_recall")}
@@ -104,7 +104,7 @@ def _errors(sample: Sample, choices: Choices) -> dict[str, pd.DataFrame]:
     return tables
 
 
-def of(cells: pd.DataFrame, sample: Sample, choices: Choices, alignment: Alignment) -> dict[str, pd.DataFrame]:
+def of(cells: pd.DataFrame, sample: UnitStatistics, choices: Choices, alignment: Alignment) -> dict[str, pd.DataFrame]:
     rows = by_estimator(cells, choices).merge(alignment.tokens.drop(columns="group"), how="left")
     effects = rows[["unit", *SERIES, *PLACE, *_EFFECTS]].assign(
         **{f"{name}_normalised": normalised(rows[name], rows, np.nan) for name in _EFFECTS},

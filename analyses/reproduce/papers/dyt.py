@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from analyses.reproduce.claims import Claim, Found, Paper, Reader, Section, metric
+from analyses.reproduce.claims import Claim, Column, Paper, Reader, Section, metric
+from analyses.reproduce.experiments import OpenCheckpoint
 from analyses.reproduce.papers.training import preset
-from analyses.reproduce.parts import Subject
 from interp.results.result import Result
 
 
-def _curves(subject: Subject) -> Mapping[str, Result]:
-    return subject.ask("curves", "norm_curves", texts=subject.bench.texts, **subject.bench.size.curves)
+def _curves(subject: OpenCheckpoint) -> Mapping[str, Result]:
+    return subject.ask("curves", "norm_curves", texts=subject.workspace.texts, **subject.workspace.size.curves)
 
 
 def _behind(arm: str, other: str) -> Reader:
@@ -20,7 +20,7 @@ def _at_first_size(name: str) -> Reader:
     return lambda found: found.metric("alpha", name, next(iter(found.result("alpha").provenance)))
 
 
-def _best_alphas(found: Found) -> str:
+def _best_alphas(found: Column) -> str:
     rows = found.result("alpha").summary.query("metric == 'best_alpha'")
     return "; ".join(f"{row.value:g} at {row.checkpoint}" for row in rows.itertuples())
 

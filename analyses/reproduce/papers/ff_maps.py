@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from analyses.reproduce.claims import Claim, Estimate, Found, Paper, Reader, Section, metric
-from analyses.reproduce.parts import Subject
+from analyses.reproduce.claims import Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.experiments import OpenCheckpoint
 from interp.data.texts import SAMPLE, read_texts
-from interp.results.layout import Metric
+from interp.results.presentation import Metric
 from interp.results.result import Result
 
 _PARAGRAPH = 40  # words
@@ -24,14 +24,14 @@ def _opening(document: str) -> str:
     return next((line for line in document.split("\n") if len(line.split()) >= _PARAGRAPH), document)
 
 
-def _maps(subject: Subject) -> Mapping[str, Result]:
-    documents, reading = subject.bench.texts or read_texts(SAMPLE), subject.bench.size.maps
+def _maps(subject: OpenCheckpoint) -> Mapping[str, Result]:
+    documents, reading = subject.workspace.texts or read_texts(SAMPLE), subject.workspace.size.maps
     spread = np.linspace(0, len(documents) - 1, min(len(documents), reading["max_docs"])).astype(int)
     texts = [_opening(documents[index]) for index in spread]
     return subject.ask("maps", "ff_maps", texts=texts, categories={"expression": _EXPRESSIONS}, keep_maps=1, **reading)
 
 
-def _three_steps(found: Found) -> Estimate:
+def _three_steps(found: Column) -> Estimate:
     ff, residual, norm = (found.metric("maps", f"change_ff{step}") for step in ("", "_residual", "_norm"))
     return ff + residual + norm
 
@@ -41,7 +41,7 @@ def _mean(table: str, column: str, scale: float = 1, **where: str) -> Reader:
 
 
 def _gain(category: str, layers: Callable[[int], range] = range) -> Reader:
-    def read(found: Found) -> Estimate:
+    def read(found: Column) -> Estimate:
         depth = found.table("maps", "changes")["layer"].nunique()
         where: dict[str, list[object]] = {"category": [category], "layer": [*layers(depth)]}
         return found.metric("maps", Metric("", "", "amplification", "gain", "count", ["layer"], "mean", where))
@@ -49,11 +49,11 @@ def _gain(category: str, layers: Callable[[int], range] = range) -> Reader:
     return read
 
 
-def _most_changed(found: Found) -> str:
+def _most_changed(found: Column) -> str:
     return ", ".join(map(str, found.table("maps", "changes", step="FF").nlargest(2, "change")["layer"]))
 
 
-def _after_norm(found: Found) -> Estimate:
+def _after_norm(found: Column) -> Estimate:
     """The scope that the 2021 paper calls AttnResLn-N is ATB only where the norm comes after the sum."""
     found.table("maps", "mixing", scope="ATBFF")
     return found.metric("maps", "mixing_ATB")

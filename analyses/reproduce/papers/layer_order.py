@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from analyses.reproduce.claims import AbsentError, Claim, Estimate, Found, Paper, Reader, Section, metric
-from analyses.reproduce.parts import Subject
+from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
-from interp.models.plan import SPANS, Plan, layers_affected, valid_starts
-from interp.results.layout import Metric
+from interp.layer_plans.plan import SPANS, Plan, layers_affected, valid_starts
+from interp.results.presentation import Metric
 from interp.results.result import Result
 
 _RANKED = [name for name in SPANS if name != "full_repeat"]
@@ -14,9 +14,9 @@ _PLACES: dict[str, Callable[[int], int]] = {"first": lambda _: 0, "centre": lamb
 _MOST_LOOPED = 3  # Spans that get every loop count in the quick size.
 
 
-def _starts(subject: Subject) -> list[int]:
+def _starts(subject: OpenCheckpoint) -> list[int]:
     """Widest span first. A span of one layer has no order to change."""
-    depth, shares = subject.model.n_layers, subject.bench.size.spans
+    depth, shares = subject.model.n_layers, subject.workspace.size.spans
     spans = {
         start: span for start in valid_starts("skip", depth) if (span := layers_affected("skip", depth, start)) > 1
     }
@@ -31,10 +31,10 @@ def _single(variant: str, place: str, depth: int) -> Plan:
     return Plan.variant(variant, depth, min(_PLACES[place](depth), valid_starts(variant, depth)[-1]))
 
 
-def _order(subject: Subject) -> Mapping[str, Result]:
-    size, starts, depth = subject.bench.size, _starts(subject), subject.model.n_layers
+def _order(subject: OpenCheckpoint) -> Mapping[str, Result]:
+    size, starts, depth = subject.workspace.size, _starts(subject), subject.model.n_layers
     singles = [_single(variant, place, depth) for variant in ("single_skip", "adjacent_switch") for place in _PLACES]
-    shared = {"texts": subject.bench.texts, **size.order}
+    shared = {"texts": subject.workspace.texts, **size.order}
     sweep = {"variants": SPANS, "starts": starts, "permutations": size.permutations, "plans": singles}
     loops = {"variants": "looped_parallel", "loops": size.loops, "starts": starts[-_MOST_LOOPED if size.spans else 0 :]}
     return subject.ask("order", "layer_order", **sweep, **shared) | subject.ask(
@@ -42,15 +42,15 @@ def _order(subject: Subject) -> Mapping[str, Result]:
     )
 
 
-def _similarity(subject: Subject) -> Mapping[str, Result]:
-    shared = {"texts": subject.bench.texts, **subject.bench.size.similarity}
+def _similarity(subject: OpenCheckpoint) -> Mapping[str, Result]:
+    shared = {"texts": subject.workspace.texts, **subject.workspace.size.similarity}
     repeat = Plan.variant("repeat", subject.model.n_layers, _starts(subject)[0])
     repeated = subject.ask("repeated", "layer_similarity", plan=repeat, **shared)
     return subject.ask("similarity", "layer_similarity", **shared) | repeated
 
 
 def _cost(variant: str, place: str) -> Reader:
-    def read(found: Found) -> Estimate:
+    def read(found: Column) -> Estimate:
         skipped = Plan(found.result("order").options["plans"][0])  # The model without its first layer.
         where = {"change": [str(_single(variant, place, len(skipped) + 1))]}
         return found.metric("order", Metric("", "", "plans", "loss_increase", "count", where=where))
@@ -58,34 +58,34 @@ def _cost(variant: str, place: str) -> Reader:
     return read
 
 
-def _ranking(found: Found) -> str:
+def _ranking(found: Column) -> str:
     scores = {name.replace("_", " "): found.metric("order", f"{name}_agreement").value for name in _RANKED}
     lost = [name for name, score in scores.items() if score != score]
     ranked = sorted(scores.keys() - lost, key=lambda name: (-scores[name], name))
     return ", ".join([*ranked, *(f"{name} (overflows)" for name in lost)])
 
 
-def _best_loops(found: Found) -> str:
+def _best_loops(found: Column) -> str:
     rows = found.table("loops", "loops").dropna(subset="kl")
     best = rows.loc[rows.groupby("layers")["kl"].idxmin()]
     return ", ".join(f"{row.loops} at {row.layers}" for row in best.itertuples())
 
 
 def _block(prefix: str) -> Reader:
-    def read(found: Found) -> str:
+    def read(found: Column) -> str:
         ends = found.table("similarity", "blocks")[[f"{prefix}first", f"{prefix}last"]].dropna()
         return "–".join(map(str, ends.iloc[0])) if len(ends) else "None"
 
     return read
 
 
-def _end_layer(found: Found) -> float:
+def _end_layer(found: Column) -> float:
     cosines = found.table("similarity", "cosines")
     last = cosines["step"].max()
     return float(cosines["flattened"][(cosines["step"] == last) & (cosines["other"] < last)].max(skipna=False))
 
 
-def _variance_ratio(found: Found) -> float:
+def _variance_ratio(found: Column) -> float:
     repeated, usual = (found.table(part, "variance")["variance_rest"].iloc[-1] for part in ("repeated", "similarity"))
     if not usual:
         raise AbsentError

@@ -7,19 +7,19 @@ from analyses.questions.confidence import Confidence
 from analyses.questions.direct_effect import DirectEffect
 from analyses.questions.entropy_neurons import EntropyNeurons
 from analyses.questions.first_token_norms import FirstTokenNorms
-from analyses.reproduce.claims import AbsentError, Claim, Estimate, Found, Paper, Reader, Section, metric
-from analyses.reproduce.parts import Subject
+from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
-from interp.results.layout import Metric
+from interp.results.presentation import Metric
 from interp.results.result import Result, compare
-from interp.results.tables import Number, rounded
+from interp.results.text.tables import Number, rounded
 from interp.runner import Question
 
 _TOP = 3
 _ORDER = "Published cells give GPT-2 small; its vanilla control, fine-tuned with the norms kept; the LN-free model."
 
 
-def _check(subject: Subject) -> None:
+def _check(subject: OpenCheckpoint) -> None:
     if subject.checkpoint.shape != subject.original.shape:
         raise UnsupportedError(f"The paper compares versions of one model, and this is no {subject.original.label}.")
 
@@ -28,9 +28,9 @@ def _best(scores: Result) -> list[int]:
     return scores.tables["scores"].nsmallest(_TOP, "rank")["neuron"].tolist()
 
 
-def _text(subject: Subject) -> Mapping[str, Result]:
+def _text(subject: OpenCheckpoint) -> Mapping[str, Result]:
     _check(subject)
-    size, texts = subject.bench.size, subject.bench.texts
+    size, texts = subject.workspace.size, subject.workspace.texts
     # The scores need only the weights. Every checkpoint then has the original's top neurons ablated.
     results = subject.ask("scores", "entropy_neurons", max_docs=1, max_tokens=8, controls=0)
     questions: dict[str, Question] = {
@@ -47,9 +47,9 @@ def _text(subject: Subject) -> Mapping[str, Result]:
     return results
 
 
-def _patching(subject: Subject) -> Mapping[str, Result]:
+def _patching(subject: OpenCheckpoint) -> Mapping[str, Result]:
     _check(subject)
-    size, estimators = subject.bench.size, ["gradient", "integrated", "relp"]
+    size, estimators = subject.workspace.size, ["gradient", "integrated", "relp"]
     heads = {"site": ["q", "k"], "estimator": ["gradient", "atp_star"]}
     return (
         subject.ask("patching", "patching", max_docs=size.pairs)
@@ -58,7 +58,7 @@ def _patching(subject: Subject) -> Mapping[str, Result]:
     )
 
 
-def _top_effect(found: Found) -> Estimate:
+def _top_effect(found: Column) -> Estimate:
     first = {"neuron": found.result("neurons").options["neurons"][:1]}
     return found.metric("neurons", Metric("", "", "ablations", "total_effect", "count", where=first))
 
@@ -66,10 +66,10 @@ def _top_effect(found: Found) -> Estimate:
 def _improvement(averaging: str, spread: bool = False) -> Reader:
     """Against the nearest earlier checkpoint with live norms, which is the vanilla control if there is one."""
 
-    def read(found: Found) -> Number | float:
+    def read(found: Column) -> Number | float:
         if found.control is None:
             raise AbsentError
-        pair = Found("", results={"both": compare(found.control.result("patching"), found.result("patching"))})
+        pair = Column("", results={"both": compare(found.control.result("patching"), found.result("patching"))})
         row = pair.table("both", "improvement_summary", averaging=averaging).iloc[0]
         return row["sd"] if spread else rounded(row["mean"], row["mean_low"], row["mean_high"], signed=True)
 

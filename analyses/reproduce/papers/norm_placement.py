@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from analyses.reproduce.claims import AbsentError, Claim, Estimate, Found, Paper, Reader, Section, metric
+from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.experiments import Workspace
 from analyses.reproduce.papers.training import preset
-from analyses.reproduce.parts import Bench
 from interp.results.result import Result
 
 _PRE, _POST = "pre-LN", "post-LN"
 
 
-def _theory(bench: Bench) -> Mapping[str, Result]:
-    return bench.ask("theory", "norm_placement", **bench.size.theory)
+def _theory(workspace: Workspace) -> Mapping[str, Result]:
+    return workspace.ask("theory", "norm_placement", **workspace.size.theory)
 
 
-def _growth(found: Found) -> Estimate:
+def _growth(found: Column) -> Estimate:
     depth = found.result("theory").options["depths"][-1]
     last = found.metric("theory", "last_squared_norm", _PRE)
     return replace(last, draws=replace(last.draws, values=(last.draws.values - 1) / depth))
@@ -24,7 +24,7 @@ def _growth(found: Found) -> Estimate:
 def _warmed(stem: str, arm: str, longest: bool) -> Reader:
     """A metric of the runs with no warm-up, or with the longest."""
 
-    def read(found: Found) -> Estimate:
+    def read(found: Column) -> Estimate:
         names = [name for name in found.result("warmup").summary["metric"] if name.startswith(f"{stem}_")]
         if not names:
             raise AbsentError

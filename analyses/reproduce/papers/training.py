@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping
 
-from analyses.reproduce.parts import Bench
+from analyses.reproduce.experiments import Workspace
 from interp.errors import UnsupportedError
 from interp.results.result import Result
 
 
-def preset(name: str) -> Callable[[Bench], Mapping[str, Result]]:
-    def run(bench: Bench) -> Mapping[str, Result]:
-        if bench.size.training is None:
+def preset(name: str) -> Callable[[Workspace], Mapping[str, Result]]:
+    def run(workspace: Workspace) -> Mapping[str, Result]:
+        if workspace.size.training is None:
             raise UnsupportedError(
                 f"it trains dozens of models, for about ten minutes. Use --full, or `normscope norm-training {name}`."
             )
-        return bench.ask(name, "norm_training", preset=name, out=bench.folder / f"runs-{name}", **bench.size.training)
+        return workspace.ask(
+            name, "norm_training", preset=name, out=workspace.folder / f"runs-{name}", **workspace.size.training
+        )
 
     return run

@@ -1,0 +1,184 @@
+"""FF amplification, by kind of pair and by pair of token types.
+
+A corpus has about as many distinct pairs as it has pairs. So each document's sums go to disk, and are joined one
+slice of the pairs at a time: the answer is exact, and memory does not follow the corpus.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+
+from interp import processes
+from interp.data.batches import Unit
+from interp.data.words import BUILT_IN, Categories, Entry
+from interp.measures.ranks import dot, standard_ranks
+from interp.measures.source_tokens import Map
+from interp.runner import Context
+
+ADJACENT, RANDOM, OTHER = "adjacent", "random", "other"
+RESERVED = (*BUILT_IN, ADJACENT, RANDOM, OTHER)
+
+TOP = 50
+LEAST = 2  # A pair of types that is seen less often is not ranked.
+AT_ONCE = 250_000  # Documents' pairs of types that are joined at once.
+PMI_SAMPLE = 100_000  # Beyond this many pairs of types, the correlation with PMI is of a sample.
+
+
+def _shares(found: Map) -> Float[np.ndarray, "query key"]:
+    total = found.sum(1, keepdim=True)
+    return (found / total.masked_fill(total == 0, 1)).cpu().numpy()
+
+
+class Document:
+    """One document's pairs of different positions that hold no special token, and that attention can join."""
+
+    def __init__(self, unit: Unit, owner: "Amplification") -> None:
+        tokens, positions = unit.tokens.astype(np.int64), np.arange(len(unit.tokens))
+        plain, distance = ~np.isin(tokens, list(owner.categories.speller.special)), positions[:, None] - positions
+        self.where = plain[:, None] & plain & (distance > 0 if owner.context.model.family.causal else distance != 0)
+        masks = owner.categories(tokens.tolist()) | {ADJACENT: abs(distance) == 1, RANDOM: self.where}
+        self.kinds = {name: mask[self.where] for name, mask in masks.items()}
+        self.keys, self.types = np.unique((tokens[:, None] * owner.vocab + tokens)[self.where], return_inverse=True)
+        self.sums: list[Float[np.ndarray, " type"]] = []
+
+    def add(self, before: Map, after: Map) -> Iterator[dict[str, Any]]:
+        """One layer's statistics, in percentage points. A random pair's expected value is the mean of all pairs."""
+        gains = 100 * (_shares(after) - _shares(before))[self.where].astype(np.float64)
+        self.sums.append(np.bincount(self.types, gains, len(self.keys)))
+        for name, members in self.kinds.items():
+            yield {"category": name, "gain": gains[members].sum(), "count": float(members.sum())}
+
+
+@dataclass(frozen=True)
+class _Types:
+    """Ordered pairs of token types."""
+
+    keys: Int[np.ndarray, " type"]  # target · vocabulary size + source
+    documents: Int[np.ndarray, " type"]
+    counts: Int[np.ndarray, "type kind"]  # The categories, then adjacent pairs, then all pairs.
+    sums: Float[np.ndarray, "type layer"]
+
+    def __getitem__(self, which: Any) -> "_Types":
+        return _Types(*(getattr(self, column.name)[which] for column in fields(self)))
+
+    @classmethod
+    def join(cls, parts: Sequence["_Types"]) -> "_Types":
+        return cls(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls)))
+
+    def merged(self) -> "_Types":
+        ordered = self[np.argsort(self.keys, kind="stable")]
+        keys, starts = np.unique(ordered.keys, return_index=True)
+        return _Types(keys, *(np.add.reduceat(x, starts) for x in (ordered.documents, ordered.counts, ordered.sums)))
+
+    def score(self, layer: int) -> Float[np.ndarray, " type"]:
+        return self.sums[:, layer] / self.counts[:, -1]
+
+    def best(self, layer: int) -> Int[np.ndarray, " top"]:
+        return np.lexsort((self.keys, -self.score(layer)))[:TOP]
+
+    @property
+    def labels(self) -> Int[np.ndarray, " type"]:
+        """The first category that holds for at least half of a type's occurrences, or one past the last."""
+        return np.column_stack([2 * self.counts[:, :-2] >= self.counts[:, -1:], np.ones(len(self.keys), bool)]).argmax(
+            1
+        )
+
+
+class Amplification:
+    def __init__(self, context: Context, layers: Sequence[int], own: Mapping[str, Sequence[Entry]]) -> None:
+        self.context, self.layers, self.vocab = context, layers, context.model.encoder.vocab_size
+        self.categories = Categories(context.model.encoder, own)
+        self.own, self.kinds = list(own), [*self.categories.names, ADJACENT, RANDOM]
+        self.stored: list[int] = []
+        self.size, self.finite = 0, True
+        self.targets, self.sources = np.zeros((2, self.vocab))  # How many pairs each token has, in each role.
+
+    def store(self, unit: Unit, document: Document) -> None:
+        if not len(keys := document.keys):
+            return
+        counts = np.stack(
+            [np.bincount(document.types[kind], minlength=len(keys)) for kind in document.kinds.values()], 1
+        )
+        self.targets += np.bincount(keys // self.vocab, counts[:, -1], self.vocab)
+        self.sources += np.bincount(keys % self.vocab, counts[:, -1], self.vocab)
+        columns = {"keys": keys, "counts": counts, "sums": np.stack(document.sums, 1)}
+        self.context.spill.put(
+            (self.context.label, unit.number), **{k: torch.from_numpy(x) for k, x in columns.items()}
+        )
+        self.stored.append(unit.number)
+        self.size += len(keys)
+        self.finite &= bool(np.isfinite(columns["sums"]).all())
+
+    def _slices(self) -> Iterator[_Types]:
+        count = -(-sum(processes.gathered([self.size])) // AT_ONCE)
+        for index in range(count):
+            parts = []
+            for number in self.stored:
+                stored = self.context.spill.get((self.context.label, number), torch.device("cpu"))
+                keys, counts, sums = (stored[name].numpy() for name in ("keys", "counts", "sums"))
+                parts.append(_Types(keys, np.ones_like(keys), counts, sums)[pd.util.hash_array(keys) % count == index])
+            types = _Types.join(processes.gathered(parts)).merged()
+            yield types[types.counts[:, -1] >= LEAST]
+
+    def _pmi(self, types: _Types) -> Float[np.ndarray, " type"]:
+        chance = self.targets[types.keys // self.vocab] * self.sources[types.keys % self.vocab]
+        return np.log2(types.counts[:, -1] * self.targets.sum() / chance)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        self.targets, self.sources = np.sum(processes.gathered([(self.targets, self.sources)]), 0)
+        if not all(processes.gathered([self.finite])):
+            self.context.notes.append("No pairs are ranked, because the scores of some are not finite.")
+            return {}
+        names, indices = np.array([*self.categories.names, OTHER], object), range(len(self.layers))
+        groups = {RANDOM: np.zeros(len(names)), ADJACENT: np.zeros(len(names))}
+        leaders: list[_Types] = []
+        sample: list[_Types] = []
+        for types in self._slices():
+            groups[RANDOM] += np.bincount(types.labels, minlength=len(names))
+            groups[ADJACENT] += np.bincount(types.labels[types.counts[:, -2] > 0], minlength=len(names))
+            joined = _Types.join([*leaders, types])
+            leaders = [joined[np.unique([joined.best(index) for index in indices])]]
+            joined = _Types.join([*sample, types])
+            sample = [joined[np.argsort(pd.util.hash_array(joined.keys + self.context.seed % 2**32))[:PMI_SAMPLE]]]
+        if not groups[RANDOM].any():
+            self.context.notes.append("No pair of tokens occurs twice, so no pairs are ranked. Add text.")
+            return {}
+
+        top, fractions, correlations = [], [], []
+        pmi = standard_ranks(self._pmi(sample[0]))
+        for index, layer in enumerate(self.layers):
+            best = leaders[0][leaders[0].best(index)]
+            top.append(self._listing(best, index).assign(category=names[best.labels]))
+            for group, counts in {"top": np.bincount(best.labels, minlength=len(names)), **groups}.items():
+                found = zip(names, counts / counts.sum(), strict=True) if counts.any() else ()
+                fractions += [(layer, group, name, fraction, int(counts.sum())) for name, fraction in found]
+            ranks = standard_ranks(sample[0].score(index))
+            correlations.append(
+                (layer, np.nan if pmi is None or ranks is None else dot(pmi, ranks), len(sample[0].keys))
+            )
+        return {
+            "top_pairs": pd.concat(top, ignore_index=True),
+            "top_categories": pd.DataFrame(fractions, columns=["layer", "group", "category", "fraction", "types"]),
+            "pmi": pd.DataFrame(correlations, columns=["layer", "rank_correlation", "types"]),
+        }
+
+    def _listing(self, best: _Types, index: int) -> pd.DataFrame:
+        targets, sources = (self.context.model.encoder.pieces(ids.tolist()) for ids in divmod(best.keys, self.vocab))
+        return pd.DataFrame(
+            {
+                "layer": self.layers[index],
+                "rank": np.arange(len(targets)) + 1,
+                "query_token": targets,
+                "key_token": sources,
+                "pair": [f"{a.strip(' ') or a} ← {b.strip(' ') or b}" for a, b in zip(targets, sources, strict=True)],
+                "amplification": best.score(index),
+                "count": best.counts[:, -1],
+                "documents": best.documents,
+                "pmi": self._pmi(best),
+            }
+        )

@@ -1,0 +1,1 @@
+"""Running a model's layers in another order: the `Plan`, and generating or scoring under one."""

@@ -1,0 +1,87 @@
+"""A plan on one prompt: what `Plan.logits` and `Plan.generate` do."""
+
+import math
+from itertools import islice, takewhile
+from numbers import Real
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.errors import NormscopeError, UnsupportedError, check_count
+from interp.layer_plans.plan import Plan, steps_of
+from interp.layer_plans.running import continuation, final, overflowed, require_head
+from interp.models.lens.block_runner import BlockRunner
+from interp.models.lens.bridge import TransformerBridge
+from interp.models.lens.model import Model
+
+
+def _model(plan: Plan, bridge: TransformerBridge) -> Model:
+    if not isinstance(bridge, TransformerBridge):
+        raise NormscopeError(f"A plan runs on a loaded model, not on a {type(bridge).__name__}. Use interp.load(name).")
+    model = Model(bridge)
+    require_head(model)
+    steps_of(plan, model.n_layers)
+    return model
+
+
+def _tokens(model: Model, prompt: Any, bos: bool, more: int = 0) -> Int[Tensor, "row position"]:
+    encoder = model.encoder
+    if isinstance(prompt, str):
+        (before, after), ids = encoder.frame(bos), encoder.encode(prompt, encoder.context)
+        prompt = torch.tensor([*([] if ids[:1] == before else before), *ids, *after], dtype=torch.long)
+    elif bos:
+        raise NormscopeError("bos=True applies to a text. Token ids are read as they are.")
+    if not isinstance(prompt, Tensor) or prompt.dtype not in (torch.int32, torch.int64) or prompt.ndim not in (1, 2):
+        raise NormscopeError("The prompt must be one text, or an integer tensor of token ids: [row, position].")
+    if not prompt.numel():
+        raise NormscopeError("The prompt is empty.")
+    if prompt.min() < 0 or prompt.max() >= encoder.vocab_size:
+        raise NormscopeError(f"The prompt has a token outside this model's ids, 0 to {encoder.vocab_size - 1}.")
+    if prompt.shape[-1] + more > encoder.context:
+        new = f" and {more + 1} new tokens do" if more else " does"
+        raise NormscopeError(f"The prompt{new} not fit in this model's context of {encoder.context} tokens.")
+    return torch.atleast_2d(prompt).to(model.device)
+
+
+def logits(plan: Plan, bridge: TransformerBridge, prompt: Any, bos: bool) -> Float[Tensor, "row position vocab"]:
+    model = _model(plan, bridge)
+    runner, tokens = BlockRunner(model), _tokens(model, prompt, bos)
+    with model.evaluating():
+        residual = final(runner, plan, *runner.embed(tokens))
+        if (lost := overflowed(model, residual)).any():
+            raise NormscopeError(
+                f"The plan {plan} overflows at {int(lost.sum())} of {lost.numel()} positions. "
+                "analyses.layer_similarity(model, texts, plan=plan) shows the variance at each step."
+            )
+        return runner.logits(residual)
+
+
+def generate(
+    plan: Plan, bridge: TransformerBridge, prompt: str, bos: bool, most: int, temperature: float, seed: int, cache: bool
+) -> str:
+    check_count("max_new_tokens", most)
+    check_count("seed", seed, 0)
+    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        raise NormscopeError(f"temperature must be a number of at least 0, not {temperature!r}.")
+    if not isinstance(prompt, str):
+        raise NormscopeError(f"The prompt must be one text, not a {type(prompt).__name__}.")
+    model = _model(plan, bridge)
+    if not model.family.causal:
+        raise UnsupportedError(f"Generation needs a next-token prediction, and {model.family.name} is a masked model.")
+    ids, random = _tokens(model, prompt, bos, most - 1)[0].tolist(), torch.Generator().manual_seed(int(seed))
+
+    def choose(log_p: Float[Tensor, " vocab"]) -> Tensor:
+        if not temperature:
+            return log_p.argmax()
+        return torch.multinomial(((log_p - log_p.max()).cpu().double() / temperature).softmax(-1), 1, generator=random)
+
+    tokenizer = model.encoder.tokenizer
+    tokens = islice(continuation(BlockRunner(model), plan, ids, choose, cache), most)
+    with model.evaluating():
+        try:
+            new = list(takewhile(lambda token: token != tokenizer.eos_token_id, tokens))
+        except OverflowError as error:
+            raise NormscopeError(str(error)) from None
+    return tokenizer.decode(new, clean_up_tokenization_spaces=False)

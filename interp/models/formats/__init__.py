@@ -1,0 +1,1 @@
+"""Checkpoint folders: transformers' own format, and normscope's two."""

@@ -1,0 +1,177 @@
+"""Read a checkpoint folder with plain transformers, and refuse what would give wrong numbers."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.activations import NewGELUActivation
+
+from interp.errors import NormscopeError
+from interp.models.architecture.families import CHANGES, family_named, family_of, has_language_head
+from interp.models.architecture.norms import Norm, is_norm
+from interp.models.formats import converted, toy_as_gpt2, toy_files
+
+#: The file in which a twin says what it was made from.
+MANIFEST = "normscope.json"
+MANIFEST_FORMAT = 1
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' bars and loading reports. What they would warn of is checked here instead."""
+    logging = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise NormscopeError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_config(folder: Path, name: str) -> Any:
+    if (folder / "adapter_config.json").exists():
+        raise NormscopeError(
+            f"{name} is a LoRA or other PEFT adapter, not a whole model. Merge it first, and load the new folder:\n"
+            "  peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(folder)"
+        )
+    if not (folder / "config.json").exists():
+        inner = sorted(str(path.parent) for path in folder.glob("*/config.json"))
+        hint = f" Choose one of the checkpoints inside it: {', '.join(inner)}." if inner else ""
+        raise NormscopeError(f"{name} is not a checkpoint: it has no config.json.{hint}")
+    if not any(folder.glob("model*.safetensors")):
+        raise NormscopeError(
+            f"{name} has no model.safetensors. Pickled weights such as pytorch_model.bin can run code, so they are "
+            "never opened. If you trust them, load them with transformers and call save_pretrained."
+        )
+    stored = _read_json(folder / "config.json")
+    if stored.get("model_type") == toy_files.MODEL_TYPE:
+        return toy_as_gpt2.gpt2_config(toy_files.architecture_in(stored, name))
+    if stored.get("model_type") == converted.MODEL_TYPE:
+        config = converted.converted_config(stored, name)
+        config.name_or_path = str(folder)
+        family_of(config)
+        return config
+    family_named(stored.get("model_type"))
+    if stored.get("quantization_config"):
+        raise NormscopeError(f"{name} is quantised. The analyses need its floating-point weights.")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    family_of(config)
+    return config
+
+
+def check_architecture(folder: Path) -> None:
+    """From config.json alone. normscope's own formats are checked when they are read."""
+    if (folder / "config.json").exists():
+        model_type = _read_json(folder / "config.json").get("model_type")
+        if not str(model_type).startswith("normscope"):
+            family_named(model_type)
+
+
+def check_tokenizer(tokenizer: Any, name: str) -> None:
+    """Without tokenizer files transformers builds a vocabulary of special tokens alone, and does not warn."""
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise NormscopeError(
+            f"{name} has no tokenizer files. Name the tokenizer that it was trained with: "
+            "interp.load(..., tokenizer='gpt2'), or --tokenizer gpt2."
+        )
+
+
+def read_tokenizer(folder: Path, name: str) -> Any:
+    tokenizer = None
+    if any((folder / file).exists() for file in ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")):
+        with quiet():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    check_tokenizer(tokenizer, name)
+    return tokenizer
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    if not (folder / MANIFEST).is_file():
+        return None
+    manifest = _read_json(folder / MANIFEST)
+    if manifest.get("format") != MANIFEST_FORMAT:
+        raise NormscopeError(
+            f"{folder / MANIFEST} has format {manifest.get('format')!r}. Upgrade normscope to open it."
+        )
+    return manifest
+
+
+def model_class(config: Any) -> Any:
+    return transformers.AutoModelForCausalLM if family_of(config).causal else transformers.AutoModelForMaskedLM
+
+
+def fuse_activations(module: torch.nn.Module) -> None:
+    """GPT-2's GELU is written as eight tensor operations. PyTorch computes the same function in one."""
+    for name, child in list(module.named_modules()):
+        if isinstance(child, NewGELUActivation):
+            module.set_submodule(name, torch.nn.GELU(approximate="tanh"))
+
+
+def read_model(folder: Path, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+    """The model in eval mode, and whether the checkpoint has a language-model head."""
+    config = read_config(folder, name)
+    module, complete = (_read_own if family_of(config).custom else _read_stock)(folder, config, name, dtype)
+    for norm in filter(is_norm, module.modules()):
+        Norm.of(norm).check(dtype)
+    fuse_activations(module)
+    return module.eval(), has_language_head(config) and complete
+
+
+def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+    """A model in one of normscope's formats, which hold every weight."""
+    if stored := getattr(config, CHANGES).get("architecture"):
+        small = toy_files.read_small(folder, toy_files.ToyConfig(**stored), name)
+        return toy_as_gpt2.as_gpt2(small.double()).to(dtype), True
+    return converted.read_converted(folder, config, model_class(config), name, dtype), True
+
+
+def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+    """The model, and whether the checkpoint held all of its head's weights."""
+    try:
+        with quiet():
+            module, report = model_class(config).from_pretrained(
+                folder,
+                config=config,
+                dtype=dtype,
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+    except (SafetensorError, OSError) as error:
+        raise NormscopeError(f"The weights of {name} cannot be read: {error}") from None
+    if misfits := sorted(report["mismatched_keys"]):
+        key, stored, expected = misfits[0]
+        raise NormscopeError(f"{name}: {key} has shape {tuple(stored)}, but config.json implies {tuple(expected)}.")
+    missing = sorted(report["missing_keys"])
+    if absent := [key for key in missing if key.startswith(module.base_model_prefix + ".")]:
+        raise NormscopeError(
+            f"{name} lacks {len(absent)} of its model's weights, such as {absent[0]}. They would be filled at random."
+        )
+    if extra := sorted(key for key in report["unexpected_keys"] if "lora_" in key or _is_extra_layer(key, config)):
+        raise NormscopeError(f"{name} holds weights that config.json has no place for, such as {extra[0]}.")
+    if alphas := sorted(key for key in report["unexpected_keys"] if key.endswith(".alpha")):
+        raise NormscopeError(
+            f"{name} holds DyT layers, such as {alphas[0]}, under a config.json that says they are norms. "
+            "Save the converted model with interp.save_converted, not with save_pretrained."
+        )
+    return module, not missing
+
+
+def _is_extra_layer(key: str, config: Any) -> bool:
+    numbers = [int(part) for part in key.split(".") if part.isdigit()]
+    return bool(numbers) and numbers[0] >= config.num_hidden_layers and "classifier" not in key

@@ -1,0 +1,1 @@
+"""The TransformerLens bridge as the analyses use it, with every workaround that it needs."""

@@ -1,0 +1,100 @@
+"""Between a plain transformers model and a TransformerLens bridge, in both directions."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from interp.errors import NormscopeError, UnsupportedError
+from interp.models.architecture.families import family_of, has_language_head
+from interp.models.formats.checkpoint import fuse_activations, model_class, quiet, read_manifest
+from interp.models.lens.replaced_norms import call_replaced_norms
+
+__all__ = ["TransformerBridge"]
+
+NO_HEAD = "has no language-model head (it was saved for another task), so it has no logits"
+_ATTRIBUTE = "normscope_origin"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a bridge came from."""
+
+    name: str
+    revision: str | None = None
+    has_head: bool = True
+    twin: dict[str, Any] | None = None  # The manifest, if normscope made it.
+    folder: Path | None = None  # That it was read from.
+
+
+def origin_of(bridge: TransformerBridge) -> Origin:
+    if _ATTRIBUTE in vars(bridge):
+        return vars(bridge)[_ATTRIBUTE]
+    config = bridge.original_model.config
+    twin = read_manifest(Path(config.name_or_path)) if config.name_or_path else None
+    return Origin(bridge.cfg.model_name, getattr(config, "_commit_hash", None), has_language_head(config), twin)
+
+
+def _refuse_logits(*_: object) -> None:
+    raise UnsupportedError(f"This checkpoint {NO_HEAD}. Pass stop_at_layer= to read its activations.")
+
+
+def _probe(config: Any) -> Int[Tensor, "1 position"]:
+    return (torch.arange(3, 3 + min(8, family_of(config).context(config))) % config.vocab_size)[None]
+
+
+def _disagree(ours: Float[Tensor, "*shape"], theirs: Float[Tensor, "*shape"]) -> bool:
+    tolerance = max(1e-3, 30 * torch.finfo(theirs.dtype).eps)
+    return bool((ours.cpu().float() - theirs.cpu().float()).abs().max() > tolerance * theirs.abs().max().item())
+
+
+@torch.no_grad()
+def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> TransformerBridge:
+    """Wrap a model that is on the CPU. This takes it over: it can no longer be saved or used alone."""
+    probe = _probe(module.config)
+    expected = module(probe).logits
+    # TransformerLens would reload a named tokenizer, losing tokens that were added to it, and edits what it is given.
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
+    module.config.architectures = [type(module).__name__]
+    with quiet():
+        bridge = TransformerBridge.boot_transformers("checkpoint", hf_model=module, tokenizer=tokenizer, device=device)
+    call_replaced_norms(bridge, family_of(module.config))
+    bridge.cfg.model_name = origin.name
+    bridge.eval()
+    if _disagree(bridge(probe.to(device)), expected):
+        raise NormscopeError(
+            f"TransformerLens does not reproduce the logits that transformers gives for {origin.name}."
+        )
+    if not origin.has_head:
+        bridge.unembed.register_forward_pre_hook(_refuse_logits)
+    vars(bridge)[_ATTRIBUTE] = origin
+    return bridge
+
+
+@torch.no_grad()
+def unboot(bridge: TransformerBridge) -> Any:
+    """A plain float32 copy, on the CPU, of a bridge in eval mode, with any edits to its weights."""
+    source = bridge.original_model
+    config = copy.deepcopy(source.config)
+    state = {
+        name.replace("._original_component", ""): tensor
+        for name, tensor in source.named_parameters(remove_duplicate=False)
+    }
+    # The bridge computes with its own q, k and v, which need not share memory with the fused matrix.
+    for name in [name for name in state if name.endswith((".q.weight", ".q.bias"))]:
+        stem, _, kind = name.rsplit(".", 2)
+        fused = torch.cat([state[f"{stem}.{part}.{kind}"] for part in "qkv"])
+        state[f"{stem}.c_attn.{kind}"] = fused.t()
+    module = model_class(config).from_config(config, dtype=torch.float32).eval()
+    module.load_state_dict({name: state[name] for name in module.state_dict()})
+    fuse_activations(module)
+    probe = _probe(config)
+    if _disagree(module(probe).logits, bridge(probe.to(bridge.cfg.device))):
+        raise NormscopeError("This bridge does not compute what its weights say. Remove its hooks, or load it afresh.")
+    return module

@@ -1,0 +1,1 @@
+"""The small transformer that the norm lab trains from scratch."""

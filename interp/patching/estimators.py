@@ -1,0 +1,169 @@
+"""The exact effect of a patch, and four estimates of it, for one group of pairs.
+
+With a the activation at a site, f the metric, and Δ = a(source) − a(base):
+
+    exact        f(base with a + Δ) − f(base)
+    gradient     Δ · ∂f/∂a, at the base run
+    integrated   Δ · the mean of ∂f/∂a along the line between the two prompts' embeddings (EAP-IG, arXiv 2403.17806)
+    relp         Δ · ∂f/∂a, by the rules of layer-wise relevance propagation (RelP, arXiv 2508.21258)
+    atp_star     for q and k, the true change in z · ∂f/∂z; elsewhere the gradient (AtP*, arXiv 2403.00745)
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interp.data.pairs import Pair
+from interp.models.architecture.norms import precise
+from interp.patching.metrics import MetricFunction, Score, Unembedding
+from interp.patching.partial_passes import PartialPassPatcher
+from interp.patching.patcher import HEAD_SITES, Key, Patcher, Patches, Run, parts_of
+
+ESTIMATORS = ("gradient", "integrated", "relp", "atp_star")
+#: The source of the activations, and the base run that they are put into.
+DIRECTIONS = {"clean_to_corrupt": ("clean", "corrupt"), "corrupt_to_clean": ("corrupt", "clean")}
+
+#: One value for each cell. A site by head alone has one column, and a site by position alone has one part.
+Cells = Float[Tensor, "pair layer column part"]
+
+
+def groups(pairs: Sequence[Pair], hooked: bool, tokens: int) -> Iterator[list[Pair]]:
+    """Pairs to run together: of one length under hooks, and otherwise with like numbers of tokens to rerun."""
+
+    def width(pair: Pair) -> int:
+        return len(pair.tokens) if hooked else pair.changed
+
+    ordered = sorted(pairs, key=width, reverse=True)
+    for _, alike in groupby(ordered, width if hooked else lambda pair: width(pair).bit_length()):
+        members = list(alike)
+        size = max(1, tokens // width(members[0]))
+        yield from (members[start : start + size] for start in range(0, len(members), size))
+
+
+@dataclass(frozen=True)
+class PatchingSetup:
+    sites: Sequence[str]
+    directions: Sequence[str]
+    metric: str | MetricFunction
+    by_position: bool = False
+    estimators: Sequence[str] = ()
+    steps: int = 5
+    linearised: bool = False
+
+    def has_positions(self, site: str) -> bool:
+        return self.by_position or site not in HEAD_SITES
+
+
+class Experiment:
+    """Both prompts are run once, and serve every site, direction and estimator."""
+
+    def __init__(self, patcher: Patcher, setup: PatchingSetup, unembed: Unembedding) -> None:
+        self.patcher, self.setup, self.layers = patcher, setup, range(patcher.model.n_layers)
+        self.sites = {*setup.sites, *(("q", "z") if "atp_star" in setup.estimators else ())}
+        plain = bool({"gradient", "atp_star"} & {*setup.estimators})
+        bases = {DIRECTIONS[direction][1] for direction in setup.directions}
+        self.runs: dict[str, Run] = {}
+        for name, embedded in patcher.embedded.items():
+            with torch.set_grad_enabled(plain and name in bases):
+                self.runs[name] = patcher.run(embedded, self.sites, steps=setup.linearised and name in bases)
+        self.scores = {
+            direction: Score(setup.metric, unembed, patcher.pairs, self._runs(direction)[0].final)
+            for direction in setup.directions
+        }
+        everyone = torch.arange(len(patcher.pairs), device=patcher.model.device)
+        #: The metric of the unpatched runs, by direction and then by prompt.
+        self.values = {
+            direction: {name: score(run.final, everyone) for name, run in self.runs.items()}
+            for direction, score in self.scores.items()
+        }
+
+    def _runs(self, direction: str) -> tuple[Run, Run]:
+        source, base = DIRECTIONS[direction]
+        return self.runs[source], self.runs[base]
+
+    def _by_part(self, site: str, x: Float[Tensor, "pair column width"]) -> Float[Tensor, "pair column part d"]:
+        return x.flatten(2).unflatten(2, (parts_of(site, self.patcher.model.config), -1))
+
+    def differs(self, site: str) -> Bool[Tensor, "pair layer column part"]:
+        """Elsewhere the two runs are identical, and a patch does nothing."""
+        clean, corrupt = self.runs["clean"].sites, self.runs["corrupt"].sites
+        unequal = [self._by_part(site, clean[site, layer] != corrupt[site, layer]).any(-1) for layer in self.layers]
+        after = torch.arange(self.patcher.width, device=self.patcher.first.device) >= self.patcher.first[:, None]
+        cells = torch.stack(unequal, 1) & after[:, None, :, None]
+        return cells if self.setup.has_positions(site) else cells.any(2, keepdim=True)
+
+    def _gradients(self, run: Run, score: Score) -> dict[Key, Tensor]:
+        """Frees the run's graph."""
+        keys, slope = list(run.handles), score.slope(run.final)
+        handles = [run.handles.pop(key) for key in keys]
+        if not run.final.requires_grad:  # A hook has replaced everything that the answer depends on.
+            return dict(zip(keys, map(torch.zeros_like, handles), strict=True))
+        gradients = torch.autograd.grad(run.final, handles, slope, materialize_grads=True)
+        run.final = run.final.detach()
+        return dict(zip(keys, gradients, strict=True))
+
+    def _products(self, direction: str, gradients: dict[Key, Tensor]) -> dict[str, Cells]:
+        source, base = self._runs(direction)
+
+        def product(site: str, layer: int) -> Float[Tensor, "pair column part"]:
+            change = precise(source.sites[site, layer]) - precise(base.sites[site, layer])
+            cells = (self._by_part(site, change) * self._by_part(site, gradients[site, layer])).sum(-1)
+            return cells if self.setup.has_positions(site) else cells.sum(1, keepdim=True)
+
+        return {site: torch.stack([product(site, layer) for layer in self.layers], 1) for site in self.setup.sites}
+
+    def _rerun(self, direction: str, along: float, relevance: bool = False) -> dict[str, Cells]:
+        source, base = (self.patcher.embedded[name] for name in DIRECTIONS[direction])
+        with torch.enable_grad():
+            run = self.patcher.run(base.lerp(source, along), self.setup.sites, relevance=relevance)
+        return self._products(direction, self._gradients(run, self.scores[direction]))
+
+    def estimates(self, direction: str) -> dict[str, dict[str, Cells]]:
+        """By estimator and then by site. Ask once for each direction."""
+        setup, (source, base), found = self.setup, self._runs(direction), {}
+        if base.handles:
+            gradients = self._gradients(base, self.scores[direction])
+            found["gradient"] = self._products(direction, gradients)
+        if "atp_star" in setup.estimators:
+            assert isinstance(self.patcher, PartialPassPatcher)
+            through = self.patcher.through_softmax
+            found["atp_star"] = found["gradient"] | {
+                site: torch.stack(
+                    [through(base, source, site, n, gradients["z", n], setup.by_position) for n in self.layers], 1
+                )
+                for site in {"q", "k"} & {*setup.sites}
+            }
+        if "relp" in setup.estimators:
+            found["relp"] = self._rerun(direction, 0, relevance=True)
+        if "integrated" in setup.estimators:
+            midpoints = [self._rerun(direction, (step + 0.5) / setup.steps) for step in range(setup.steps)]
+            found["integrated"] = {site: torch.stack([at[site] for at in midpoints]).mean(0) for site in setup.sites}
+        return {name: found[name] for name in setup.estimators}
+
+    def rounding(self) -> float:
+        """The largest effect of patching a run with its own activations, in a few pairs. It is all rounding."""
+        model, site, direction = self.patcher.model, self.setup.sites[0], self.setup.directions[0]
+        name, pair = DIRECTIONS[direction][1], torch.arange(min(4, len(self.patcher.pairs)), device=model.device)
+        parts = pair.new_ones(len(pair), model.n_layers, parts_of(site, model.config), dtype=torch.bool)
+        parts[:, 1:] = False
+        passes = self.patcher.patched(self.runs[name], self.runs[name], Patches(site, pair, 0 * pair - 1, parts))
+        effects = [self.scores[direction](final, rows) - self.values[direction][name][rows] for rows, final in passes]
+        return float(torch.cat(effects).abs().nan_to_num(0).max())
+
+    def exact(self, direction: str, patches: Patches, linear: Collection[str] = ()) -> Float[Tensor, " row"]:
+        """`linear` names what to replace by its first-order expansion: norms, attention, activation or metric."""
+        (source, base), score = self._runs(direction), self.scores[direction]
+        unpatched = self.values[direction][DIRECTIONS[direction][1]]
+        effects = unpatched.new_zeros(len(patches.pair))
+        slope = score.slope(base.final) if "metric" in linear else None
+        for rows, final in self.patcher.patched(base, source, patches, linear):
+            pair = patches.pair[rows]
+            if slope is None:
+                effects[rows] = score(final, pair) - unpatched[pair]
+            else:
+                effects[rows] = (precise(final - base.final[pair]) * slope[pair]).sum(-1)
+        return effects

@@ -1,0 +1,1 @@
+"""The fidelity card: how closely a finished twin follows its original."""

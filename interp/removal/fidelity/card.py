@@ -1,0 +1,133 @@
+"""A twin's fidelity card and its training curve, as results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.data.batches import Tokenised, Unit
+from interp.data.encoder import Encoder
+from interp.models.lens.model import Model
+from interp.removal.fidelity import measurements
+from interp.removal.training_run import TrainingRun
+from interp.results.comparison import Measurements
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric, Presentation, View
+from interp.results.result import Result
+from interp.training.saving import History
+
+_MOVED, _CONTEXT = 20, 8
+_LABELS = {
+    "position": "Context (tokens)",
+    "gap": "Loss gap (nats)",
+    "kl": "KL divergence (nats)",
+    "agree": "Same top token (%)",
+    "step": "Step",
+    "loss": "Training loss (nats)",
+    "gradient_norm": "Gradient norm",
+}
+_BY_POSITION = [Metric(name, "", "tokens", name, by=["bin"]) for name in ("gap", "kl", "agree")]
+
+
+def _presentation(short: int, long: int) -> Presentation:
+    def at(length: int) -> list[Metric]:
+        where: dict[str, Any] = {"where": {"length": [length]}, "unit": "nats"}
+        return [
+            Metric(f"loss_{length}", f"Loss on rows of {length:,}", "tokens", "loss", **where),
+            Metric(f"kl_{length}", f"KL from the original on rows of {length:,}", "tokens", "kl", **where),
+        ]
+
+    metrics = [
+        *at(short),
+        *at(long),
+        Metric("entropy", "Entropy", "tokens", "entropy", unit="nats"),
+        Metric("top1_agreement", "Same top token as the original", "tokens", "agree", unit="%"),
+        Metric("ioi_logit_diff", "IOI logit difference", "ioi", "logit_diff"),
+    ]
+    title = "Distance from the original, by position"
+    return Presentation(
+        "fidelity",
+        "Fidelity of the twin",
+        "How closely the twin follows its original, on text held out from its fitting and on IOI prompts.",
+        "The difference in loss is the gap. Trust a circuit in the twin as far as the heads' effects agree.",
+        metrics,
+        [View("positions", "line", "positions", title, "position", ["gap", "kl", "agree"], _LABELS, log=["position"])],
+        [metric.name for metric in metrics],
+        [Metric("head_effect", "A head's effect on IOI", "heads", "effect", by=["layer", "head"], unit="logits")],
+    )
+
+
+def _moved(tokens: pd.DataFrame, units: Sequence[Unit], encoder: Encoder) -> pd.DataFrame:
+    """The predictions that are furthest from the original's."""
+    table = tokens.nlargest(_MOVED, "kl")[["unit", "position", "kl", "gap"]].reset_index(drop=True)
+    spans = [units[unit].tokens[: at + 2].tolist() for unit, at in zip(table["unit"], table["position"], strict=True)]
+    decode = encoder.tokenizer.decode
+    return table.assign(context=[decode(x[-_CONTEXT - 1 : -1]) for x in spans], next=[decode(x[-1:]) for x in spans])
+
+
+def _provenance(model: Model, run: TrainingRun, notes: list[str]) -> dict[str, Any]:
+    facts = {"name": model.origin.name, "family": model.family.name, "norm_state": model.norm_state}
+    run = {"token_hash": run.text.digest, "seed": run.seed, "dtype": "float32", "device": str(run.device)}
+    return facts | run | {"weights_hash": model.weights_hash, "notes": notes}
+
+
+def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -> tuple[Result, dict[str, Any]]:
+    """The card, and its headline figures for the manifest. `models` begins with "original" and ends with "twin"."""
+    original = models["original"]
+    batches = measurements.rows_of(run.text.held_out, run.text.length, original)
+    units = [unit for batch in batches for unit in batch]
+    pairs = measurements.prompts(original, prompts, len(units))
+    long_rows = len(run.text.held_out) // run.text.length
+    notes = [f"The figures for long rows rest on {long_rows} of them, so their intervals are too narrow."]
+    notes += [] if pairs else ["This model cannot read the built-in IOI prompts, so the card has no IOI figures."]
+    inputs, parts = Tokenised([*units, *pairs]).table(), {}
+    with run.progress("Measuring", len(batches) + 2 * len(models)) as bar:
+        found = measurements.predictions(models, batches, bar.update)
+        for label, model in models.items():
+            tokens = found[label].assign(
+                gap=found[label]["loss"] - found["original"]["loss"],
+                agree=100 * found[label]["agree"],
+                bin=2 ** np.log2(found[label]["position"] + 1).astype(int),
+            )
+            stats = {"tokens": tokens} | (measurements.head_effects(model, pairs) if pairs else {})
+            tables = {}
+            if model is not original:
+                sample = UnitStatistics(stats, inputs.set_index("unit")["hash"], run.seed)
+                curves = [sample.draw(m).table(m.name, f"{m.name}_low", f"{m.name}_high") for m in _BY_POSITION]  # type: ignore[union-attr]
+                positions = pd.concat([curve.set_index("bin") for curve in curves], axis=1).rename_axis("position")
+                tables = {"positions": positions.reset_index(), "moved_most": _moved(tokens, units, original.encoder)}
+            sizes = {"inputs": len(inputs), "tokens": int(inputs["tokens"].sum())}
+            parts[label] = Measurements(_provenance(model, run, notes) | sizes, inputs, stats, tables)
+            bar.update(2)
+
+    before, after = (found[label].groupby("length")["loss"].mean(skipna=False) for label in ("original", "twin"))
+    gaps = [{"length": n, "original": before[n], "twin": after[n], "gap": after[n] - before[n]} for n in before.index]
+    record: dict[str, Any] = {"held_out": gaps}
+    if pairs:
+        theirs, ours = (parts[label].stats for label in ("original", "twin"))
+        effects = [stats["heads"].groupby(["layer", "head"])["effect"].mean() for stats in (theirs, ours)]
+        means = {"original": theirs["ioi"]["logit_diff"].mean(), "twin": ours["ioi"]["logit_diff"].mean()}
+        record["ioi"] = {"pairs": len(pairs), **means, "head_correlation": effects[0].corr(effects[1])}
+        notes.append(
+            f"Pearson's correlation of the heads' effects is {record['ioi']['head_correlation']:.2f} for the twin."
+        )
+    return Result(_presentation(min(before.index), max(before.index)), {"seed": run.seed}, parts), record
+
+
+def training_curve(histories: Mapping[str, History], models: Mapping[str, Model], run: TrainingRun) -> Result:
+    presentation = Presentation(
+        "training",
+        "Training of the twin",
+        "The loss of each step: the KL from the original, or the next-token loss in the paper's method.",
+        "Each step has its own text, so read the trend. The fidelity card has the held-out figures.",
+        [Metric("final_loss", "Mean loss over the last tenth of the steps", "last", "loss", unit="nats")],
+        [View("curve", "line", "steps", "Training", "step", ["loss", "gradient_norm"], _LABELS, log=["gradient_norm"])],
+    )
+    run, parts = pd.DataFrame([(0, run.text.digest, 0, "the run")], columns=["unit", "hash", "tokens", "text"]), {}
+    for label, history in histories.items():
+        steps = pd.DataFrame(history).rename_axis("step").reset_index()
+        last = steps.tail(max(1, len(steps) // 10))[["loss"]].assign(unit=0)
+        sizes = {"inputs": 1, "tokens": len(run.text.stream)}
+        parts[label] = Measurements(_provenance(models[label], run, []) | sizes, run, {"last": last}, {"steps": steps})
+    return Result(presentation, {"seed": run.seed}, parts)

@@ -1,0 +1,110 @@
+"""Replace a model's norms, and rebuild in closed form the three things that they did."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from interp.errors import NormscopeError
+from interp.measures.tanh import fit_tanh
+from interp.models.architecture.clamp import Clamp
+from interp.models.architecture.dyt import DyT
+from interp.removal.editable_model import EditableModel, watching
+from interp.removal.fold import Head
+from interp.removal.rebuild.neurons import is_gated
+from interp.removal.rebuild.readers import Calibration, correct_readers
+from interp.removal.rebuild.sinks import Sink, reserve_sink, standing_in
+from interp.removal.rebuild.survey import Survey, Tokens, survey
+from interp.removal.rebuild.temperature import rebuild_temperature
+
+_CURVE_TOKENS = 128
+_REACH = 3.0  # A clamp's limits, in standard deviations from each channel's mean.
+_LOST, _MOST_LOST = 100.0, 0.05  # A final state this many times too long is lost, and this share of tokens may be.
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    last: nn.Linear  # From the final norm's output into the unembedding.
+    seen: Survey
+    sink: Sink | None
+    temperature_neurons: list[int]  # Of the last MLP.
+    clamped: bool
+
+
+def _fit_curves(teacher: EditableModel, student: EditableModel, seen: Survey, rows: Tokens) -> None:
+    """Put each norm's own A·tanh(αx) in its place. The sinks are rebuilt apart, so they are left out of the fit."""
+    with watching(teacher.norms, teacher.norms) as (inputs, outputs):
+        teacher.final(rows)
+    _, ordinary = seen.kinds(teacher, inputs)
+    for branch, norm in enumerate(teacher.norms):
+        x, y = (part[norm][ordinary][:: max(1, rows.numel() // _CURVE_TOKENS)] for part in (inputs, outputs))
+        height, alpha = fit_tanh(x, y)
+        curve = DyT(x.shape[1], alpha, bias=False).to(x).requires_grad_(False)
+        curve.weight.fill_(height)
+        student.replace_norm(branch, curve)
+    student.centres = False
+
+
+def _clamp(student: EditableModel, seen: Survey, calibration: Calibration, sink: Sink | None) -> None:
+    """Give each norm but the last fixed limits. The sink's flag, and the MLP that erases its content, need none."""
+    for branch, usual in calibration.inputs.items():
+        if sink is not None and branch in sink.erasing:
+            continue
+        scale, reach = seen.scales[branch], _REACH * usual.covariance.diagonal().clamp(min=0).sqrt()
+        if sink is not None:
+            reach = reach.masked_fill(sink.flag > 0, torch.inf)
+        clamp = Clamp(len(reach)).to(reach)
+        clamp.weight.fill_(1 / scale)
+        clamp.low.copy_(scale * (usual.mean - reach).clamp(max=0))
+        clamp.high.copy_(scale * (usual.mean + reach).clamp(min=0))
+        student.replace_norm(branch, clamp)
+
+
+def _lost(student: EditableModel, sink: Sink | None, calibration: Calibration) -> float:
+    """The share of tokens whose residual has run away."""
+    with standing_in(sink, student, calibration.sinks[0]):
+        sizes = student.scale(student.final(calibration.batches[0]))
+    return 1 - (sizes < _LOST).float().mean().item()
+
+
+@torch.no_grad()
+def rebuild(
+    teacher: EditableModel,
+    student: EditableModel,
+    head: Head,
+    batches: Sequence[Tokens],
+    first: Tokens,
+    tanh: bool,
+    samples: int,
+    on_work: Callable[[], object],
+) -> Rebuilt:
+    """`student` is a copy of the folded `teacher`. `first` has rows of one token.
+
+    `on_work` is called once for each batch, and twice more.
+    """
+    seen = survey(teacher, batches[0], first[::4])
+    if tanh:
+        _fit_curves(teacher, student, seen, batches[0])
+    else:
+        for norm, scale in zip(student.norms, seen.scales, strict=True):
+            student.freeze(norm, scale)
+    calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
+    # A gated MLP's output grows with the square of its input, and only the norms held that in check.
+    before = copy.deepcopy(student.module.state_dict()) if is_gated(student.branches[-1]) and not tanh else None
+    sink = reserve_sink(student, seen, calibration, first[::4], channel=tanh)
+    if clamped := before is not None and _lost(student, sink, calibration) > 0:
+        student.module.load_state_dict(before)
+        sink = reserve_sink(student, seen, calibration, first[::4], channel=True)
+        _clamp(student, seen, calibration, sink)
+    del before
+    if (lost := _lost(student, sink, calibration)) > _MOST_LOST:  # Distillation could not bring them back.
+        raise NormscopeError(
+            f"This model's norms cannot be removed by this recipe. Without them, the residual of {lost:.0%} of tokens "
+            f"grows to over {_LOST:.0f} times its size. No model was written."
+        )
+    on_work()
+    last, reused = rebuild_temperature(student, head, calibration, sink)
+    on_work()
+    return Rebuilt(last, seen, sink, reused, clamped)

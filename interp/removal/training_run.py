@@ -1,0 +1,77 @@
+"""What every way of removing norms is given, and the one way in which each of them trains."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from interp import processes
+from interp.errors import NormscopeError
+from interp.removal.fitting_text import FittingText
+from interp.training.loop import train
+from interp.training.saving import History, Saving
+
+#: A step's number, and one of its batches.
+Batch = tuple[int, Int[Tensor, "row position"]]
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """A finished plain model."""
+
+    module: Any
+    history: History
+    tokens_read: int
+    record: dict[str, Any] = field(default_factory=dict)  # For the manifest.
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    text: FittingText
+    device: torch.device
+    seed: int
+    saving: Saving
+
+    def progress(self, label: str, total: float) -> tqdm:
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+        return tqdm(desc=label, total=total, bar_format=shape, disable=not processes.is_main())
+
+    def batches(self, rows: tuple[int, ...], accumulate: int, skip: int = 0) -> Callable[[int], list[Batch]]:
+        def of_step(step: int) -> list[Batch]:
+            numbers = range(step * accumulate, (step + 1) * accumulate)
+            return [(step, self.text.batch(skip + n, rows[n % len(rows)]).to(self.device)) for n in numbers]
+
+        return of_step
+
+    def train(
+        self,
+        label: str,
+        task: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        batches: Callable[[int], list[Batch]],
+        steps: int,
+        schedule: Callable[[int], float],
+        on_step: Callable[[int, dict[str, float]], Mapping[str, float] | None] = lambda step, record: None,
+    ) -> History:
+        """Run or resume. The task's state must hold all that an earlier stage decided, since that is run again."""
+        if processes.count() > 1:  # Two devices need not have rounded that stage alike.
+            for tensor in task.state_dict().values():
+                tensor.copy_(processes.summed(tensor * processes.is_main()))
+        options: dict[str, Any] = {"seed": self.seed, "saving": self.saving, "on_step": on_step, "label": label}
+        outcome = train(task, optimizer, batches, steps, schedule=schedule, **options)
+        if outcome.diverged_at is not None:
+            raise NormscopeError(
+                f"{label} stopped at step {outcome.diverged_at} of {steps}, whose loss or gradient was not finite. "
+                f"No model was written. The last good state is in {self.saving.file}: delete it before another try."
+            )
+        return outcome.history
+
+
+def state_file(folder: Path) -> Path:
+    """Beside the output, which appears only when it is complete."""
+    return folder.with_name(f"{folder.name}.unfinished.safetensors")

@@ -1,0 +1,122 @@
+"""An axis: its title, its ticks at any length, and the room that they take."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.results.figures import text_fitting
+from interp.results.figures.sizes import FONT
+from interp.results.figures.style import literal
+from interp.results.presentation import View
+
+SMALL = 10  # Pixels, for labels that are packed side by side.
+PITCH = 10.5  # The least distance between two of them.
+_LONGEST = 120  # Pixels. A longer upright label is cut.
+_TICK = 8  # A tick, and the space between it and its label.
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Axes that are equal look the same, so one set of labels can serve a row of panels."""
+
+    title: str
+    low: float = 0.0
+    high: float = 1.0
+    whole: bool = False
+    log: bool = False
+    #: Labels by position. They are set as tick text over numbers, because plotly merges categories that repeat.
+    labels: dict[float, str] = field(default_factory=dict)
+    longest: float = _LONGEST
+    settings: dict[str, Any] = field(default_factory=dict)  # For plotly, as they are.
+
+    @property
+    def least(self) -> float:
+        """The length at which every label can be shown."""
+        return PITCH * len(self.labels)
+
+    def _number_width(self) -> float:
+        """Of the widest number that plotly is likely to print."""
+        largest, span = max(abs(self.low), abs(self.high)) or 1.0, self.high - self.low
+        if self.log:
+            return 40 if self.high > 300 * self.low else text_fitting.width(f"{self.low:.1g}00")
+        if self.whole and largest < 1e4:
+            return text_fitting.width(f"{largest:.0f}") + 7 * (self.low < 0)
+        decimals = max(0, -math.floor(math.log10((span or largest) / 6)))
+        if largest >= 1e4 or largest < 1e-3:
+            return 52 + 7 * (self.low < 0) + 7 * max(0, math.log10(largest / (span or largest)))
+        return text_fitting.width(f"{largest:.{decimals}f}") + 7 * (self.low < 0)
+
+    def _numbers(self, length: float, pitch: float) -> dict[str, Any]:
+        count, span = max(2, int(length / pitch)), self.high - self.low
+        if self.log:
+            decades = math.log10(self.high / self.low)
+            if decades > math.log10(300) or (decades > 1.5 and 3 * decades > 1.5 * count):
+                return {"type": "log", "dtick": math.ceil(decades / (1.5 * count))}
+            return {"type": "log", "dtick": "D2", "tickformat": "~g", "minorloglabels": "complete"}
+        if self.whole and span < 1e4:
+            steps = (step * 10**power for power in range(5) for step in (1, 2, 5))
+            return {"dtick": next(step for step in steps if span / step <= count), "tick0": 0}
+        return {"nticks": min(count + 1, 9)}
+
+    def _packed(self, length: float) -> tuple[dict[str, Any], float]:
+        """Small labels side by side. Where even those would collide, only some are shown."""
+        every = max(1, math.ceil(self.least / max(length, 1) - 1e-6))
+        shown = {at: text_fitting.cut(text, self.longest, SMALL) for at, text in list(self.labels.items())[::every]}
+        ticks = {"tickvals": list(shown), "ticktext": [*map(literal, shown.values())], "tickfont": {"size": SMALL}}
+        return ticks, _TICK + max(text_fitting.width(text, SMALL) for text in shown.values())
+
+    def across(self, length: float) -> tuple[dict[str, Any], float]:
+        """Settings for an x axis, and the height of its ticks."""
+        if not self.labels:
+            ticks = self._numbers(length, self._number_width() + 16) | {"tickangle": 0}
+            return ticks | self.settings, _TICK + text_fitting.height(1) + 4 * self.log
+        slot = length / (len(self.labels) + 0.2) - 4
+        words = [word for text in self.labels.values() for word in text.split()]
+        wrapped = [text_fitting.wrap(text, slot) for text in self.labels.values()]
+        if max(map(text_fitting.width, words), default=0) <= slot and (lines := max(map(len, wrapped))) <= 2:
+            ticks = {"tickvals": list(self.labels), "ticktext": [*map(text_fitting.markup, wrapped)], "tickangle": 0}
+            return ticks | self.settings, _TICK + text_fitting.height(lines)
+        ticks, room = self._packed(length)
+        return ticks | {"tickangle": -90} | self.settings, room
+
+    def up(self, length: float) -> tuple[dict[str, Any], float]:
+        """Settings for a y axis, and the width of its ticks."""
+        if self.labels:
+            ticks, room = self._packed(length)
+            return ticks | self.settings, room
+        return self._numbers(length, 2.2 * FONT) | self.settings, _TICK + self._number_width()
+
+
+def title(view: View, column: str) -> str:
+    return view.labels.get(column, column.replace("_", " ").capitalize())
+
+
+def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
+    """The axis for a column's values and their intervals."""
+    columns = [name for name in (column, f"{column}_low", f"{column}_high") if name in rows]
+    columns += view.guides if column != view.x else []
+    values = rows[columns].to_numpy(float, na_value=np.nan)
+    values = values[np.isfinite(values)]
+    positive = values[values > 0] if column in view.log else values[:0]
+    log = bool(len(positive) and positive.max() > 5 * positive.min())  # A narrower range could have no ticks at all.
+    values = positive if log else values if len(values) else np.array([0.0, 1.0])
+    low, high = float(values.min()), float(values.max())
+    if view.kind == "points" and column == view.x:
+        settings["range"] = [low - 0.6, high + 0.6]
+    labels = {}
+    if column in view.ticks:
+        named = rows.drop_duplicates(column).sort_values(column)
+        labels = dict(zip(named[column].tolist(), map(str, named[view.ticks[column]]), strict=True))
+        settings |= {"type": "log"} if log else {}
+    whole = pd.api.types.is_integer_dtype(rows[column])
+    return Axis(title(view, column), low, high, whole, log, labels, settings=settings)
+
+
+def hover_text(view: View, rows: pd.DataFrame) -> list[str] | None:
+    if not view.hover:
+        return None
+    cells = rows[view.hover].to_dict("records")
+    return [literal(", ".join(f"{name} {str(value)[:60]}" for name, value in row.items())) for row in cells]

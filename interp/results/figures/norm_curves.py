@@ -1,0 +1,60 @@
+"""A norm's output against its input: a cloud of points, a few named groups of them, and the fitted tanh."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.results.figures import style, text_fitting
+from interp.results.figures.axes import SMALL, axis, hover_text
+from interp.results.figures.canvas import Canvas, PanelShape
+from interp.results.figures.grid import Panel, note, refs
+from interp.results.presentation import View, listed
+
+_REST = {"mode": "markers", "marker": {"color": "#b5b5b5", "size": 3}}
+_FIT = {"mode": "lines", "line": {"color": style.INK, "width": 1.2, "simplify": False}}
+
+
+def _points(view: View, rows: pd.DataFrame, look: dict[str, Any]) -> go.Scatter:
+    x, y = ([float(f"{value:.4g}") for value in rows[column]] for column in (view.x, *listed(view.y)))
+    return go.Scatter(x=x, y=y, hovertext=hover_text(view, rows), showlegend=False, name="", **look)
+
+
+def curves(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
+    """`series` names a point's group, or is empty. `value` gives the columns of A and α. Panels share no scale."""
+    (y,), series = listed(view.y), str(view.series)
+    panels: list[Panel] = []
+    traces, keys = [], []
+    for (checkpoint, norm), rows in table.groupby(["checkpoint", str(view.panel)], sort=False):
+        across, place = axis(view, view.x, rows), refs(len(panels))
+        x, (height, alpha) = np.linspace(across.low, across.high, 120), rows[listed(view.value)].iloc[0]
+        own = [_points(view, rows[rows[series] == ""], _REST)]
+        own.append(go.Scatter(x=x.tolist(), y=(height * np.tanh(alpha * x)).tolist(), hoverinfo="skip", **_FIT))
+        reach = rows[rows[series] != ""].groupby(series, sort=False)[view.x].agg(lambda x: x.abs().max())
+        names = list(reach.sort_values(ascending=False, kind="stable").index)
+        names.sort(key=lambda name: name != "position 0")  # It keeps one colour in every panel.
+        colours = style.COLOURS[int("position 0" not in names) :]
+        for name, colour in zip(names, colours, strict=False):
+            look = {"mode": "markers", "marker": {"color": colour, "size": 4}}
+            own.append(_points(view, rows[rows[series] == name], look))
+        traces += [trace.update(place, showlegend=False) for trace in own]
+        keys.append(list(zip(names, colours, strict=False)))
+        panels.append(Panel(across, axis(view, y, rows), str(checkpoint), f": {norm}"))
+
+    shape = PanelShape(4, 115, lambda width: min(1.05 * width, 240), most_width=330, groups=[p.name for p in panels])
+    figure, grid = canvas.figure(panels, shape, traces, [("A·tanh(αx), fitted", _FIT), ("Other points", _REST)])
+    notes = []
+    for index, (panel, key) in enumerate(zip(panels, keys, strict=True)):
+        # The curve rises through the origin, so the corner on the longer side of the x axis is empty.
+        right, (xref, yref) = panel.x.high > -panel.x.low, refs(index).values()
+        side = "right" if right else "left"
+        texts = [
+            (style.literal(text_fitting.cut(name, 0.62 * grid.panel_width, SMALL)), colour) for name, colour in key
+        ]
+        lines = "<br>".join(f'<span style="color:{colour}">{text}</span>' for text, colour in texts)
+        corner = {"x": int(right), "xanchor": side, "align": side, "y": int(not right), "xshift": 0 if right else 3}
+        corner |= {"yanchor": "bottom" if right else "top", "xref": f"{xref} domain", "yref": f"{yref} domain"}
+        notes += [note(lines, SMALL, **corner)] if key else []
+    figure.layout.annotations = [*figure.layout.annotations, *notes]
+    return figure.update_xaxes(zeroline=True)

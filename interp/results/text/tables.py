@@ -1,0 +1,160 @@
+"""Tables for other programs: LaTeX and Markdown for reading, CSV for computing. Users' text stays text in each."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from interp.errors import NormscopeError, check_choice
+from interp.results.text import prose
+
+if TYPE_CHECKING:
+    from interp.results.result import Result
+
+KINDS = (".tex", ".md", ".csv")
+MOST_ROWS = 10_000  # In a table for reading.
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+#: Characters that LaTeX reads as commands or prints as others, and the symbols in normscope's own labels.
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # After \\ or a rule, they would be its argument.
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\textasciigrave{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
+    | {"−": "$-$", "÷": r"$\div$", "×": r"$\times$", "→": r"$\to$", "←": r"$\gets$", "≤": r"$\le$", "≥": r"$\ge$"}
+    | {"ρ": r"$\rho$", "σ": r"$\sigma$", "ε": r"$\epsilon$", "α": r"$\alpha$", "γ": r"$\gamma$", "β": r"$\beta$"}
+    | {"²": r"$^2$", "Σ": r"$\Sigma$", "√": r"$\surd$", "‖": r"$\|$", "±": r"$\pm$", "≈": r"$\approx$"}
+)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A value and perhaps its interval, as they are printed."""
+
+    value: str
+    bounds: Sequence[str] = ()
+
+
+Cell = str | Number | None
+
+
+def rounded(value: float, low: float, high: float, *, signed: bool = False, percent: bool = False) -> Number:
+    """To the place of the second digit of the interval's half-width, with two to four significant digits.
+
+    With no interval there are three. A percentage stops at two decimals, so that rounding error reads 0.00.
+    """
+    bounds = [low, high] if math.isfinite(low) and math.isfinite(high) else []
+    if not math.isfinite(value):
+        return Number(str(value))
+    largest = max(map(abs, [value, *bounds]))
+    first = math.floor(math.log10(largest)) if largest else 0
+    last = math.floor(math.log10((high - low) / 2)) - 1 if bounds and high > low else first - 2
+    last = min(first - 1, max(first - 3, last))
+    plain = -5 < first < 7 or (percent and first < 0)
+    form = f"z.{min(max(0, -last), 2 if percent else 9)}f" if plain else f"z.{first - last}e"
+    return Number(format(value, "+" * signed + form), [format(bound, form) for bound in bounds])
+
+
+def _summary(result: "Result", differences: bool) -> list[list[Cell]]:
+    """A row for each metric and a column for each checkpoint. With more than two, the other way round if narrower."""
+    table = prose.comparison_table([result])
+    labels = table.paired if differences else table.checkpoints
+    source = (result.differences if differences else result.summary).set_index(["metric", "checkpoint"])
+    rows: list[list[Cell]] = [
+        ["Metric", *(f"{label} − {table.checkpoints[0]}" if differences else label for label in labels)]
+    ]
+    for line in table.lines:
+        metric, present = line.metric, line.differences if differences else line.values
+        percent = metric.unit == "%"
+        cells = [
+            rounded(*source.loc[(metric.name, label), ["value", "low", "high"]], signed=differences, percent=percent)
+            if label in present
+            else None
+            for label in labels
+        ]
+        if any(cells):
+            rows.append([f"{metric.label} (points)" if percent and differences else metric.title, *cells])
+    if len(labels) > max(2, len(rows) - 1):
+        rows = [list(column) for column in zip(*rows, strict=True)]
+        rows[0][0] = "Checkpoint"
+    return rows
+
+
+def _tidy(table: pd.DataFrame) -> list[list[Cell]]:
+    """A column `c` takes in `c_low` and `c_high`."""
+    bounded = {name: (f"{name}_low", f"{name}_high") for name in table if f"{name}_low" in table}
+    bounded |= {"value": ("low", "high")} if {"value", "low", "high"} <= set(table) else {}
+    names = [name for name in table if not any(name in pair for pair in bounded.values())]
+
+    def cell(row: dict[str, Any], name: str) -> Cell:
+        if pd.isna(value := row[name]) and not isinstance(value, float):
+            return None
+        if isinstance(value, float):
+            return rounded(value, *([row[end] for end in bounded[name]] if name in bounded else [math.nan] * 2))
+        return Number(str(value)) if type(value) is int else str(value)
+
+    return [list(names), *([cell(row, name) for name in names] for row in table.to_dict("records"))]
+
+
+def _latex_number(text: str) -> str:
+    text = re.sub(r"e\+?(-?)0*(\d+)", r"{\\times}10^{\1\2}", text)
+    return "$" + text.replace("inf", r"\infty").replace("nan", r"\mathrm{NaN}") + "$"
+
+
+def _latex_cell(cell: Cell) -> str:
+    if isinstance(cell, Number):
+        bounds = rf" {{\scriptsize [{', '.join(map(_latex_number, cell.bounds))}]}}" if cell.bounds else ""
+        return _latex_number(cell.value) + bounds
+    return "--" if cell is None else re.sub(r"-(?=-)", "-{}", prose.visible(cell).translate(_LATEX))
+
+
+def markdown_cell(cell: Cell) -> str:
+    if isinstance(cell, Number):
+        return cell.value + (f" [{', '.join(cell.bounds)}]" if cell.bounds else "")
+    return "–" if cell is None else re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", prose.visible(cell))
+
+
+def _numeric(rows: Sequence[Sequence[Cell]]) -> list[bool]:
+    return [any(isinstance(cell, Number) for cell in column) for column in zip(*rows, strict=True)]
+
+
+def _latex(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> list[str]:
+    header, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)
+    columns = "".join("r" if numeric else "l" for numeric in _numeric(rows))
+    comments = [f"% {prose.visible(note)}" for note in [r"Needs \usepackage{booktabs}.", *notes]]
+    start, end = rf"\begin{{tabular}}{{{columns}}}", r"\end{tabular}"
+    return [*comments, start, r"\toprule", header, r"\midrule", *body, r"\bottomrule", end]
+
+
+def markdown(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> list[str]:
+    header, *body = (f"| {' | '.join(map(markdown_cell, row))} |" for row in rows)
+    rule = f"|{'|'.join('---:' if numeric else '---' for numeric in _numeric(rows))}|"
+    return [header, rule, *body, *(line for note in notes for line in ("", f"Note: {markdown_cell(note)}"))]
+
+
+def _spreadsheet(table: pd.DataFrame) -> bytes:
+    """Every digit. Text that a spreadsheet would run as a formula has an apostrophe in front."""
+
+    def guard(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
+
+    return table.map(guard).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
+
+
+def render(result: "Result", name: str, kind: str) -> bytes:
+    tables = {"summary": result.summary, "differences": result.differences, **result.tables}
+    check_choice("table", name, tables)
+    if kind == ".csv":
+        return _spreadsheet(tables[name])
+    if not 0 < len(tables[name]) <= MOST_ROWS:
+        raise NormscopeError(
+            f"The table {name!r} has {len(tables[name]):,} rows, and a {kind} table takes 1 to {MOST_ROWS:,}. "
+            "A .csv file takes any number."
+        )
+    rows = _summary(result, name == "differences") if name in ("summary", "differences") else _tidy(tables[name])
+    bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
+    notes = ["Brackets hold 95% bootstrap intervals."] * bracketed + result.notes
+    return "\n".join([*(_latex if kind == ".tex" else markdown)(rows, notes), ""]).encode()

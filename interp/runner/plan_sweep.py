@@ -1,0 +1,202 @@
+"""Which layer plans an analysis runs, and the tables and figures that every sweep over plans has."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import pandas as pd
+
+from interp.errors import NormscopeError, UnsupportedError, check_choice, check_count
+from interp.layer_plans.plan import LOOPED, SINGLES, SPANS, VARIANTS, Plan, layers_affected, steps_of, valid_starts
+from interp.results.presentation import View
+from interp.runner.provenance import some
+from interp.runner.question import Context
+from interp.runner.seeds import whole_numbers
+
+#: One plan or several, each a Plan, its JSON or a list.
+Plans = Plan | str | Iterable[Any]
+Numbers = int | Iterable[int]
+
+UNMODIFIED, USER_PLAN = "unmodified", "custom"
+_PAPER_LOOPS = 3
+_LABELS = {"layers": "Layers affected", "start": "Layer skipped, or swapped with the next", "loops": "Loops"}
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _plans(plans: Plans) -> tuple[Plan, ...]:
+    """A list that holds a bare layer is one plan. A list of lists is several."""
+    given = [plans] if isinstance(plans, Plan | Mapping) else _several(plans)
+    if not given or any(isinstance(entry, Integral) for entry in given):
+        given = [given]
+    return tuple(dict.fromkeys(map(Plan, given)))
+
+
+@dataclass(frozen=True)
+class Group:
+    """The cases behind one line of a summary: a variant over all its start layers, or one plan of the user's."""
+
+    name: str
+    label: str
+
+    @property
+    def where(self) -> dict[str, list[Any]]:
+        return {"group": [self.name]}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    variants: tuple[str, ...]
+    starts: tuple[int, ...] | None
+    loops: tuple[int, ...]
+    seeds: tuple[int, ...]
+    plans: tuple[Plan, ...]
+
+    @classmethod
+    def of(
+        cls,
+        variants: str | Iterable[str] | None,
+        starts: Numbers | None,
+        loops: Numbers,
+        permutations: int,
+        plans: Plans | None,
+        seed: int,
+        *,
+        by_default: bool,
+    ) -> "Sweep":
+        """With no `variants`, all are run if `starts` is given, or if `by_default` and there are no `plans`."""
+        if variants is None:
+            names = list(VARIANTS) if starts is not None or (by_default and plans is None) else []
+        elif not (names := _several(variants)) and plans is None and by_default:
+            raise NormscopeError(f"There is nothing to run. Give plans, or variants from: {', '.join(VARIANTS)}.")
+        for name in names:
+            check_choice("variant", name, VARIANTS)
+        check_count("permutations", permutations)
+        return cls(
+            tuple(name for name in VARIANTS if name in names),
+            None if starts is None else tuple(whole_numbers("starts", starts, 0)),
+            tuple(whole_numbers("loops", loops, 1)),
+            tuple(range(seed, seed + permutations)),
+            () if plans is None else _plans(plans),
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "variants": list(self.variants),
+            "starts": self.starts and list(self.starts),
+            "loops": list(self.loops),
+            "permutations": len(self.seeds),
+            "plans": list(map(str, self.plans)),
+        }
+
+    @property
+    def main_loops(self) -> int:
+        """The loop count in the summary and the main figure."""
+        return _PAPER_LOOPS if _PAPER_LOOPS in self.loops else self.loops[-1]
+
+    def _label(self, variant: str, loops: int | None) -> str:
+        return variant.replace("_", " ") + (f" ×{loops}" if variant in LOOPED else "")
+
+    @property
+    def groups(self) -> list[Group]:
+        own = [Group(f"plan_{number}", str(plan)) for number, plan in enumerate(self.plans, 1)]
+        return [*(Group(name, self._label(name, self.main_loops)) for name in self.variants), *own]
+
+    def check(self, n_layers: int) -> None:
+        try:
+            self.cases(n_layers)
+        except NormscopeError as error:  # The same sweep may fit a deeper checkpoint.
+            raise UnsupportedError(str(error)) from None
+
+    def _cases(self, n_layers: int) -> Iterator[tuple[Any, ...]]:
+        yield UNMODIFIED, None, Plan(range(n_layers)), None, None, 0, UNMODIFIED, UNMODIFIED
+        if self.variants and n_layers < 2:
+            raise NormscopeError("The variants need a model with at least two layers.")
+        for name in self.variants:
+            for start in self.starts or valid_starts(name, n_layers):
+                for loops in self.loops if name in LOOPED else [None]:
+                    group = name if loops in (None, self.main_loops) else ""
+                    change = f"{self._label(name, loops)}, start {start}"
+                    for seed in self.seeds if name == "random" else [None]:
+                        plan = Plan.variant(name, n_layers, start, loops=loops or 1, seed=seed or 0)
+                        yield name, start, plan, loops, seed, layers_affected(name, n_layers, start), group, change
+        for number, plan in enumerate(self.plans, 1):
+            steps_of(plan, n_layers)
+            yield USER_PLAN, None, plan, None, None, None, f"plan_{number}", str(plan)
+
+    def cases(self, n_layers: int) -> pd.DataFrame:
+        """A row for each run, the unmodified model first. `change` is shared by the seeds of one random order."""
+        columns = ["variant", "start", "plan", "loops", "seed", "layers", "group", "change"]
+        cases = pd.DataFrame(self._cases(n_layers), columns=columns)
+        cases = cases.astype(dict.fromkeys(["start", "loops", "seed", "layers"], "Int64"))
+        return cases.rename_axis("case").reset_index()
+
+    def figure_tables(self, cases: pd.DataFrame, changes: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """From scores by `change`, the tables that `views` draws."""
+        described = cases.drop_duplicates("change")[["variant", "start", "layers", "loops", "group", "change"]]
+        table = described.merge(changes, on="change")
+        table["line"] = table["change"].str.partition(", start")[0] if len(table) else ""
+        chosen = {
+            "curves": table["group"].isin(SPANS),
+            "single_layers": table["variant"].isin(SINGLES),
+            "loops": (table["variant"] == "looped_parallel") & (len(self.loops) > 1),
+            "custom": table["variant"] == USER_PLAN,
+        }
+        table["number"] = table.groupby("variant").cumcount() + 1
+        tables = {}
+        for name, rows in chosen.items():
+            unused = ["start", "layers", "loops", "line"] if name == "custom" else ["number"]
+            if rows.any():
+                tables[name] = table[rows].drop(columns=["group", *unused]).reset_index(drop=True)
+        return tables
+
+
+def views(scores: Mapping[str, str], caveat: str = "", log: Sequence[str] = ()) -> list[View]:
+    """`scores` gives the axis title of each column to draw. The first is the main one."""
+    main, labels = next(iter(scores)), {**_LABELS, **scores, "number": "Your plans, in order"}
+    shared: dict[str, Any] = {"labels": labels, "hover": ["change"], "log": list(log), "twin_caveat": caveat}
+    title, ticks = "Changing the middle layers", {"layers": "layers", "loops": "loops"}
+    return [
+        *(
+            View(
+                "curves" if y == main else y,
+                "line",
+                "curves",
+                title,
+                "layers",
+                y,
+                colour="line",
+                panel="checkpoint",
+                **shared,
+            )
+            for y in scores
+        ),
+        View("by_variant", "line", "curves", title, "layers", main, panel="line", **shared),
+        View("single_layers", "line", "single_layers", "Changing one layer", "start", main, panel="line", **shared),
+        View(
+            "loops",
+            "heatmap",
+            "loops",
+            "Looping the parallel layers",
+            "layers",
+            "loops",
+            value=main,
+            ticks=ticks,
+            **shared,
+        ),
+        View("custom", "points", "custom", "Your plans", "number", main, **shared),
+    ]
+
+
+def case_table(context: Context, cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Scores by `case`, described. A case whose `column` is NaN is marked as an overflow, and named in the notes."""
+    table = cases.merge(scores, on="case")
+    table["status"] = table[column].isna().map({True: "overflow", False: "ok"})
+    if lost := list(dict.fromkeys(table["change"][table["status"] == "overflow"])):
+        named = some([f"({change})" for change in lost])
+        context.notes.append(f"These plans overflowed, so they have no score, nor has any mean over them: {named}.")
+    return table.assign(plan=table["plan"].map(str)).drop(columns=["case", "group", "change"])
