@@ -17,25 +17,26 @@ import torch
 import analyses
 import interp
 from interp.data.batches import batches
+from interp.data.corpus import Corpus
 from interp.data.texts import SAMPLE
-from interp.measures.activation_slopes import slopes
+from interp.measures.activation_slopes import activation_of, slopes
+from interp.measures.source_tokens import SourceSplitter
 from interp.models.architecture.kernels import product
-from interp.models.lens.block_activations import Weights, activation_of, flows
+from interp.models.lens.block_activations import block_activations
 from interp.models.lens.model import Model
-from interp.runner import Settings
 
 QUERIES = 8  # The literal route is tiled too, so that it pays for its arithmetic and not for paging in 200 MB tensors.
 
 
-def literal_maps(block, flow, activation, kernel):
+def literal_maps(block, seen, activation, kernel):
     """Every pair's part as a vector, through both of the MLP's matrices."""
-    norm, size = block.norm_before, len(flow.resid_pre)
-    written, scale = flow.values @ block.W_O, norm.scale(flow.resid_pre + flow.attn_out)
-    (slope,), tiles = slopes(activation, [block.readers[0](flow.mlp_in)]), []
+    norm, size = block.norm_before, len(seen.resid_pre)
+    written, scale = seen.values @ block.W_O, norm.scale(seen.resid_pre + seen.attn_out)
+    (slope,), tiles = slopes(activation, [block.readers[0](seen.mlp_in)]), []
     read, write = kernel(block.readers[0].weight), kernel(block.writer.weight)
     for queries in torch.arange(size).split(QUERIES):
-        added = torch.einsum("hij,hjd->ijd", flow.pattern[:, queries], written).contiguous()
-        added[range(len(queries)), queries] += flow.resid_pre[queries]
+        added = torch.einsum("hij,hjd->ijd", seen.pattern[:, queries], written).contiguous()
+        added[range(len(queries)), queries] += seen.resid_pre[queries]
         normed = norm.centre(added) * norm.gain / scale[queries, None]
         ff = write(read(normed).mul_(slope[queries, None]))
         tiles.append(torch.stack([parts.norm(dim=-1) for parts in (added, normed, ff, ff + added)]))
@@ -68,7 +69,7 @@ if __name__ == "__main__":
     texts = [
         " ".join(words[at : at + given.tokens]) for at in random.integers(len(words) - given.tokens, size=given.docs)
     ]
-    units = Settings(max_tokens=given.tokens).text(texts).tokenise(model.encoder).units
+    units = Corpus(dict(enumerate(texts)), given.tokens, None, False, False).tokenise(model.encoder).units
     rows, layers = list(batches(units, model.device, None)), given.layers or range(model.n_layers)
     model.bridge(rows[0].tokens[:1, :32])  # Pages the weights in.
     options = {"layers": given.layers, "scopes": "before_ff" if given.what == "forward" else given.scopes}
@@ -88,15 +89,17 @@ if __name__ == "__main__":
             )
             print(f"Forward pass, {name}: {theirs:.2f} s. Ours takes {ours / theirs:.2f} times that.")
     else:
-        activation = activation_of(model.config)
+        activation = activation_of(model.architecture)
         found = result.tables["maps"].query("doc == 0 and scope.str.startswith('ATB')")["norm"].to_numpy()
         for name, kernel in (("plain PyTorch", lambda matrix: lambda x: x @ matrix), ("with our kernel", product)):
 
             def literal(kernel=kernel):
-                layer_flows = (
-                    (Weights.of(model, at), each) for batch in rows for at, each in flows(model, batch, layers)
+                by_row = (
+                    (SourceSplitter(model, at, activation), each)
+                    for batch in rows
+                    for at, each in block_activations(model, batch, layers)
                 )
-                return [[literal_maps(block, flow, activation, kernel) for flow in each] for block, each in layer_flows]
+                return [[literal_maps(block, seen, activation, kernel) for seen in each] for block, each in by_row]
 
             maps, theirs = timed(literal, given.repeats)
             expected = torch.stack([each[0] for each in maps[: len(layers)]]).flatten().numpy()

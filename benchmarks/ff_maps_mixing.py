@@ -13,9 +13,9 @@ from typing import ClassVar
 import numpy as np
 
 import interp
-from analyses.questions.ff_maps import FFMaps
+from analyses.declaration import declarations
 from interp.data.batches import Tokenised, Unit
-from interp.runner import Settings, answer
+from interp.runner import answer
 
 LENGTH, MASKED, SHORTEST_PARAGRAPH = 128, 0.12, 15  # tokens, fraction, words
 COLUMNS = ["Attn-W", "Attn-N", "AttnRes-W", "AttnRes-N", "ATB"]
@@ -58,7 +58,7 @@ def mark_second_segments(model):
 
 
 def report(title, model, source):
-    result = answer(FFMaps(scopes="before_ff", keep_maps=0), model, source, Settings())
+    result = answer(declarations()["ff_maps"].question(models=model, scopes="before_ff", keep_maps=0), source)
     summary, last = result.summary.set_index("metric"), result.tables["mixing"].query("scope == 'ATB'")
     cells = ["{} {value:.2f} [{low:.2f}, {high:.2f}]".format(c, **summary.loc[f"mixing_{c}"]) for c in COLUMNS]
     tokens = result.tables["inputs"]["tokens"]

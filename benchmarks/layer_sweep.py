@@ -15,20 +15,19 @@ import torch
 
 import analyses
 import interp
-from analyses.questions.layer_order import Reference
+from analyses.questions.layer_order.question import Reference
 from interp.data.texts import SAMPLE
 from interp.layer_plans.running import final, log_probs
 from interp.models.architecture.kernels import FastProducts
-from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.model import Model
 
 
 @torch.no_grad()
 def one_pass_each(model, plans, tokens):
-    runner, losses = BlockRunner(Model(model)), []
+    view, losses = Model(model), []
     with FastProducts():
         for plan in [interp.Plan(range(len(model.blocks))), *plans]:
-            log_q = log_probs(runner, final(runner, plan, *runner.embed(tokens))[0, :-1])
+            log_q = log_probs(view, final(view, plan, *view.runner.embed(tokens))[0, :-1])
             if not losses:
                 reference = Reference(log_q, tokens[0, 1:])
             losses.append(reference.scores(log_q)[:, 0].mean().item())

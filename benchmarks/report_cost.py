@@ -16,11 +16,11 @@ from functools import wraps
 import torch
 
 import interp
-from analyses.cli.report import text_questions
+from analyses.cli.report import questions
 from interp.data.batches import batches
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens import model as models
-from interp.runner import Settings, answer_all
+from interp.runner import answer_all
 
 SETUP, PER_TOKEN = "once", "for the tokens"
 spent = Counter()
@@ -39,7 +39,7 @@ def timed(function, *account):
 
 
 def instrumented(question):
-    name, make = question.layout.name, type(question).probe
+    name, make = question.presentation.name, type(question).probe
 
     def probe(self, context):
         found = timed(make, name, SETUP)(self, context)
@@ -62,8 +62,8 @@ def forward(bridge, units):
 if __name__ == "__main__":
     documents, name = [*sys.argv[1:], None, None][:2]
     bridge = interp.load(name or "gpt2", device="cpu")
-    settings = Settings(max_tokens=128, max_docs=int(documents or 32))
-    source = settings.text(None)
+    five = questions(models=bridge, max_tokens=128, max_docs=int(documents or 32))[0]
+    source = five[0].source()
     units = source.tokenise(models.Model(bridge).encoder).units
     models.Model.capture = timed(models.Model.capture, "the shared pass", PER_TOKEN)
     models.weights_digest = timed(models.weights_digest, "hashing the weights", SETUP)
@@ -71,7 +71,7 @@ if __name__ == "__main__":
     forward(bridge, units[:1])
     before = forward(bridge, units)
     started = time.perf_counter()
-    answer_all([instrumented(question) for question in text_questions()], bridge, source, settings)
+    answer_all([instrumented(question) for question in five], source=source)
     together = time.perf_counter() - started
     plain = (before + (after := forward(bridge, units))) / 2
 

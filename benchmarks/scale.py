@@ -13,17 +13,17 @@ DOCUMENTS, LENGTH = 32, 128  # The input of `make report`.
 
 def analyse(models, count):
     import interp
-    from analyses.cli.report import text_questions
+    from analyses.cli.report import questions
     from interp.data.texts import SAMPLE
-    from interp.runner import Settings, answer_all
+    from interp.runner import answer_all
 
     sample = interp.read_texts(SAMPLE)
     texts = [f"{number}. {sample[number % len(sample)]}" for number in range(count)]
-    settings, bridges = Settings(max_tokens=LENGTH), [interp.load(model, device="cpu") for model in models]
+    bridges = [interp.load(model, device="cpu") for model in models]
 
     def work():
         started = time.process_time()
-        answer_all(text_questions(), bridges, settings.text(texts), settings)
+        answer_all(questions(models=bridges, texts=texts, max_tokens=LENGTH)[0])
         return time.process_time() - started
 
     return work

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, Parameter
 
-from analyses.cli import ff_maps, files, layers, norm_lab, patching, text_analyses
-from analyses.cli.report import report
+from analyses.cli import files, report
 from analyses.cli.reproduce import reproduce
+from analyses.cli.subcommands import subcommand
+from analyses.declaration import declarations
 from interp.errors import NormscopeError
 
 app = App(
@@ -18,22 +19,10 @@ app = App(
     default_parameter=Parameter(negative_iterable=()),
     result_action="return_none",
 )
+_ANALYSES = [subcommand(declaration) for declaration in declarations().values() if declaration.has_command]
 COMMANDS: list[Callable[..., None]] = [
-    report,
-    text_analyses.direct_effect,
-    text_analyses.first_token_norms,
-    text_analyses.attention_sinks,
-    text_analyses.entropy_neurons,
-    text_analyses.confidence,
-    patching.patching,
-    ff_maps.ff_maps,
-    layers.layer_order,
-    layers.layer_similarity,
-    layers.benchmarks,
-    layers.layer_finetuning,
-    norm_lab.norm_curves,
-    norm_lab.norm_placement,
-    norm_lab.norm_training,
+    report.report,
+    *_ANALYSES,
     reproduce,
     files.remove_norm,
     files.fold_norms,

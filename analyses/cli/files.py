@@ -2,12 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 import interp
-from analyses.cli.shared import FigureSize
+from analyses.cli.output import FigureSize
 
 
 def remove_norm(
@@ -20,7 +20,7 @@ def remove_norm(
     recipe: str = "ln-free",
     tokens: int | None = None,
     accumulate: int | None = None,
-    precision: str = "auto",
+    precision: Literal["auto", "bfloat16", "float32"] = "auto",
     control: Path | None = None,
     auxiliary: float | None = None,
     seed: int = 0,
@@ -37,7 +37,7 @@ def remove_norm(
         recipe: ln-free, careful, dyt, paper-small, paper-medium, paper-large, paper-xl, or a versioned name.
         tokens: A budget, in place of the recipe's own.
         accumulate: Batches in each step, over all processes.
-        precision: auto, bfloat16 or float32.
+        precision: Of the matrix products. auto takes bfloat16 where the hardware has it and the model survives it.
         control: With a paper recipe, a new folder for the vanilla control. The card then compares all three.
         auxiliary: With a paper recipe, the weight of the auxiliary loss.
         seed: Chooses the held-out text and the order of the rest.
@@ -48,7 +48,7 @@ def remove_norm(
     from interp.data.texts import stream_texts
     from interp.models.formats.checkpoint import read_manifest
     from interp.removal.twin import CARD
-    from interp.results.text.prose import twin_notice
+    from interp.results.notes import twin_notice
 
     texts = (document for _, document in stream_texts(text, column=column, any_size=True)) if text else None
     folder = interp.remove_norm(

@@ -1,73 +1,75 @@
-"""`normscope report`: every analysis, on one page."""
+"""`normscope report`: every analysis that declares a section, on one page."""
 
 from dataclasses import replace
+from inspect import Parameter
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
-from analyses.cli import ff_maps, layers, norm_lab, patching
-from analyses.cli.shared import DEFAULTS, Checkpoints, Flags
+from analyses.cli.output import OutputFlags
+from analyses.cli.subcommands import command
+from analyses.declaration import Declaration, Section, declarations
+from analyses.options import SHARED
 from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
     from interp.runner import Question
 
 UNFINISHED = ".normscope-parts"
-#: The costlier analyses, each on a small input of its own: a title, the folders that it writes, and what runs it.
-_FURTHER = [
-    ("Patching", ["patching"], patching.section),
-    ("Maps through the feed-forward block", ["ff_maps"], ff_maps.section),
-    ("Layer order", ["layer_order", "layer_similarity"], layers.section),
-    ("What the norms compute", ["norm_curves"], norm_lab.section),
-]
+_HELP = """Run the analyses, print the comparison and write an HTML report (by default to normscope-report/).
+
+If it is interrupted, the same command goes on from the parts that were finished.
+
+Args:
+    brief: Only the five analyses that read all the text.
+"""
 
 
-def text_questions() -> list["Question"]:
-    """They share one forward pass. The loss comes first, because every other comparison is read beside it."""
-    from analyses.questions.attention_sinks import AttentionSinks
-    from analyses.questions.confidence import Confidence
-    from analyses.questions.direct_effect import DirectEffect
-    from analyses.questions.entropy_neurons import EntropyNeurons
-    from analyses.questions.first_token_norms import FirstTokenNorms
-
-    return [Confidence(), DirectEffect(), FirstTokenNorms(), AttentionSinks(), EntropyNeurons()]
+def _question(declaration: Declaration, section: Section, arguments: dict[str, Any]) -> "Question":
+    given = {name: value for name, value in arguments.items() if name in declaration.parameters}
+    limits = {name: min(given.get(name) or most, most) for name, most in section.at_most.items()}
+    return declaration.question(**given | limits | dict(section.options) | ({} if section.leads else {"pack": False}))
 
 
-def report(
-    models: Checkpoints, /, *, brief: Annotated[bool, Parameter(negative=())] = False, flags: Flags = DEFAULTS
-) -> None:
-    """Run the analyses, print the comparison and write an HTML report (by default to normscope-report/).
+def questions(**arguments: Any) -> list[list["Question"]]:
+    """The report's questions, in groups that read one input. The first group reads all the text."""
+    sections = sorted(((x.section, x) for x in declarations().values() if x.section), key=lambda pair: pair[0].place)
+    groups = groupby(sections, lambda pair: (pair[0].leads, pair[0].at_most))
+    return [[_question(declaration, section, arguments) for section, declaration in group] for _, group in groups]
 
-    If it is interrupted, the same command goes on from the parts that were finished.
 
-    Args:
-        brief: Only the five analyses that read all the text.
-    """
+def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
     from interp import processes
     from interp.results.text.prose import as_text
-    from interp.runner import Settings, answer_all
+    from interp.runner import answer_all
     from interp.runner.resume import Store
 
-    questions, further = text_questions(), [] if brief else _FURTHER
-    out = flags.out or Path("normscope-report")
-    flags, store = replace(flags, out=out), Store(out / UNFINISHED)
-    flags.check_output(*(q.presentation.name for q in questions), *(name for _, names, _ in further for name in names))
-    settings = Settings.of(flags.options)
-    leading, skipped = answer_all(questions, models, settings.text(flags.texts()), settings, store=store)
+    out, groups = (
+        output.out or Path("normscope-report"),
+        questions(**arguments)[: 1 if arguments.get("brief") else None],
+    )
+    output, store = replace(output, out=out), Store(out / UNFINISHED)
+    output.check(*(question.presentation.name for group in groups for question in group))
+    leading, skipped = answer_all(groups[0], store=store)
     reasons = [f"{title} was skipped. {reason}" for title, reason in skipped.items()]
     if not leading:
         raise NormscopeError(" ".join(reasons))
     if processes.is_main():
         print(as_text(leading, headline=True, extra=reasons), flush=True)
-
     results = list(leading)
-    for title, _, section in further:
+    for group in groups[1:]:
         try:
-            found, unanswered = section(models, flags, store)
-        except NormscopeError as error:  # Its own input may not suit a model. That must not lose the rest.
-            found, unanswered = [], {title: str(error)}
+            found, unanswered = answer_all(group, store=store)
+        except NormscopeError as error:  # The group's own input may not suit a model. That must not lose the rest.
+            found, unanswered = [], {question.presentation.title: str(error) for question in group}
         results += found
         skipped |= unanswered
-    flags.write({result.analysis: result for result in results}, flags.source, skipped, len(leading))
+    output.write({result.analysis: result for result in results}, source, skipped, len(leading))
     store.clear()
+
+
+_SHARED = declarations()["confidence"].parameters.values()  # It has no options of its own.
+_BRIEF = Parameter("brief", Parameter.KEYWORD_ONLY, default=False, annotation=bool)
+report = command(
+    "report", _HELP + "".join(f"    {name}: {text}\n" for name, text in SHARED.items()), [*_SHARED, _BRIEF], _run
+)

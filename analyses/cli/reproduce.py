@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from analyses.cli.shared import FigureSize
+from analyses.cli.output import FigureSize
 from interp.errors import NormscopeError
 
 OURS = ["gpt2", "gpt2:ln-free"]
@@ -62,7 +62,8 @@ def reproduce(
         raise NormscopeError(f"{out} exists, and `normscope reproduce` did not write it. Choose a new or empty folder.")
     texts = read_texts(text, column=column) if text else None
     workspace = Workspace(SIZES["full" if full else "quick"], texts, out / "parts", device)
-    source = f"The {workspace.size.name} size, on {text.name if text else 'the model-written text that ships with normscope'}."
+    read = text.name if text else "the model-written text that ships with normscope"
+    source = f"The {workspace.size.name} size, on {read}."
 
     drawn = {}
     for chosen, outcomes in zip(papers, run(papers, columns, workspace).values(), strict=True):

@@ -1,1 +1,1 @@
-"""One analysis in each module, named after its public function."""
+"""One analysis in each folder: `__init__.py` declares it, and `question.py` measures and presents it."""

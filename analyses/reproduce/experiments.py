@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import analyses
+from analyses.declaration import declarations
 from analyses.reproduce.sizes import SampleSizes
 from interp.errors import NormscopeError
 from interp.files import staged
 from interp.models.lens.model import Model
 from interp.results.result import Result, load_result
-from interp.runner import Question, Settings, answer_all
+from interp.runner import answer_all
 
 
 def slug(label: str) -> str:
@@ -69,7 +70,7 @@ class Checkpoint:
     def of(cls, label: str, name: str, model: Model) -> "Checkpoint":
         config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
         identity = repr([label, model.weights_hash, model.encoder.vocabulary_digest, sorted(config.items())])
-        shape = (model.family.name, model.n_layers, model.n_heads, model.d_model)
+        shape = (model.architecture.name, model.n_layers, model.n_heads, model.d_model)
         return cls(label, name, identity, shape, model.norm_state == "live", model.origin.twin)
 
 
@@ -99,16 +100,17 @@ class OpenCheckpoint:
         inputs = [self.original.identity, analysis, arguments]
         return self._kept(part, inputs, lambda: {part: function(models, **arguments, device=self.workspace.device)})
 
-    def ask_together(self, name: str, questions: Mapping[str, Question], **options: Any) -> dict[str, Result]:
-        """Questions that share one pass over the text."""
+    def ask_together(
+        self, name: str, calls: Mapping[str, tuple[str, dict[str, Any]]], **shared: Any
+    ) -> dict[str, Result]:
+        """Analyses that share one pass over the text. Each part gives an analysis's name and its own options."""
 
         def make() -> dict[str, Result]:
-            settings = Settings(**options)
-            source = settings.text(self.workspace.texts)
-            results, _ = answer_all(list(questions.values()), self._models, source, settings, lenient=False)
-            return dict(zip(questions, results, strict=True))
+            given = {"models": self._models, "texts": self.workspace.texts, **shared}
+            questions = [declarations()[analysis].question(**given, **own) for analysis, own in calls.values()]
+            return dict(zip(calls, answer_all(questions, lenient=False)[0], strict=True))
 
-        return self._kept(name, [questions, self.workspace.texts, options], make)
+        return self._kept(name, [calls, self.workspace.texts, shared], make)
 
 
 def labelled(models: list[str]) -> dict[str, str]:

@@ -11,8 +11,9 @@ from typing import Any
 from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper
 from analyses.reproduce.experiments import slug
 from analyses.reproduce.run import SectionResults
+from interp.results.notes import checkpoint_notes
 from interp.results.result import Result, compare
-from interp.results.text.prose import checkpoint_notes, visible
+from interp.results.text.prose import visible
 from interp.results.text.tables import Cell, Number, markdown, markdown_cell, rounded
 
 _LEGEND = "Brackets hold 95% bootstrap intervals, and a dash marks a figure that has no meaning for a checkpoint."

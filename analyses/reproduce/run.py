@@ -8,8 +8,7 @@ from analyses.reproduce.claims import Column, Paper, Section
 from analyses.reproduce.experiments import Checkpoint, OpenCheckpoint, Workspace
 from interp.errors import NormscopeError, UnsupportedError
 from interp.loading.checkpoints import Located, locate
-from interp.models.architecture.families import family_of
-from interp.models.architecture.norms import FROZEN_ABOVE
+from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Model
 
 
@@ -34,7 +33,7 @@ class SectionResults:
 
 
 def _check_original(label: str, located: Located) -> None:
-    if located.name.recipe or getattr(located.config, family_of(located.config).epsilon_field) > FROZEN_ABOVE:
+    if located.name.recipe or Architecture(located.config).ln_free:
         raise NormscopeError(f"{label} is LN-free. Name its original first, as in: normscope reproduce gpt2 {label}")
 
 

@@ -29,6 +29,16 @@ def read_pairs(source: str | os.PathLike[str] | Iterable[Any]) -> list[dict[str,
 
     `roles` may name positions, as in {"IO": " Mary", "S2": [" John", 1], "END": -1}: text of the clean prompt,
     text and its occurrence counted from 0, or a token's position. In a CSV file, write it as JSON.
+
+    Args:
+        source: A file's path, a DataFrame or dicts.
+
+    Returns:
+        A dict for each pair, without the rows that are empty.
+
+    Example:
+        >>> interp.read_pairs([{"Clean": "John met", "Answer": " Mary", "Wrong": " John"}])
+        [{'clean': 'John met', 'answer': ' Mary', 'wrong': ' John'}]
     """
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()

@@ -25,6 +25,17 @@ def read_texts(source: str | os.PathLike[str] | Iterable[Any], *, column: str = 
 
     A `.txt` file holds one document on each non-empty line. `.jsonl`, `.csv`, `.tsv` and `.parquet`
     files hold one in each row, under `column` in any letter case. Empty rows are skipped.
+
+    Args:
+        source: A file's path, a DataFrame or a Dataset.
+        column: The column that holds the text.
+
+    Returns:
+        The documents, in order.
+
+    Example:
+        >>> interp.read_texts([{"Text": "One."}, {"Text": ""}, {"Text": "Two."}])
+        ['One.', 'Two.']
     """
     return list(load_texts(Path(source) if isinstance(source, str) else source, column=column).values())
 

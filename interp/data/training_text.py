@@ -12,7 +12,7 @@ from jaxtyping import Int
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from interp.errors import NormscopeError, check_count
+from interp.errors import NormscopeError
 
 END_OF_TEXT = "<|endoftext|>"
 BYTES = 257  # With the end-of-text token, whose id is 0.
@@ -23,7 +23,8 @@ Rows = Int[Tensor, "row position"]
 
 def small_vocabulary(documents: Iterable[str], size: int = BYTES) -> Tokenizer:
     """Every byte, and as many byte-pair merges from the documents as make up `size`."""
-    check_count("vocab_size", size, BYTES)
+    if size < BYTES:
+        raise NormscopeError(f"vocab_size must be at least {BYTES}, the bytes and an end-of-text token, not {size}.")
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=size > BYTES)
     tokenizer.decoder = decoders.ByteLevel()

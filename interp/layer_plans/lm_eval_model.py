@@ -18,7 +18,6 @@ from interp.errors import NormscopeError
 from interp.layer_plans.plan import Plan
 from interp.layer_plans.running import continuation, finals, log_probs, spans
 from interp.models.architecture.kernels import FastProducts
-from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.model import Model
 
 #: The tokens that the model reads, and those that its last positions are scored on.
@@ -33,7 +32,7 @@ class LmEvalModel(TemplateLM):
         self, model: Model, plans: Sequence[Plan], length: int, bos: bool, batch_size: int | None, label: str
     ) -> None:
         super().__init__()
-        self.model, self.runner, self.plans, self.plan = model, BlockRunner(model), plans, plans[0]
+        self.model, self.runner, self.plans, self.plan = model, model.runner, plans, plans[0]
         self.length, self.rows, self.before = length, batch_size, model.encoder.frame(bos)[0]
         self.bar = {"desc": label, "file": sys.stderr, "delay": 2, "mininterval": 1, "leave": False}
         self.scores: dict[Plan, dict[Request, tuple[float, bool]]] = defaultdict(dict)
@@ -95,10 +94,10 @@ class LmEvalModel(TemplateLM):
         ]
         rows, positions, wanted = torch.tensor(places, device=self.model.device).T
         sizes = [len(target) for _, (_, target) in asked]
-        for plan, residual in finals(self.runner, self.plans, *self.runner.embed(batch.tokens)):
+        for plan, residual in finals(self.model, self.plans, *self.runner.embed(batch.tokens)):
             scores, greedy = [], []
             for at in spans(self.model, len(wanted)):
-                log_p = log_probs(self.runner, residual[rows[at], positions[at]])
+                log_p = log_probs(self.model, residual[rows[at], positions[at]])
                 scores.append(log_p.gather(1, wanted[at, None])[:, 0].cpu().double())
                 greedy.append((log_p.argmax(-1) == wanted[at]).cpu())
             each = zip(asked, torch.cat(scores).split(sizes), torch.cat(greedy).split(sizes), strict=True)
@@ -115,7 +114,7 @@ class LmEvalModel(TemplateLM):
             self.cut.add(text)
         written, tokens = "", []
         try:
-            for token in islice(continuation(self.runner, self.plan, prompt[-room:]), most):
+            for token in islice(continuation(self.model, self.plan, prompt[-room:]), most):
                 if token == self.eot_token_id:
                     break
                 tokens.append(token)

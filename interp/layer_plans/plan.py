@@ -5,14 +5,12 @@ For T layers and a start layer N, the indexing is that of the authors' code, whi
     head = 0..N        middle = N+1..T−N−1, which is M = T−2N−1 layers        tail = T−N..T−1
 """
 
-import json
 import random
-from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from interp.errors import NormscopeError, check_choice, check_count
+from interp.errors import NormscopeError
+from interp.layer_plans.steps import Steps
+from interp.validation import AtLeastTwo, Count, NonNegative, Whole, validated
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -21,28 +19,11 @@ if TYPE_CHECKING:
 
     from interp.models.lens.bridge import TransformerBridge
 
-#: The layers that read one residual. Their outputs are averaged.
-Step = tuple[int, ...]
-
-SPANS = ("skip", "repeat", "reverse", "random", "parallel", "looped_parallel", "full_repeat")
-SINGLES = ("single_skip", "adjacent_switch")
-VARIANTS = SPANS + SINGLES
+Span = Literal["skip", "repeat", "reverse", "random", "parallel", "looped_parallel", "full_repeat"]
+Variant = Literal[Span, "single_skip", "adjacent_switch"]
+SPANS, VARIANTS = get_args(Span), get_args(Variant)
+SINGLES = VARIANTS[len(SPANS) :]
 LOOPED = ("looped_parallel", "full_repeat")
-_FORM = "A plan lists layers, counted from 0, and groups that run in parallel, as in [0, 1, [2, 3], 4]."
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
-
-
-def _step(entry: Any) -> Step:
-    layers = list(entry) if _is_list(entry) else [entry]
-    if not layers:
-        raise NormscopeError(f"A parallel group is empty. {_FORM}")
-    for layer in layers:
-        if isinstance(layer, bool) or not isinstance(layer, Integral) or int(layer) < 0:
-            raise NormscopeError(f"{layer!r} is not a layer. {_FORM}")
-    return tuple(sorted(map(int, layers)))
 
 
 def valid_starts(variant: str, n_layers: int) -> range:
@@ -55,31 +36,24 @@ def layers_affected(variant: str, n_layers: int, start: int) -> int:
     return n_layers - 2 * start - 1 if variant in SPANS else 1 if variant == "single_skip" else 2
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Plan:
+class Plan(Steps):
     """The order in which a model's layers run. `Plan([0, 1, [2, 3], 4])` runs 2 and 3 in parallel.
 
     A layer may be left out or come many times. The layers of a group read the same residual, and their outputs are
     averaged. The embeddings and the head run as usual, and the model is never changed. `str(plan)` is JSON, which
     `Plan` reads back.
+
+    Args:
+        steps: Layers and groups of layers, or the JSON of such a list.
+
+    Example:
+        >>> interp.Plan("[0, [2, 1], 2]")
+        Plan([0, [1, 2], 2])
     """
 
-    _steps: tuple[Step, ...]
-
-    def __init__(self, steps: "Plan | str | Iterable[int | Iterable[int]]") -> None:
-        if isinstance(steps, str):
-            try:
-                steps = json.loads(steps)
-            except (ValueError, RecursionError):
-                raise NormscopeError(f"The plan {str(steps)[:80]!r} is not JSON. {_FORM}") from None
-        if not _is_list(steps):
-            raise NormscopeError(f"{steps!r} is not a plan. {_FORM}")
-        object.__setattr__(self, "_steps", tuple(map(_step, steps)))
-        if not self._steps:
-            raise NormscopeError(f"The plan is empty. {_FORM}")
-
     @classmethod
-    def variant(cls, name: str, n_layers: int, start: int, *, loops: int = 3, seed: int = 0) -> "Plan":
+    @validated
+    def variant(cls, name: Variant, n_layers: AtLeastTwo, start: Whole, *, loops: Count = 3, seed: Whole = 0) -> "Plan":
         """One of the paper's plans. Layers 0 to `start` and the last `start` layers run as usual, and the middle is:
 
             skip: left out.                          repeat: the centre layer, as many times.
@@ -88,11 +62,21 @@ class Plan:
             full_repeat: run in order `loops` times.
 
         `single_skip` leaves out layer `start` alone, and `adjacent_switch` swaps it with the next.
+
+        Args:
+            name: One of the nine above.
+            n_layers: The model's depth.
+            start: The last layer that runs as usual before the middle.
+            loops: For looped_parallel and full_repeat.
+            seed: For random.
+
+        Returns:
+            The plan.
+
+        Example:
+            >>> interp.Plan.variant("reverse", 6, 1)
+            Plan([0, 1, 4, 3, 2, 5])
         """
-        check_choice("variant", name, VARIANTS)
-        for option, value, least in (("n_layers", n_layers, 2), ("start", start, 0), ("loops", loops, 1)):
-            check_count(option, value, least)
-        check_count("seed", seed, 0)
         if start not in (valid := valid_starts(name, n_layers)):
             raise NormscopeError(
                 f"start={start} is out of range for {name} on {n_layers} layers. Choose from 0 to {valid[-1]}."
@@ -114,20 +98,18 @@ class Plan:
         }
         return cls(layers[: start + 1] + changed[name] + layers[n_layers - start :])
 
-    def __iter__(self) -> Iterator[int | list[int]]:
-        return (step[0] if len(step) == 1 else list(step) for step in self._steps)
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def __str__(self) -> str:
-        return json.dumps(list(self))
-
     def __repr__(self) -> str:
         return f"Plan({self})"
 
     def plot(self) -> "Figure":
-        """Draw the path through the layers, as a plotly Figure."""
+        """Draw the path through the layers.
+
+        Returns:
+            A plotly Figure.
+
+        Example:
+            >>> figure = interp.Plan([0, [1, 2]]).plot()
+        """
         from interp.results.figures.plan_diagram import draw_plan
 
         return draw_plan(self._steps)
@@ -135,30 +117,53 @@ class Plan:
     def logits(
         self, model: "TransformerBridge", prompt: "str | Int[Tensor, '*row position']", *, bos: bool = False
     ) -> "Float[Tensor, 'row position vocab']":
-        """The logits for a text, or for token ids without padding. `bos` puts a BOS token before a text."""
+        """Run one prompt under this plan, with no gradients.
+
+        Args:
+            model: A bridge from `interp.load`.
+            prompt: A text, or token ids without padding.
+            bos: Put a BOS token before a text.
+
+        Returns:
+            The logits at every position.
+
+        Example:
+            >>> interp.Plan([0, 2]).logits(interp.load("gpt2"), "The harbour was").ndim
+            3
+        """
         from interp.layer_plans.prompting import logits
 
         return logits(self, model, prompt, bos)
 
+    @validated
     def generate(
         self,
         model: "TransformerBridge",
         prompt: str,
         *,
-        max_new_tokens: int = 32,
-        temperature: float = 0.0,
-        seed: int = 0,
+        max_new_tokens: Count = 32,
+        temperature: NonNegative = 0.0,
+        seed: Whole = 0,
         bos: bool = False,
         use_cache: bool = True,
     ) -> str:
-        """The text that follows `prompt`, up to the end-of-text token. A temperature of 0 takes the likeliest token."""
+        """Continue a text under this plan.
+
+        Args:
+            model: A bridge from `interp.load`.
+            prompt: The text to continue.
+            max_new_tokens: Stop here, or at the end-of-text token.
+            temperature: 0 takes the likeliest token.
+            seed: For sampling.
+            bos: Put a BOS token before the text.
+            use_cache: Keep keys and values between tokens. It changes only the speed.
+
+        Returns:
+            The continuation, without the prompt.
+
+        Example:
+            >>> text = interp.Plan([0, 2]).generate(interp.load("gpt2"), "The harbour was", max_new_tokens=4)
+        """
         from interp.layer_plans.prompting import generate
 
         return generate(self, model, prompt, bos, max_new_tokens, temperature, seed, use_cache)
-
-
-def steps_of(plan: Plan, n_layers: int) -> tuple[Step, ...]:
-    """A plan's steps, once they are known to fit the model."""
-    if (largest := max(map(max, plan._steps))) >= n_layers:
-        raise NormscopeError(f"The plan {plan} has layer {largest}, but this model's layers are 0 to {n_layers - 1}.")
-    return plan._steps

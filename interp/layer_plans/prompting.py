@@ -1,23 +1,20 @@
 """A plan on one prompt: what `Plan.logits` and `Plan.generate` do."""
 
-import math
 from itertools import islice, takewhile
-from numbers import Real
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.errors import NormscopeError, UnsupportedError, check_count
-from interp.layer_plans.plan import Plan, steps_of
+from interp.errors import NormscopeError, UnsupportedError
 from interp.layer_plans.running import continuation, final, overflowed, require_head
-from interp.models.lens.block_runner import BlockRunner
+from interp.layer_plans.steps import Steps, steps_of
 from interp.models.lens.bridge import TransformerBridge
 from interp.models.lens.model import Model
 
 
-def _model(plan: Plan, bridge: TransformerBridge) -> Model:
+def _model(plan: Steps, bridge: TransformerBridge) -> Model:
     if not isinstance(bridge, TransformerBridge):
         raise NormscopeError(f"A plan runs on a loaded model, not on a {type(bridge).__name__}. Use interp.load(name).")
     model = Model(bridge)
@@ -45,11 +42,11 @@ def _tokens(model: Model, prompt: Any, bos: bool, more: int = 0) -> Int[Tensor, 
     return torch.atleast_2d(prompt).to(model.device)
 
 
-def logits(plan: Plan, bridge: TransformerBridge, prompt: Any, bos: bool) -> Float[Tensor, "row position vocab"]:
+def logits(plan: Steps, bridge: TransformerBridge, prompt: Any, bos: bool) -> Float[Tensor, "row position vocab"]:
     model = _model(plan, bridge)
-    runner, tokens = BlockRunner(model), _tokens(model, prompt, bos)
+    runner, tokens = model.runner, _tokens(model, prompt, bos)
     with model.evaluating():
-        residual = final(runner, plan, *runner.embed(tokens))
+        residual = final(model, plan, *runner.embed(tokens))
         if (lost := overflowed(model, residual)).any():
             raise NormscopeError(
                 f"The plan {plan} overflows at {int(lost.sum())} of {lost.numel()} positions. "
@@ -59,17 +56,22 @@ def logits(plan: Plan, bridge: TransformerBridge, prompt: Any, bos: bool) -> Flo
 
 
 def generate(
-    plan: Plan, bridge: TransformerBridge, prompt: str, bos: bool, most: int, temperature: float, seed: int, cache: bool
+    plan: Steps,
+    bridge: TransformerBridge,
+    prompt: str,
+    bos: bool,
+    most: int,
+    temperature: float,
+    seed: int,
+    cache: bool,
 ) -> str:
-    check_count("max_new_tokens", most)
-    check_count("seed", seed, 0)
-    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
-        raise NormscopeError(f"temperature must be a number of at least 0, not {temperature!r}.")
     if not isinstance(prompt, str):
         raise NormscopeError(f"The prompt must be one text, not a {type(prompt).__name__}.")
     model = _model(plan, bridge)
-    if not model.family.causal:
-        raise UnsupportedError(f"Generation needs a next-token prediction, and {model.family.name} is a masked model.")
+    if not model.architecture.causal:
+        raise UnsupportedError(
+            f"Generation needs a next-token prediction, and {model.architecture.name} is a masked model."
+        )
     ids, random = _tokens(model, prompt, bos, most - 1)[0].tolist(), torch.Generator().manual_seed(int(seed))
 
     def choose(log_p: Float[Tensor, " vocab"]) -> Tensor:
@@ -78,7 +80,7 @@ def generate(
         return torch.multinomial(((log_p - log_p.max()).cpu().double() / temperature).softmax(-1), 1, generator=random)
 
     tokenizer = model.encoder.tokenizer
-    tokens = islice(continuation(BlockRunner(model), plan, ids, choose, cache), most)
+    tokens = islice(continuation(model, plan, ids, choose, cache), most)
     with model.evaluating():
         try:
             new = list(takewhile(lambda token: token != tokenizer.eos_token_id, tokens))

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.errors import UnsupportedError
-from interp.layer_plans.plan import Plan, Step, steps_of
+from interp.layer_plans.steps import Step, Steps, steps_of
+from interp.models.architecture.attention import AttentionInputs, KeyValues
+from interp.models.architecture.block import Residual
 from interp.models.architecture.norms import precise
 from interp.models.architecture.readout import logit_rows
-from interp.models.lens.block_runner import BlockRunner, Frame, KeyValues, Residual
 from interp.models.lens.bridge import NO_HEAD
 from interp.models.lens.model import Model
 
+P = TypeVar("P", bound=Steps)
 #: A frozen norm divides by sqrt(variance + ε). Past this share of ε it starts to normalise again.
 _STILL_FROZEN = 0.01
 _MASKED_SHARE = 0.15
@@ -27,50 +30,52 @@ def _mean(outputs: Sequence[Residual]) -> Residual:
 
 
 def states(
-    runner: BlockRunner,
-    plan: Plan,
+    model: Model,
+    plan: Steps,
     residual: Residual,
-    frame: Frame,
+    attention: AttentionInputs,
     pasts: dict[tuple[int, int], KeyValues] | None = None,
 ) -> Iterator[Residual]:
     """The residual after each step. `pasts` is filled with a cache for each step and branch, never for each layer."""
-    for index, step in enumerate(steps_of(plan, runner.model.n_layers)):
+    for index, step in enumerate(steps_of(plan, model.n_layers)):
         caches = [None if pasts is None else pasts.setdefault((index, k), KeyValues()) for k in range(len(step))]
-        residual = _mean([runner.block(layer, residual, frame, past) for layer, past in zip(step, caches, strict=True)])
+        residual = _mean(
+            [model.runner.block(layer, residual, attention, past) for layer, past in zip(step, caches, strict=True)]
+        )
         yield residual
 
 
 def final(
-    runner: BlockRunner,
-    plan: Plan,
+    model: Model,
+    plan: Steps,
     residual: Residual,
-    frame: Frame,
+    attention: AttentionInputs,
     pasts: dict[tuple[int, int], KeyValues] | None = None,
 ) -> Residual:
-    for state in states(runner, plan, residual, frame, pasts):
+    for state in states(model, plan, residual, attention, pasts):
         residual = state
     return residual
 
 
 def finals(
-    runner: BlockRunner, plans: Iterable[Plan], residual: Residual, frame: Frame
-) -> Iterator[tuple[Plan, Residual]]:
+    model: Model, plans: Iterable[P], residual: Residual, attention: AttentionInputs
+) -> Iterator[tuple[P, Residual]]:
     """Each distinct plan's last residual. The first plan comes first, unless another is a prefix of it.
 
     The plans make a tree, which is walked depth first, so only the residuals at its open forks are held. No block runs
     twice on one residual, even where it is a step of one plan and a branch of another's group.
     """
-    steps = {plan: steps_of(plan, runner.model.n_layers) for plan in plans}
+    steps = {plan: steps_of(plan, model.n_layers) for plan in plans}
     forks = [(0, list(steps), residual)]
     while forks:
         depth, sharing, residual = forks.pop()
-        following: dict[Step, list[Plan]] = defaultdict(list)
+        following: dict[Step, list[P]] = defaultdict(list)
         for plan in sharing:
             if len(plan) == depth:
                 yield plan, residual
             else:
                 following[steps[plan][depth]].append(plan)
-        outputs = {layer: runner.block(layer, residual, frame) for layer in sorted(set().union(*following))}
+        outputs = {layer: model.runner.block(layer, residual, attention) for layer in sorted(set().union(*following))}
         for step, rest in reversed(following.items()):
             forks.append((depth + 1, rest, _mean([outputs[layer] for layer in step])))
 
@@ -81,7 +86,7 @@ def overflowed(model: Model, residual: Float[Tensor, "*tokens d_model"]) -> Bool
     A live norm whose variance is infinite returns its bias. A frozen one caps a residual that outgrows ε, where a
     model with no norms at all would go on growing.
     """
-    frozen = [_STILL_FROZEN * norm.epsilon for norm in model.norms.values() if norm.frozen]
+    frozen = [_STILL_FROZEN * norm.epsilon for norm in model.norms.values() if norm.constant]
     return ~(precise(residual).square().mean(-1) < min(frozen, default=torch.inf))
 
 
@@ -92,7 +97,7 @@ def require_head(model: Model) -> None:
 
 def masking_notes(model: Model) -> list[str]:
     """What to know of `scored_tokens` in a masked model. Refuses one that cannot be scored."""
-    if model.family.causal:
+    if model.architecture.causal:
         return []
     if model.encoder.tokenizer.mask_token_id is None:
         raise UnsupportedError("The masked-LM loss needs a mask token, and the tokenizer has none.")
@@ -106,7 +111,7 @@ def scored_tokens(
     model: Model, batch: Batch, seed: int
 ) -> tuple[Int[Tensor, "row position"], Bool[Tensor, "row position"], Int[Tensor, " token"]]:
     """What the model reads, where it is scored, and the right tokens there."""
-    if model.family.causal:
+    if model.architecture.causal:
         return batch.tokens, batch.predicting, batch.next_tokens[batch.predicting]
     tokenizer, where = model.encoder.tokenizer, torch.zeros_like(batch.real)
     special = set(tokenizer.all_special_ids)
@@ -124,16 +129,16 @@ def spans(model: Model, tokens: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
-def log_probs(runner: BlockRunner, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+def log_probs(model: Model, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
     """NaN for a token that overflowed."""
-    log_p = precise(runner.logits(residual[None])[0]).log_softmax(-1)
-    log_p[overflowed(runner.model, residual)] = torch.nan
+    log_p = precise(model.runner.logits(residual[None])[0]).log_softmax(-1)
+    log_p[overflowed(model, residual)] = torch.nan
     return log_p
 
 
 def continuation(
-    runner: BlockRunner,
-    plan: Plan,
+    model: Model,
+    plan: Steps,
     prompt: Sequence[int],
     choose: Callable[[Float[Tensor, " vocab"]], Tensor] = torch.argmax,
     use_cache: bool = True,
@@ -142,8 +147,8 @@ def continuation(
     tokens, start = list(prompt), 0
     pasts: dict[tuple[int, int], KeyValues] | None = {} if use_cache else None
     while True:
-        residual, frame = runner.embed(torch.tensor([tokens[start:]], device=runner.model.device), start=start)
-        log_p = log_probs(runner, final(runner, plan, residual, frame, pasts)[0, -1:])[0]
+        residual, attention = model.runner.embed(torch.tensor([tokens[start:]], device=model.device), start=start)
+        log_p = log_probs(model, final(model, plan, residual, attention, pasts)[0, -1:])[0]
         if log_p.isnan().any():
             raise OverflowError(f"The plan {plan} overflows after {len(tokens)} tokens.")
         start = len(tokens) if use_cache else 0

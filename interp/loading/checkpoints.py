@@ -12,11 +12,10 @@ from interp.data.texts import FITTING, load_texts
 from interp.errors import NormscopeError, check_choice
 from interp.loading import twins
 from interp.loading.names import Name, fetch
-from interp.models.architecture.families import family_of
-from interp.models.architecture.norms import FROZEN_ABOVE, check_frozen_dtype
+from interp.models.architecture.description import Architecture
+from interp.models.architecture.norms import check_ln_free_dtype
 from interp.models.formats import checkpoint
 from interp.models.lens.bridge import NO_HEAD, Origin, TransformerBridge, boot
-from interp.removal.recipes import recipe_named
 from interp.removal.twin import Original, check_removable
 
 Device = str | torch.device | None
@@ -67,7 +66,7 @@ class Located:
         """A twin is made if need be."""
         if not self.name.recipe:
             return self.folder
-        return twins.cached(self.original(), recipe_named(self.name.recipe), load_texts(FITTING), self.device)
+        return twins.cached(self.original(), self.name.recipe, load_texts(FITTING), self.device)
 
     def open(self) -> TransformerBridge:
         folder = self.weights_folder()
@@ -97,14 +96,14 @@ def locate(
         )
     parsed, on, precision = Name.parse(name, revision), pick_device(device), _pick_dtype(dtype)
     if parsed.recipe is not None:
-        twins.check_cacheable(recipe_named(parsed.recipe))
+        twins.check_cacheable(parsed.recipe)
     checkpoint.check_architecture(fetch(parsed, weights=False)[0])  # Before gigabytes are downloaded.
     folder, commit = fetch(parsed)
     config = checkpoint.read_config(folder, parsed.base)
     if parsed.recipe:
-        check_removable(config, parsed.base, recipe_named(parsed.recipe))
-    if parsed.recipe or getattr(config, family_of(config).epsilon_field) > FROZEN_ABOVE:
-        check_frozen_dtype(precision)
+        check_removable(config, parsed.base)
+    if parsed.recipe or Architecture(config).ln_free:
+        check_ln_free_dtype(precision)
 
     if tokenizer is None and parsed.published:
         tokenizer = "gpt2"  # They were all trained with it, and need not carry its files.
@@ -139,5 +138,12 @@ def load(
         dtype: By default float32, whatever the checkpoint stores.
         revision: A Hub branch, tag or commit.
         tokenizer: A name, a folder or a tokenizer, for a checkpoint that has none of its own.
+
+    Returns:
+        A `TransformerBridge`, which every analysis takes in place of a name.
+
+    Example:
+        >>> model = interp.load("gpt2")
+        >>> logits, cache = model.run_with_cache("The harbour was quiet")
     """
     return locate(name, device=device, dtype=dtype, revision=revision, tokenizer=tokenizer).open()

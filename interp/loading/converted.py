@@ -21,7 +21,16 @@ def save_converted(model: Any, tokenizer: Any, out: str | os.PathLike[str]) -> P
     Args:
         model: A plain transformers model of a supported family, with its language-model head.
         tokenizer: A name, a folder or a tokenizer.
-        out: A new or empty folder. It is returned.
+        out: A new or empty folder.
+
+    Returns:
+        The folder `out`.
+
+    Example:
+        >>> import transformers
+        >>> model = interp.to_dyt(transformers.AutoModelForCausalLM.from_pretrained("gpt2"))
+        >>> interp.describe(interp.save_converted(model, "gpt2", "dyt")).norm_state
+        'dyt'
     """
     if not isinstance(model, transformers.PreTrainedModel) or model.get_output_embeddings() is None:
         raise NormscopeError(

@@ -15,8 +15,8 @@ from interp.loading.checkpoints import load
 from interp.models.lens.bridge import TransformerBridge
 from interp.models.lens.model import Model
 from interp.removal.twin import CARD, CURVE
+from interp.results.notes import twin_notice
 from interp.results.result import Result, load_result
-from interp.results.text.prose import twin_notice
 
 _STATES = {
     "live": "live",
@@ -66,7 +66,19 @@ class Description:
 
 
 def describe(model: str | os.PathLike[str] | TransformerBridge) -> Description:
-    """Show a checkpoint's family and traits, whether each norm is live or frozen, and its effective gain."""
+    """Show a checkpoint's family and traits, whether each norm is live or frozen, and its effective gain.
+
+    Args:
+        model: A name, a folder or a bridge.
+
+    Returns:
+        A description that shows itself in a notebook. Its `norms` has a row for each norm. A twin also has `twin`, its
+        manifest, and two results: `fidelity`, its card, and `training`, its training curve.
+
+    Example:
+        >>> interp.describe("gpt2:ln-free").norm_state
+        'frozen'
+    """
     view = Model(model if isinstance(model, TransformerBridge) else load(model))
     sample = Corpus(load_texts(SAMPLE, limit=4), max_tokens=64, max_docs=4, pack=False, bos=False)
     batch = Batch.of(sample.tokenise(view.encoder).units, view.device)
@@ -77,20 +89,10 @@ def describe(model: str | os.PathLike[str] | TransformerBridge) -> Description:
         gain = norm.gain.abs().median().item()
         scale = norm.scale(inputs[name][batch.real]).median().item() if name in inputs else torch.nan
         rows.append((name, norm.kind, norm.state, norm.epsilon, gain, scale, gain / scale))
-    family = view.family
-    traits = {
-        "layers": view.n_layers,
-        "heads": view.n_heads,
-        "d_model": view.d_model,
-        "context": view.encoder.context,
-        "causal": family.causal,
-        "norm_first": family.norm_first,
-        "parallel": family.parallel,
-        "gated_mlp": family.gated_mlp,
-        "has_head": view.origin.has_head,
-    }
+    architecture = view.architecture
+    traits = architecture.traits | {"has_head": view.origin.has_head}
     norms = pd.DataFrame(rows, columns=["norm", "kind", "state", "epsilon", "gain", "scale", "effective_gain"])
     origin = view.origin
     saved = [origin.folder / name if origin.twin and origin.folder else None for name in (CARD, CURVE)]
     card, curve = (load_result(at) if at and at.is_dir() else None for at in saved)
-    return Description(origin.name, family.name, traits, view.norm_state, norms, origin.twin, card, curve)
+    return Description(origin.name, architecture.name, traits, view.norm_state, norms, origin.twin, card, curve)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -15,8 +16,9 @@ from platformdirs import user_cache_path
 
 from interp import processes
 from interp.errors import NormscopeError
-from interp.models.architecture.families import family_of
-from interp.removal.recipes import FineTune, Recipe
+from interp.models.architecture.description import Architecture
+from interp.models.formats.checkpoint import read_manifest
+from interp.removal.recipes import RETIRED, recipe_named
 from interp.removal.twin import Original, make_twin
 
 #: What changes a twin, beside the weights. The rest of a config is names, dropout rates and version stamps.
@@ -28,25 +30,29 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NORMSCOPE_CACHE") or user_cache_path("normscope")).expanduser() / "twins"
 
 
-def check_cacheable(recipe: Recipe) -> None:
-    if isinstance(recipe, FineTune):
-        raise NormscopeError(f"The recipe {recipe.name} needs far more text than normscope ships. Use remove_norm.")
+def check_cacheable(recipe: str) -> None:
+    if recipe not in RETIRED and not recipe_named(recipe).distils:
+        raise NormscopeError(f"The recipe {recipe} needs far more text than normscope ships. Use remove_norm.")
 
 
-def cached(original: Original, recipe: Recipe, documents: Mapping[int, str], device: torch.device) -> Path:
-    """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
+def _folder(original: Original, recipe: Mapping[str, Any], documents: Mapping[int, str]) -> Path:
+    """Where the twin belongs that a recipe with these settings makes."""
     settings = [getattr(original.module.config, name, None) for name in _SETTINGS]
-    if family_of(original.module.config).rotary:
+    if Architecture(original.module.config).rotary:
         settings += [getattr(original.module.config, name, None) for name in _ROTARY_SETTINGS]
         settings += [original.encoder.context]
-    key = [
-        original.weights_hash,
-        settings,
-        original.encoder.vocabulary_digest,
-        asdict(recipe),
-        list(documents.values()),
-    ]
-    folder = cache_folder() / f"{recipe.name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]}"
+    key = [original.weights_hash, settings, original.encoder.vocabulary_digest, recipe, list(documents.values())]
+    return cache_folder() / f"{recipe['name']}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]}"
+
+
+def cached(original: Original, name: str, documents: Mapping[int, str], device: torch.device) -> Path:
+    """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
+    for folder in sorted(cache_folder().glob(f"{name}-*/")) if name in RETIRED else ():
+        # The code no longer has the recipe's settings, but each twin's manifest does.
+        if (manifest := read_manifest(folder)) and folder == _folder(original, manifest["recipe"], documents):
+            return folder
+    recipe = recipe_named(name)
+    folder = _folder(original, asdict(recipe), documents)
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)

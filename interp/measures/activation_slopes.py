@@ -15,6 +15,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.errors import UnsupportedError
+from interp.models.architecture.description import Architecture
+
 Neurons = Float[Tensor, "position neuron"]
 
 _SECANTS: dict[str, Callable[[Neurons], Neurons]] = {
@@ -26,6 +29,22 @@ _SECANTS: dict[str, Callable[[Neurons], Neurons]] = {
 #: Beyond this size of input, s is 0 or 1 to float64's precision. The quadrature's nodes are spent inside it.
 _SATURATES = {"gelu": 9.0, "gelu_tanh": 9.0, "silu": 37.0, "relu": 1.0}
 _NODES, _WEIGHTS = (values.tolist() for values in np.polynomial.legendre.leggauss(32))
+
+
+#: transformers' names for the activations, and the function that each computes.
+_ACTIVATIONS = {
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
+    **dict.fromkeys(["silu", "swish"], "silu"),
+    "relu": "relu",
+}
+
+
+def activation_of(architecture: Architecture) -> str:
+    name = architecture.activation
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"Splitting the MLP needs one of the activations {', '.join(_ACTIVATIONS)}, not {name}.")
+    return _ACTIVATIONS[name]
 
 
 def slopes(activation: str, inputs: Sequence[Neurons]) -> list[Neurons]:

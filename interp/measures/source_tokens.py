@@ -20,10 +20,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.measures.activation_slopes import slopes
-from interp.models.architecture.families import Family
 from interp.models.architecture.kernels import product
-from interp.models.architecture.norms import Norm
-from interp.models.lens.block_activations import BlockActivations, Vectors, Weights
+from interp.models.architecture.norms import Norm, precise
+from interp.models.lens.block_activations import BlockActivations, Vectors
+from interp.models.lens.model import Model
 
 Map = Float[Tensor, "query key"]
 PerHead = Float[Tensor, "key head width"]
@@ -92,105 +92,108 @@ class _Keys:
 class SourceSplitter:
     """Splits any number of sequences in one block. With no `activation` it stops before the MLP."""
 
-    def __init__(self, block: Weights, family: Family, activation: str | None) -> None:
-        self.block, self.family, self.activation = block, family, None if family.parallel else activation
-        self.W_O = block.W_O.contiguous()
+    def __init__(self, model: Model, layer: int, activation: str | None) -> None:
+        block, self.architecture = model.block(layer), model.architecture
+        self.activation = None if self.architecture.parallel else activation
+        self.W_O, self.b_O = block.W_O.contiguous(), precise(block.o.bias)
+        self.readers, self.writer = [reader.precise() for reader in block.mlp_readers], block.mlp_writer.precise()
+        self.norm_before, self.norm_after = (model.norms[name] for name in self.architecture.norms_around_mlp(layer))
 
     @cached_property
     def outliers(self) -> Int[Tensor, " outlier"]:
         """The 1% of dimensions that the norm after the MLP shrinks most. None, if it shrinks them all alike."""
-        norm = self.block.norm_after
+        norm = self.norm_after
         return norm.gain.abs().argsort(stable=True)[: 0 if is_uniform(norm) else max(1, round(len(norm.gain) / 100))]
 
     @cached_property
     def others(self) -> Float[Tensor, " d_model"]:
-        return torch.ones_like(self.block.b_O).index_fill_(0, self.outliers, 0)
+        return torch.ones_like(self.b_O).index_fill_(0, self.outliers, 0)
 
     @cached_property
     def to_neurons(self) -> list[Float[Tensor, "head d_head neuron"]]:
-        norm = self.block.norm_before
-        return [(norm.centre(self.W_O) * norm.gain) @ reader.weight for reader in self.block.readers]
+        norm = self.norm_before
+        return [(norm.centre(self.W_O) * norm.gain) @ reader.weight for reader in self.readers]
 
     @cached_property
     def from_neurons(self) -> Callable[[Tensor], Tensor]:
-        return product(self.block.writer.weight)
+        return product(self.writer.weight)
 
-    def _runs(self, flow: BlockActivations) -> Iterator[_Keys]:
-        for start in range(0, len(flow.resid_pre), KEYS):
-            keys, first = slice(start, start + KEYS), start if self.family.causal else 0
-            weights = flow.pattern[:, first:, keys].permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
+    def _runs(self, seen: BlockActivations) -> Iterator[_Keys]:
+        for start in range(0, len(seen.resid_pre), KEYS):
+            keys, first = slice(start, start + KEYS), start if self.architecture.causal else 0
+            weights = seen.pattern[:, first:, keys].permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
             weights.diagonal(start - first, 0, 2).zero_()
-            yield _Keys(keys, first, weights, flow.values[:, keys])
+            yield _Keys(keys, first, weights, seen.values[:, keys])
 
-    def __call__(self, flow: BlockActivations) -> Parts:
-        size, norm = len(flow.resid_pre), self.block.norm_before
-        scale = norm.scale(flow.resid_pre + flow.attn_out)
-        maps: dict[str, Map] = defaultdict(lambda: flow.resid_pre.new_zeros(size, size))
-        mlp = _MLP(self, flow, scale, maps) if self.activation else None
-        owns, mixed = [], torch.zeros_like(flow.values)
-        for run in self._runs(flow):
+    def __call__(self, seen: BlockActivations) -> Parts:
+        size, norm = len(seen.resid_pre), self.norm_before
+        scale = norm.scale(seen.resid_pre + seen.attn_out)
+        maps: dict[str, Map] = defaultdict(lambda: seen.resid_pre.new_zeros(size, size))
+        mlp = _MLP(self, seen, scale, maps) if self.activation else None
+        owns, mixed = [], torch.zeros_like(seen.values)
+        for run in self._runs(seen):
             cells, written = (slice(run.first, None), run.keys), run.through(self.W_O)
-            owns.append((flow.pattern.diagonal(0, 1, 2)[:, run.keys].T[:, None] @ written)[:, 0])
+            owns.append((seen.pattern.diagonal(0, 1, 2)[:, run.keys].T[:, None] @ written)[:, 0])
             mixed[:, run.first :] += run.weights.permute(1, 2, 0) @ run.values
             maps["attention"][cells] = run.lengths(written)
-            if self.family.parallel:
+            if self.architecture.parallel:
                 continue
             normed = norm.centre(written) * norm.gain
             maps["normed"][cells] = run.lengths(normed) / scale[run.first :]
             if mlp:
                 maps["normed_trimmed"][cells] = run.lengths(normed * self.others) / scale[run.first :]
-                mlp.add(run, written if self.family.norm_first else normed)
+                mlp.add(run, written if not self.architecture.post_norm else normed)
 
         own, context = torch.cat(owns), mixed.transpose(0, 1).flatten(1) @ self.W_O.flatten(0, 1)
-        bias = self.block.b_O.expand_as(own)
+        bias = self.b_O.expand_as(own)
         splits = {
-            "attention": Split(own, context, bias, flow.attn_out),
-            "residual": Split(own + flow.resid_pre, context, bias, flow.resid_pre + flow.attn_out),
+            "attention": Split(own, context, bias, seen.attn_out),
+            "residual": Split(own + seen.resid_pre, context, bias, seen.resid_pre + seen.attn_out),
         }
         maps["residual"] = maps["attention"].clone()
-        if not self.family.parallel:
-            splits["normed"] = splits["residual"].normed(norm, flow.mlp_in)
+        if not self.architecture.parallel:
+            splits["normed"] = splits["residual"].normed(norm, seen.mlp_in)
         # An MLP that is not split is a constant, so that the sum can still be checked at the block's output.
-        ff = mlp.split(splits["normed"]) if mlp else Split(0 * own, 0 * own, flow.mlp_out, flow.mlp_out)
-        later = self._finish(ff, splits["residual" if self.family.norm_first else "normed"], flow)
+        ff = mlp.split(splits["normed"]) if mlp else Split(0 * own, 0 * own, seen.mlp_out, seen.mlp_out)
+        later = self._finish(ff, splits["residual" if not self.architecture.post_norm else "normed"], seen)
         if mlp:
             splits |= later
             for stage in ("normed", "ff"):
                 maps[f"{stage}_trimmed"].diagonal().copy_(length(splits[stage].own * self.others))
         for stage, split in splits.items():
             maps[stage].diagonal().copy_(length(split.own))
-        maps["weights"] = flow.pattern.mean(0)
+        maps["weights"] = seen.pattern.mean(0)
         maps["residual_weights"] = maps["weights"] / 2
         maps["residual_weights"].diagonal().add_(0.5)
         return Parts([*later.values()][-1], splits, dict(maps))
 
-    def _finish(self, ff: Split, skip: Split, flow: BlockActivations) -> dict[str, Split]:
-        if self.family.norm_first:
-            return {"ff": ff, "ff_residual": ff.plus(skip, flow.resid_post)}
+    def _finish(self, ff: Split, skip: Split, seen: BlockActivations) -> dict[str, Split]:
+        if not self.architecture.post_norm:
+            return {"ff": ff, "ff_residual": ff.plus(skip, seen.resid_post)}
         added = ff.plus(skip, ff.true + skip.true)
-        return {"ff": ff, "ff_residual": added, "ff_normed": added.normed(self.block.norm_after, flow.resid_post)}
+        return {"ff": ff, "ff_residual": added, "ff_normed": added.normed(self.norm_after, seen.resid_post)}
 
 
 class _MLP:
     """Takes the parts off the diagonal through the MLP, and adds them up as they go, for the check of the sum."""
 
     def __init__(
-        self, splitter: SourceSplitter, flow: BlockActivations, scale: Float[Tensor, "query 1"], maps: dict[str, Map]
+        self, splitter: SourceSplitter, seen: BlockActivations, scale: Float[Tensor, "query 1"], maps: dict[str, Map]
     ) -> None:
-        self.splitter, self.block, self.flow, self.scale, self.maps = splitter, splitter.block, flow, scale, maps
-        self.slopes = slopes(str(splitter.activation), [reader(flow.mlp_in) for reader in self.block.readers])
+        self.splitter, self.seen, self.scale, self.maps = splitter, seen, scale, maps
+        self.slopes = slopes(str(splitter.activation), [reader(seen.mlp_in) for reader in self.splitter.readers])
         self.scaled = [slope / scale for slope in self.slopes]
-        self.context = torch.zeros_like(flow.mlp_out)
-        self.last_scale = self.block.norm_after.scale(flow.mlp_in + flow.mlp_out)
+        self.context = torch.zeros_like(seen.mlp_out)
+        self.last_scale = self.splitter.norm_after.scale(seen.mlp_in + seen.mlp_out)
 
     def add(self, run: _Keys, skip: PerHead) -> None:
-        family, size = self.splitter.family, len(self.context)
+        architecture, size = self.splitter.architecture, len(self.context)
         tables = [run.through(matrices) for matrices in self.splitter.to_neurons]
-        step = max(1, min(PAIRS // (size - run.first), _CAUSAL_KEYS if family.causal else KEYS))
+        step = max(1, min(PAIRS // (size - run.first), _CAUSAL_KEYS if architecture.causal else KEYS))
         for start in range(0, len(skip), step):
             here = slice(start, min(start + step, len(skip)))
             keys = slice(run.keys.start + start, run.keys.start + here.stop)
-            first = keys.start + 1 if family.causal else 0
+            first = keys.start + 1 if architecture.causal else 0
             weights = run.weights[here, :, first - run.first :].mT
             neurons = (weights @ tables[0][here]).mul_(self.scaled[0][first:])
             for table, slope in zip(tables[1:], self.scaled[1:], strict=True):
@@ -199,10 +202,10 @@ class _MLP:
             self.context[first:] += parts.sum(0)
             self.maps["ff"][first:, keys] = length(parts).T
             self.maps["ff_trimmed"][first:, keys] = length(parts * self.splitter.others).T
-            parts.baddbmm_(weights if family.norm_first else weights / self.scale[first:], skip[here])
+            parts.baddbmm_(weights if not architecture.post_norm else weights / self.scale[first:], skip[here])
             self.maps["ff_residual"][first:, keys] = length(parts).T
-            if not family.norm_first:
-                norm = self.block.norm_after
+            if architecture.post_norm:
+                norm = self.splitter.norm_after
                 self.maps["ff_normed"][first:, keys] = (
                     length(norm.centre(parts) * norm.gain).T / self.last_scale[first:]
                 )
@@ -210,9 +213,9 @@ class _MLP:
     def split(self, normed: Split) -> Split:
         parts = torch.stack([normed.own, normed.bias])
         neurons = parts.new_zeros(2, *self.slopes[0].shape)
-        for reader, slope in zip(self.block.readers, self.slopes, strict=True):
+        for reader, slope in zip(self.splitter.readers, self.slopes, strict=True):
             inputs = parts @ reader.weight
             inputs[1] += reader.bias
             neurons.addcmul_(inputs, slope)
         own, bias = self.splitter.from_neurons(neurons)
-        return Split(own, self.context, bias + self.block.writer.bias, self.flow.mlp_out)
+        return Split(own, self.context, bias + self.splitter.writer.bias, self.seen.mlp_out)

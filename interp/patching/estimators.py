@@ -18,12 +18,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.data.pairs import Pair
+from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import precise
-from interp.patching.metrics import MetricFunction, Score, Unembedding
+from interp.patching.metrics import MetricFunction, Score
 from interp.patching.partial_passes import PartialPassPatcher
 from interp.patching.patcher import HEAD_SITES, Key, Patcher, Patches, Run, parts_of
 
-ESTIMATORS = ("gradient", "integrated", "relp", "atp_star")
 #: The source of the activations, and the base run that they are put into.
 DIRECTIONS = {"clean_to_corrupt": ("clean", "corrupt"), "corrupt_to_clean": ("corrupt", "clean")}
 
@@ -61,7 +61,7 @@ class PatchingSetup:
 class Experiment:
     """Both prompts are run once, and serve every site, direction and estimator."""
 
-    def __init__(self, patcher: Patcher, setup: PatchingSetup, unembed: Unembedding) -> None:
+    def __init__(self, patcher: Patcher, setup: PatchingSetup, unembed: LinearMap) -> None:
         self.patcher, self.setup, self.layers = patcher, setup, range(patcher.model.n_layers)
         self.sites = {*setup.sites, *(("q", "z") if "atp_star" in setup.estimators else ())}
         plain = bool({"gradient", "atp_star"} & {*setup.estimators})
@@ -86,7 +86,7 @@ class Experiment:
         return self.runs[source], self.runs[base]
 
     def _by_part(self, site: str, x: Float[Tensor, "pair column width"]) -> Float[Tensor, "pair column part d"]:
-        return x.flatten(2).unflatten(2, (parts_of(site, self.patcher.model.config), -1))
+        return x.flatten(2).unflatten(2, (parts_of(site, self.patcher.model.architecture), -1))
 
     def differs(self, site: str) -> Bool[Tensor, "pair layer column part"]:
         """Elsewhere the two runs are identical, and a patch does nothing."""
@@ -148,7 +148,7 @@ class Experiment:
         """The largest effect of patching a run with its own activations, in a few pairs. It is all rounding."""
         model, site, direction = self.patcher.model, self.setup.sites[0], self.setup.directions[0]
         name, pair = DIRECTIONS[direction][1], torch.arange(min(4, len(self.patcher.pairs)), device=model.device)
-        parts = pair.new_ones(len(pair), model.n_layers, parts_of(site, model.config), dtype=torch.bool)
+        parts = pair.new_ones(len(pair), model.n_layers, parts_of(site, model.architecture), dtype=torch.bool)
         parts[:, 1:] = False
         passes = self.patcher.patched(self.runs[name], self.runs[name], Patches(site, pair, 0 * pair - 1, parts))
         effects = [self.scores[direction](final, rows) - self.values[direction][name][rows] for rows, final in passes]

@@ -1,7 +1,6 @@
 """What patching measures of a run: one number from the logits at the prompt's last token."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from interp.data.pairs import Pair
 from interp.errors import NormscopeError
+from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import precise
 from interp.models.architecture.readout import logit_rows
-from interp.models.lens.model import Model
 from interp.patching.patcher import Final
 
 Rows = Int[Tensor, " row"]
@@ -19,41 +18,24 @@ Logits = Float[Tensor, "row vocab"]
 #: (logits, answer ids, wrong ids) -> one number for each row.
 MetricFunction = Callable[[Logits, Rows, Rows], Float[Tensor, " row"]]
 
-METRICS = ("logit_difference", "log_probability", "kl")
-
-
-@dataclass(frozen=True)
-class Unembedding:
-    weight: Float[Tensor, "vocab d_model"]
-    bias: Float[Tensor, " vocab"]
-
-    @classmethod
-    def of(cls, model: Model) -> "UnembeddingSpectrum":
-        return cls(precise(model.bridge.W_U.T), precise(model.bridge.b_U))
-
-    def __call__(self, final: Final) -> Logits:
-        return self.bias.addmm(final.to(self.weight.dtype), self.weight.T)
-
 
 class Score:
     """A metric for some pairs. KL is KL(source ‖ run): about the unpatched run itself, its gradient would be zero."""
 
-    def __init__(
-        self, metric: str | MetricFunction, unembed: Unembedding, pairs: Sequence[Pair], source: Final
-    ) -> None:
+    def __init__(self, metric: str | MetricFunction, unembed: LinearMap, pairs: Sequence[Pair], source: Final) -> None:
         self.metric, self.unembed = metric, unembed
         self.answer = torch.tensor([pair.answer for pair in pairs], device=source.device)
         self.wrong = torch.tensor([pair.wrong for pair in pairs], device=source.device)
         if metric == "kl":
-            self.reference = unembed(source.detach()).log_softmax(-1)
+            self.reference = unembed(precise(source)).log_softmax(-1)
 
     def __call__(self, final: Final, pair: Rows) -> Float[Tensor, " row"]:
         if self.metric == "logit_difference":
-            weight, bias, answer, wrong = self.unembed.weight, self.unembed.bias, self.answer[pair], self.wrong[pair]
+            weight, bias, answer, wrong = self.unembed.weight.T, self.unembed.bias, self.answer[pair], self.wrong[pair]
             return (final * (weight[answer] - weight[wrong])).sum(-1) + (bias[answer] - bias[wrong])
         rows = logit_rows(len(self.unembed.bias), final.device)
         pieces = zip(final.split(rows), pair.split(rows), strict=True)
-        return torch.cat([self._of_logits(self.unembed(piece), which) for piece, which in pieces])
+        return torch.cat([self._of_logits(self.unembed(piece.to(self.unembed.bias)), which) for piece, which in pieces])
 
     def _of_logits(self, logits: Logits, pair: Rows) -> Float[Tensor, " row"]:
         if callable(self.metric):

@@ -16,11 +16,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.pairs import Pair
-from interp.models.architecture.block import Block, Flat, Normalise, Scene, Step, Visitor
+from interp.layer_plans.steps import Step
+from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
+from interp.models.architecture.block import Normalise, Residual, Visitor
 from interp.models.architecture.linear import LinearMap
-from interp.models.lens.block_runner import KeyValues, Residual
 from interp.models.lens.model import Model
-from interp.patching.patcher import Final, Patcher, Patches, Run, differ
+from interp.patching.patcher import Final, Patcher, Patches, Run
 
 
 @dataclass
@@ -76,7 +77,7 @@ class PartialPassPatcher(Patcher):
 
     def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
         super().__init__(model, pairs)
-        self.blocks = [Block(model, layer) for layer in range(model.n_layers)]
+        self.blocks = [model.block(layer) for layer in range(model.n_layers)]
         self.ln_final = Normalise(model.final_norm)
         self.length, self.width = self.tokens["clean"].shape[1], max(pair.changed for pair in pairs)
         self.first = torch.tensor([self.width - pair.changed for pair in pairs], device=model.device)
@@ -88,9 +89,9 @@ class PartialPassPatcher(Patcher):
         position, shared = position.clamp(min=0), self.length - self.width
         embedded = {name: self.runner.embed(tokens) for name, tokens in self.tokens.items()}
         aligned = {name: x[rows[:, None], position] for name, (x, _) in embedded.items()}
-        rotary = tuple(angles[0, position] for angles in embedded["clean"][1].rotary or ())
+        rotary = tuple(angles[0, position] for angles in embedded["clean"][1].rotary)
         self.embedded = {name: x[:, shared:] for name, x in aligned.items()}
-        self.scene = Scene(hidden, rotary).part(slice(None), self.width)
+        self.attention = AttentionInputs(hidden, rotary).part(slice(None), self.width)
 
         ids = self.tokens["clean"][rows[:, None], position].masked_fill(hidden[:, 0, -1], -1)[:, :shared]
         self.prefix = [KeyValues() for _ in self.blocks]
@@ -98,25 +99,18 @@ class PartialPassPatcher(Patcher):
             kinds, kind = ids.unique(dim=0, return_inverse=True)
             one = rows.new_zeros(len(kinds)).scatter_reduce(0, kind, rows, "amax")
             x = aligned["clean"][one, :shared]
-            scene = Scene(hidden[one, :, :shared, :shared], [angles[one, :shared] for angles in rotary])
+            attention = AttentionInputs(hidden[one, :, :shared, :shared], [angles[one, :shared] for angles in rotary])
             for block in self.blocks:
                 past = KeyValues()
-                x = block(x, scene, past, Visitor(), last_only=block is self.blocks[-1])
+                x = block(x, attention, past, Visitor(), last_only=block is self.blocks[-1])
                 self.prefix[block.layer] = _before(past, kind, shared)
-
-    def agrees_with_bridge(self) -> bool:
-        """False for a block that is not what `Block` takes it for, such as one with a module swapped."""
-        x, frame = self.runner.embed(self.tokens["clean"][:1, : len(self.pairs[0].tokens)])
-        for layer in range(self.model.n_layers):
-            x = self.runner.block(layer, x, frame)
-        return not differ(self.model.bridge.ln_final(x)[0, -1], self.run(self.embedded["clean"], ()).final[0])
 
     def run(self, embedded: Residual, sites: Collection[str], *, relevance: bool = False, steps: bool = False) -> Run:
         run = Run()
         recorder, x = _Recorder(run, sites, relevance, steps), embedded.clone().requires_grad_(torch.is_grad_enabled())
         for block, past in zip(self.blocks, map(copy.copy, self.prefix), strict=True):
             run.inputs.append(x.detach())
-            x = block(x, self.scene, past, recorder, last_only=False)
+            x = block(x, self.attention, past, recorder)
             run.pasts.append(KeyValues(*(kept.detach() for kept in (past.keys, past.values) if kept is not None)))
         run.final = recorder.step("ln_final", 0, self.ln_final, x[:, -1:])[:, 0]
         return run
@@ -142,14 +136,14 @@ class PartialPassPatcher(Patcher):
             if len(active) > len(x):
                 x = torch.cat([x, base.inputs[block.layer][active[len(x) :], -tokens:]])
             past = _before(base.pasts[block.layer], active, self.length - tokens)
-            x = block(x, self.scene.part(active, tokens), past, editor, last_only=block is self.blocks[-1])
+            x = block(x, self.attention.part(active, tokens), past, editor, last_only=block is self.blocks[-1])
         return editor.step("ln_final", 0, self.ln_final, x)[:, 0]
 
     def through_softmax(
         self, base: Run, source: Run, site: str, layer: int, gradient: Flat, by_position: bool
     ) -> Float[Tensor, "pair column part"]:
         """The change in z when `q` or `k` is patched and the softmax is recomputed, times z's gradient."""
-        attend, past = self.blocks[layer].attend(self.scene, KeyValues()), base.pasts[layer]
+        attend, past = self.blocks[layer].attend(self.attention, KeyValues()), base.pasts[layer]
         assert past.keys is not None and past.values is not None
         q, keys, shared = base.sites["q", layer], past.keys, self.length - self.width
         heads = attend.heads(gradient)
@@ -163,7 +157,7 @@ class PartialPassPatcher(Patcher):
         if site == "q":
             effects = effect(attend.scores(source.sites["q", layer], keys))
             return effects if by_position else effects.sum(1, keepdim=True)
-        new_keys = self.scene.rotate(attend.heads(source.sites["k", layer]))
+        new_keys = self.attention.rotate(attend.heads(source.sites["k", layer]))
         patched = attend.scores(q, torch.cat([keys[:, :, :shared], new_keys], 2))
         key = torch.arange(self.length, device=q.device)
         choices = [key == column for column in range(shared, self.length)] if by_position else [key >= shared]

@@ -1,15 +1,12 @@
 """Run a group of prompt pairs, and run them again with activations of one prompt put into the other.
 
 A group's prompts are aligned at their last token, and a column is one of their last `width` positions.
-`HookedPatcher` goes through the bridge, so that the user's hooks apply. `interp.patching.partial_passes` has the fast way.
+`partial_passes` has the fast way to do it, and `hooked_passes` the way on which the user's hooks fire.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -17,40 +14,20 @@ from torch import Tensor
 
 from interp.data.batches import pad
 from interp.data.pairs import Pair
-from interp.errors import NormscopeError
-from interp.models.lens.block_runner import BlockRunner, KeyValues, Residual
+from interp.models.architecture.attention import KeyValues
+from interp.models.architecture.block import Residual
+from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Model
 
-STREAM_SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out")
 HEAD_SITES = ("z", "q", "k", "v")
 
 Final = Float[Tensor, "row d_model"]  # The final norm's output at the last position.
 Key = tuple[str, int]  # A site or a step, and its layer.
 
 
-def parts_of(site: str, config: Any) -> int:
+def parts_of(site: str, architecture: Architecture) -> int:
     """How many heads a site has, or 1. With grouped-query attention, `k` and `v` have fewer than `q`."""
-    if site not in HEAD_SITES:
-        return 1
-    return (site in ("k", "v") and getattr(config, "num_key_value_heads", None)) or config.num_attention_heads
-
-
-def user_hooks(model: Model) -> list[str]:
-    """Where the user has a hook, forward or backward. Refuses one on a module that patching never calls."""
-    bridge, inner = model.bridge, model.bridge.original_model
-    names = sorted({*model.hooked, *(point.name for point in bridge.hook_dict.values() if point.bwd_hooks)})
-    whole = any(module._forward_hooks or module._forward_pre_hooks for module in (bridge, inner, inner.base_model))
-    if whole or any(name.startswith("unembed") for name in names):
-        raise NormscopeError(
-            f"Patching runs the blocks and the unembedding itself, so your hook on the "
-            f"{'whole model' if whole else 'unembedding'} would be ignored. Make it a part of your own metric."
-        )
-    return names
-
-
-def differ(a: Float[Tensor, "*shape"], b: Float[Tensor, "*shape"]) -> bool:
-    """By more than rounding."""
-    return bool((a - b).abs().max() > max(2e-3, 10 * torch.finfo(a.dtype).eps) * a.abs().max())
+    return 1 if site not in HEAD_SITES else architecture.n_kv_heads if site in ("k", "v") else architecture.n_heads
 
 
 @dataclass
@@ -103,7 +80,7 @@ class Patcher(ABC):
     causal: bool
 
     def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
-        self.model, self.pairs, self.runner = model, pairs, BlockRunner(model)
+        self.model, self.pairs, self.runner = model, pairs, model.runner
         self.budget = 1024 if model.device.type == "cpu" else 8192  # Tokens in one patched pass.
         self.tokens = {
             "clean": pad([pair.tokens for pair in pairs], model.device),
@@ -119,71 +96,3 @@ class Patcher(ABC):
         self, base: Run, source: Run, patches: Patches, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
         """Some rows of `patches` at a time, and their outputs. Steps of the `linear` kinds become their tangents."""
-
-
-class HookedPatcher(Patcher):
-    """For prompts of one length. A hook may index positions or mix them, so every pass has all of them."""
-
-    causal = False
-
-    def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
-        super().__init__(model, pairs)
-        embedded = {name: self.runner.embed(tokens) for name, tokens in self.tokens.items()}
-        self.embedded, self.frame = {name: x for name, (x, _) in embedded.items()}, embedded["clean"][1]
-        self.width, self.first = self.tokens["clean"].shape[1], torch.zeros_like(self.tokens["clean"][:, 0])
-
-    def _finish(self, x: Residual, start: int, inputs: list[Residual] | None = None) -> Final:
-        for layer in range(start, self.model.n_layers):
-            if inputs is not None:
-                inputs.append(x.detach().clone())  # Before any hook, which a resumed pass will apply again.
-            x = self.runner.block(layer, x, self.frame)
-        return self.model.bridge.ln_final(x)[:, -1]
-
-    def check(self) -> None:
-        """Patched passes have other rows than the unpatched ones, so the hooks must treat every row alike."""
-        tokens = self.tokens["clean"][:1]
-        alone, among = (self._finish(self.runner.embed(tokens.repeat(rows, 1))[0], 0) for rows in (1, 3))
-        if differ(among, alone):
-            raise NormscopeError(
-                "Your hooks give different outputs for equal rows: they are random, or depend on the row's place in "
-                "the batch. That difference would be counted as the effect of a patch."
-            )
-
-    def run(self, embedded: Residual, sites: Collection[str], *, relevance: bool = False, steps: bool = False) -> Run:
-        run, layers = Run(), range(self.model.n_layers)
-
-        def read(key: Key, x: Tensor) -> Tensor | None:
-            run.sites[key] = x.detach().flatten(2).clone()
-            if not torch.is_grad_enabled():
-                return None
-            run.handles[key] = torch.zeros_like(x, requires_grad=True)
-            return x + run.handles[key]
-
-        # The bridge's resid_mid is only the MLP's input. The stream itself is reached through attn_out.
-        indirect = "resid_mid" in sites and self.model.family.norm_first
-        wanted = {*sites, "resid_pre", "attn_out"} - {"resid_mid"} if indirect else set(sites)
-        with ExitStack() as hooks:
-            for key in ((site, layer) for site in wanted for layer in layers):
-                hooks.enter_context(self.model.hook(*key, partial(read, key)))
-            run.final = self._finish(embedded.clone(), 0, run.inputs)
-        for layer in layers if indirect else ():
-            run.sites["resid_mid", layer] = run.sites["resid_pre", layer] + run.sites["attn_out", layer]
-            if run.handles:
-                run.handles["resid_mid", layer] = run.handles["attn_out", layer]
-        return run
-
-    def patched(
-        self, base: Run, source: Run, patches: Patches, linear: Collection[str] = ()
-    ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
-        site, first = patches.site, patches.first_layer
-        for start in first.unique().tolist():
-            for rows in (first == start).nonzero()[:, 0].split(max(1, self.budget // self.width)):
-                chosen = patches[rows]
-                with ExitStack() as hooks:
-                    for layer in chosen.parts.any(2).any(0).nonzero()[:, 0].tolist():
-                        point, value = site, source.sites[site, layer]
-                        if site == "resid_mid" and self.model.family.norm_first:
-                            point, value = "attn_out", value - base.sites["resid_pre", layer]
-                        hooks.enter_context(self.model.hook(point, layer, partial(chosen.apply, layer, value)))
-                    final = self._finish(base.inputs[start][chosen.pair], start)
-                yield rows, final

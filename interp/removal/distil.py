@@ -7,8 +7,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from interp.models.module_hooks import watching
 from interp.removal.divergence import divergence
-from interp.removal.editable_model import EditableModel, watching
+from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head, attach, centre_writers, fold
 from interp.removal.precision import fast_matmuls, in_bfloat16
 from interp.removal.rebuild.closed_form import Rebuilt, rebuild

@@ -1,7 +1,5 @@
-"""A plain transformers model, seen through its family's anatomy. Norm removal works on this view."""
+"""A transformers model whose weights norm removal rewrites, with its modules found through its family's entry."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,55 +7,14 @@ import torch
 from einops import repeat
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from interp.errors import UnsupportedError
-from interp.models.architecture.families import Anatomy, Family, family_of
+from interp.models.architecture.description import Architecture
+from interp.models.architecture.linear import matrix
+from interp.models.module_hooks import input_of
 
 #: The published LN-free format sets every norm's epsilon to this, so each divides by the constant 1e6.
 FROZEN_EPSILON = 1e12
-
-
-def matrix(linear: Any) -> Float[Tensor, "inputs outputs"]:
-    """A view of a linear layer's weight, in the orientation of `x @ W`."""
-    return linear.weight if isinstance(linear, Conv1D) else linear.weight.T
-
-
-class _ReachedError(Exception):
-    """Carries a module's input out of a forward pass, so that nothing after it is computed."""
-
-
-def call_to(target: nn.Module, module: nn.Module, *inputs: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """Run `module` only as far as `target`, and return the arguments that `target` would have been called with."""
-
-    def stop(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        raise _ReachedError(args, kwargs)
-
-    with target.register_forward_pre_hook(stop, with_kwargs=True):
-        try:
-            module(*inputs, **options)
-        except _ReachedError as reached:
-            return reached.args[0], reached.args[1]
-    raise RuntimeError(f"{type(module).__name__} never called {type(target).__name__}")
-
-
-def input_of(target: nn.Module, module: nn.Module, *inputs: Any, **options: Any) -> Float[Tensor, "*tokens width"]:
-    return call_to(target, module, *inputs, **options)[0][0]
-
-
-@contextmanager
-def watching(
-    inputs: Iterable[nn.Module] = (), outputs: Iterable[nn.Module] = ()
-) -> Iterator[tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]]:
-    """What these modules last read and last returned."""
-    read: dict[nn.Module, Tensor] = {}
-    returned: dict[nn.Module, Tensor] = {}
-    with ExitStack() as hooks:
-        for module in inputs:
-            hooks.enter_context(module.register_forward_pre_hook(lambda at, args: read.__setitem__(at, args[0])))
-        for module in outputs:
-            hooks.enter_context(module.register_forward_hook(lambda at, _, out: returned.__setitem__(at, out)))
-        yield read, returned
 
 
 @dataclass
@@ -75,34 +32,34 @@ class EditableBranch:
         return input_of(self.writer, self.module, self.norm(residual))
 
 
-def anatomy_of(family: Family) -> Anatomy:
-    if family.anatomy is None or not family.norm_first:
+def check_editable(architecture: Architecture) -> None:
+    if architecture.post_norm:
         raise UnsupportedError(
-            f"Cannot remove the norms of this {family.name} model: it is post-norm. Its norms sit on the residual "
-            "stream itself, so they cannot be folded into the matrices."
+            f"Cannot remove the norms of this {architecture.name} model: it is post-norm. Its norms sit on the "
+            "residual stream itself, so they cannot be folded into the matrices."
         )
-    return family.anatomy
 
 
 class EditableModel:
     def __init__(self, module: Any) -> None:
-        self.family = family_of(module.config)
-        self.anatomy = anatomy = anatomy_of(self.family)
+        self.architecture = Architecture(module.config)
+        self.family, self.d_head = self.architecture.family, self.architecture.d_head
+        check_editable(self.architecture)
         module.set_attn_implementation("sdpa")
         self.module = module
-        self.embeddings = [module.get_submodule(path) for path in anatomy.embeddings]
-        self.final_norm = module.get_submodule(anatomy.final_norm)
+        self.embeddings = [module.get_submodule(path) for path in self.family.embeddings]
+        self.final_norm = module.get_submodule(self.family.final_norm)
         self.centres = isinstance(self.final_norm, nn.LayerNorm)
         self.branches = [
             EditableBranch(
-                block.get_submodule(paths.norm),
+                block.get_submodule(paths.norms["before"]),
                 block.get_submodule(paths.module),
                 [block.get_submodule(path) for path in paths.readers],
                 block.get_submodule(paths.writer),
                 block.get_submodule(paths.activation) if paths.activation else None,
             )
-            for block in module.get_submodule(anatomy.blocks)
-            for paths in anatomy.branches
+            for block in module.get_submodule(self.family.blocks)
+            for paths in (self.family.attention, self.family.mlp)
         ]
 
     @property
@@ -111,16 +68,12 @@ class EditableModel:
         return [*(sublayer.norm for sublayer in self.branches), self.final_norm]
 
     @property
-    def d_head(self) -> int:
-        return len(matrix(self.branches[0].writer)) // self.module.config.num_attention_heads
-
-    @property
     def value_columns(self) -> Bool[Tensor, " outputs"]:
         """Which outputs of attention's last reader are values."""
-        if not self.anatomy.fused:
+        if not self.family.fused_qkv:
             return torch.ones(matrix(self.branches[0].readers[-1]).shape[1], dtype=torch.bool)
         sizes = {"head": self.module.config.num_attention_heads, "d": self.d_head}
-        return repeat(torch.tensor([False, False, True]), f"part -> {self.anatomy.fused}", **sizes)
+        return repeat(torch.tensor([False, False, True]), f"part -> {self.family.fused_qkv}", **sizes)
 
     def residual(self, branch: int, tokens: Int[Tensor, "row position"]) -> Float[Tensor, "row position d_model"]:
         """What a norm reads. Nothing after it is run."""
@@ -155,4 +108,4 @@ class EditableModel:
             for linear in (*sublayer.readers, sublayer.writer):
                 if linear.bias is None:
                     linear.bias = nn.Parameter(linear.weight.new_zeros(len(linear.weight)), requires_grad=False)
-        self.module.config.update(dict.fromkeys(self.anatomy.bias_fields, True))
+        self.module.config.update(dict.fromkeys(self.family.bias_fields, True))

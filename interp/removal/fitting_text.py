@@ -13,7 +13,7 @@ from torch import Tensor
 from interp.data.corpus import join
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
-from interp.removal.recipes import Recipe, Refit, batches_read
+from interp.removal.recipes import Recipe
 
 Documents = Iterable[tuple[int, str]]
 
@@ -40,8 +40,8 @@ class FittingText:
     def __init__(self, documents: Documents, encoder: Encoder, recipe: Recipe, seed: int) -> None:
         self.length, self.seed, self._random = batch_length(recipe, encoder), seed, np.random.default_rng(seed)
         self._vocabulary, self._separator = min(encoder.vocab_size, len(encoder.tokenizer)), encoder.separator
-        rest, wanted = _without_repeats(documents), (batches_read(recipe) + recipe.held_out) * self.length
-        start = list(rest if isinstance(recipe, Refit) else islice(rest, _SHUFFLED))
+        rest, wanted = _without_repeats(documents), (recipe.batches_read + recipe.held_out) * self.length
+        start = list(islice(rest, _SHUFFLED))
         ends = [0]
         with tempfile.TemporaryFile() as file:
             for document in chain((start[index] for index in self._random.permutation(len(start))), rest):
@@ -66,13 +66,6 @@ class FittingText:
 
     def _read(self, starts: np.ndarray, length: int) -> Int[Tensor, "row position"]:
         return torch.tensor(self.stream[(starts[:, None] + np.arange(length)) % len(self.stream)]).long()
-
-    def in_order(self, counts: Iterable[int]) -> Iterator[Int[Tensor, "row position"]]:
-        """Batches with these numbers of rows, from the start of the stream and round again."""
-        cursor = 0
-        for rows, length in map(self._shape, counts):
-            yield self._read(cursor + np.arange(rows) * length, length)
-            cursor += rows * length
 
     def batch(self, number: int, rows: int) -> Int[Tensor, "row position"]:
         """The same whenever it is asked for. Its rows lie far apart, and each pass cuts the stream in other places."""

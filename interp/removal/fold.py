@@ -6,13 +6,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from interp.models.architecture.linear import LinearMap, matrix
 from interp.models.architecture.norms import Norm
-from interp.removal.editable_model import EditableModel, matrix
+from interp.models.architecture.readout import Readout
+from interp.removal.editable_model import EditableModel
 
 
 @dataclass(frozen=True)
 class Head:
-    """The unembedding, centred over the vocabulary, and the bias that transformers' `lm_head` has no room for."""
+    """A `Readout`'s directions, or some of them, and the bias that transformers' `lm_head` has no room for."""
 
     weight: Float[Tensor, "vocab d_model"]
     bias: Float[Tensor, " vocab"]
@@ -32,8 +34,8 @@ def fold(model: EditableModel) -> Head:
     The model's own `lm_head` is stale afterwards, until `attach` replaces it.
     """
     model.add_biases()
-    norm, unembed = Norm.of(model.final_norm), centred(model.module.get_output_embeddings().weight, 0)
-    head = Head(norm.centre(unembed * norm.gain), unembed @ norm.bias)
+    readout = Readout(Norm.of(model.final_norm), LinearMap.of(model.module.get_output_embeddings()))
+    head = Head(readout.directions, readout.bias)
     for sublayer in model.branches:
         norm = Norm.of(sublayer.norm)
         for reader in sublayer.readers:

@@ -9,7 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.models.architecture.norms import Norm
-from interp.removal.editable_model import EditableModel, watching
+from interp.models.module_hooks import watching
+from interp.removal.editable_model import EditableModel
 from interp.removal.precision import fast_matmuls
 from interp.removal.recipes import FineTune
 from interp.removal.training_run import Batch, TrainedModel, TrainingRun

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from interp.removal.editable_model import EditableModel
 
-PRECISIONS = ("auto", "bfloat16", "float32")
 _HARMLESS = 0.01  # nats of KL
 _BFLOAT16 = ContextVar("bfloat16", default=False)
 

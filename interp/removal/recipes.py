@@ -5,35 +5,21 @@ from dataclasses import dataclass, replace
 
 from interp.errors import NormscopeError, check_choice
 
+_LEAST_STEPS = 8  # The paper's four phases need room.
+
 
 @dataclass(frozen=True)
-class Refit:
-    """Refit each sublayer to a rescaled stream, then distil.
+class Rebuild:
+    """Rebuild in closed form what the norms did, then distil.
 
     In every recipe, a batch holds one context's worth of tokens, up to `max_length`, as a number of equal rows.
     Row lengths are mixed because position 0 is one token in each row, and late positions need full rows.
     """
 
     name: str
-    max_length: int
-    refit_rows: tuple[int, ...]  # Rows in each batch of the refit, beside one batch of single tokens.
-    ridge: float  # Relative to the median of the Gram matrix's diagonal.
-    steps: int
-    step_rows: tuple[int, ...]  # Rows in each step's batch, in a cycle.
-    learning_rate: float  # Relative to each tensor's median absolute value.
-    betas: tuple[float, float]
-    warmup: int
-    held_out: int  # Batches of text kept back, to measure the loss gap.
-
-
-@dataclass(frozen=True)
-class Rebuild:
-    """Rebuild in closed form what the norms did, then distil."""
-
-    name: str
     steps: int
     learning_rate: float  # Relative to each matrix's median absolute value.
-    held_out: int
+    held_out: int  # Batches of text kept back for the fidelity card.
     tanh: bool = False  # Put a fitted Dynamic Tanh in each norm's place, and not a constant.
     max_length: int = 1024
     fit_rows: tuple[int, ...] = (4, 8, 1, 16, 2, 8)  # Rows in each batch of the closed-form stage.
@@ -41,8 +27,20 @@ class Rebuild:
     accumulate: int = 1  # Batches in a step.
     betas: tuple[float, float] = (0.8, 0.98)
     warmup: int = 3
-    samples: int = 16  # See `logits.divergence`.
+    samples: int = 16  # See `divergence`.
     prompts: int = 8  # IOI pairs on the fidelity card.
+    distils = True  # It copies the original's predictions, for which the text that ships with normscope is enough.
+
+    @property
+    def batches_read(self) -> int:
+        return self.steps * self.accumulate + len(self.fit_rows)
+
+    def scaled(self, length: int, tokens: int | None, accumulate: int | None) -> "Rebuild":
+        """For another budget, or other batches in a step. The learning rate follows the square root of the batch."""
+        size = accumulate or self.accumulate
+        steps = _steps_within(self, tokens // length if tokens else self.batches_read, size, 0, length)
+        rate = self.learning_rate * math.sqrt(size / self.accumulate)
+        return replace(self, steps=steps, accumulate=size, learning_rate=rate)
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,8 @@ class FineTune:
 
     name: str
     layers: int  # Of the model that the schedule was published for.
-    starts: tuple[float, float, float, float]  # The first step of each phase: MLP, QK, V and the final norm.
-    gaps: tuple[float, float, float]  # Steps between two layers of a phase.
+    starts: tuple[float, ...]  # The first step of each phase: MLP, QK, V and the final norm.
+    gaps: tuple[float, ...]  # Steps between two layers of a phase.
     steps: int
     horizon: int  # Of the cosine.
     warmup: int
@@ -65,12 +63,29 @@ class FineTune:
     weight_decay: float = 0.01
     held_out: int = 4
     prompts: int = 8
+    distils = False
+
+    @property
+    def batches_read(self) -> int:
+        return self.steps * self.accumulate
+
+    def scaled(self, length: int, tokens: int | None, accumulate: int | None) -> "FineTune":
+        """As in `Rebuild`, but the schedule keeps its steps and shrinks its batch, while that leaves a row in each."""
+        batches = tokens // length if tokens else self.batches_read
+        size = accumulate or max(1, batches // self.steps)
+        steps = _steps_within(self, batches, size, _LEAST_STEPS, length)
+        if (steps, size) == (self.steps, self.accumulate):
+            return self
+        factor, share = math.sqrt(size / self.accumulate), steps / self.steps
+        rates = replace(self, learning_rate=self.learning_rate * factor, floor=self.floor * factor, accumulate=size)
+        starts, gaps = (tuple(step * share for step in schedule) for schedule in (self.starts, self.gaps))
+        warmup, horizon = max(1, round(self.warmup * share)), round(self.horizon * share)
+        return replace(rates, steps=steps, starts=starts, gaps=gaps, horizon=horizon, warmup=warmup)
 
 
-Recipe = Refit | Rebuild | FineTune
+Recipe = Rebuild | FineTune
 
 _ALL: list[Recipe] = [
-    Refit("quick-1", 1024, (8, 1) * 6, 0.1, 90, (16, 1, 1, 4, 1, 1), 1e-3, (0.8, 0.98), 4, 3),
     Rebuild("quick-2", steps=72, learning_rate=8e-4, held_out=2),
     Rebuild("careful-1", steps=300, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
     Rebuild("dyt-1", steps=72, learning_rate=8e-4, held_out=2, tanh=True),
@@ -81,46 +96,20 @@ _ALL: list[Recipe] = [
 ]
 RECIPES = {recipe.name: recipe for recipe in _ALL}
 ALIASES = {"ln-free": "quick-2", "careful": "careful-1", "dyt": "dyt-1"}
-_LEAST_STEPS = 8  # The paper's four phases need room.
+#: Recipes that make no new twins. Those that they made still open.
+RETIRED = ("quick-1",)
 
 
 def recipe_named(name: str) -> Recipe:
+    if name in RETIRED:
+        raise NormscopeError(f"The recipe {name} makes no new twins. Use 'ln-free', whose twins are closer.")
     check_choice("recipe", name, [*ALIASES, *RECIPES])
     return RECIPES[ALIASES.get(name, name)]
 
 
-def batches_read(recipe: Recipe) -> int:
-    if isinstance(recipe, Refit):
-        return len(recipe.refit_rows) + recipe.steps
-    return recipe.steps * recipe.accumulate + (len(recipe.fit_rows) if isinstance(recipe, Rebuild) else 0)
-
-
-def scaled(recipe: Recipe, length: int, tokens: int | None, accumulate: int | None) -> Recipe:
-    """The recipe for another budget, or another number of batches in a step. A batch has `length` tokens.
-
-    Distillation takes more or fewer steps. The paper's schedule keeps its steps and shrinks its batch, as long as that
-    leaves a row in each. The learning rate follows the square root of the batch.
-    """
-    if tokens is None and accumulate is None:
-        return recipe
-    if isinstance(recipe, Refit):
-        raise NormscopeError(f"{recipe.name} takes neither tokens nor accumulate. Use the recipe 'ln-free'.")
-    fixed = batches_read(replace(recipe, steps=0))
-    batches = (batches_read(recipe) if tokens is None else tokens // length) - fixed
-    size = accumulate or (max(1, batches // recipe.steps) if isinstance(recipe, FineTune) else recipe.accumulate)
-    steps, least = batches // size, _LEAST_STEPS if isinstance(recipe, FineTune) else 0
-    if steps < least:
+def _steps_within(recipe: Recipe, batches: int, size: int, least: int, length: int) -> int:
+    """How many steps of `size` batches a budget allows, beside the batches that the recipe reads before its steps."""
+    fixed = replace(recipe, steps=0).batches_read
+    if (steps := (batches - fixed) // size) < least:
         raise NormscopeError(f"{recipe.name} needs a budget of at least {(fixed + least * size) * length:,} tokens.")
-    factor = math.sqrt(size / recipe.accumulate)
-    changed = replace(recipe, steps=steps, accumulate=size, learning_rate=recipe.learning_rate * factor)
-    if isinstance(changed, Rebuild):
-        return changed
-    share = steps / recipe.steps
-    return replace(
-        changed,
-        starts=tuple(start * share for start in changed.starts),  # type: ignore[arg-type]
-        gaps=tuple(gap * share for gap in changed.gaps),  # type: ignore[arg-type]
-        horizon=round(changed.horizon * share),
-        warmup=max(1, round(changed.warmup * share)),
-        floor=changed.floor * factor,
-    )
+    return steps

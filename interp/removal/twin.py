@@ -19,27 +19,25 @@ from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 from interp.files import is_vacant, staged
 from interp.models.architecture.clamp import Clamp
+from interp.models.architecture.description import Architecture
 from interp.models.architecture.dyt import DyT
-from interp.models.architecture.families import family_of
-from interp.models.architecture.norms import FROZEN_ABOVE
 from interp.models.formats.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_model
 from interp.models.formats.converted import write_converted
 from interp.models.lens.bridge import Origin, boot
-from interp.models.lens.model import Model, encoder_for, weights_digest
+from interp.models.lens.model import Model, encoder_for
+from interp.models.weights_hash import weights_digest
 from interp.removal.distil import rebuild_and_distil
-from interp.removal.editable_model import EditableModel, anatomy_of
+from interp.removal.editable_model import EditableModel, check_editable
 from interp.removal.fidelity.card import fidelity_card, training_curve
 from interp.removal.fitting_text import Documents, FittingText
 from interp.removal.paper_method import fine_tune
 from interp.removal.precision import is_harmless, is_native, using_bfloat16
-from interp.removal.recipes import FineTune, Recipe, Refit
-from interp.removal.refit import refit_and_distil
+from interp.removal.recipes import FineTune, Recipe
 from interp.removal.training_run import TrainedModel, TrainingRun, state_file
 from interp.training.saving import Saving
 
 #: The results that are saved inside a twin's folder.
 CARD, CURVE = "fidelity", "training"
-_PROMPTS = 8  # For a recipe that does not say.
 _SAVE_EVERY = 300.0  # seconds
 
 
@@ -58,18 +56,16 @@ class Original:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return encoder_for(self.module.config, self.tokenizer)
+        return encoder_for(Architecture(self.module.config), self.tokenizer)
 
 
-def check_removable(config: Any, name: str, recipe: Recipe) -> None:
-    family = family_of(config)
-    anatomy_of(family)
-    if family.custom:
+def check_removable(config: Any, name: str) -> None:
+    architecture = Architecture(config)
+    check_editable(architecture)
+    if architecture.own_format:
         raise NormscopeError(f"{name} is in a format of normscope's own. Twins are made of stock architectures only.")
-    if getattr(config, family.epsilon_field) > FROZEN_ABOVE:
+    if architecture.ln_free:
         raise NormscopeError(f"{name} is already LN-free.")
-    if isinstance(recipe, Refit) and config.model_type != "gpt2":
-        raise NormscopeError(f"The recipe {recipe.name} is for GPT-2 models only. Use 'ln-free'.")
 
 
 def _train(
@@ -77,8 +73,7 @@ def _train(
 ) -> dict[str, TrainedModel]:
     """Afterwards the original's weights may be folded, but it predicts what it did."""
     if not isinstance(recipe, FineTune):
-        method: Any = refit_and_distil if isinstance(recipe, Refit) else rebuild_and_distil
-        return {"twin": method(EditableModel(original.module), recipe, run)}
+        return {"twin": rebuild_and_distil(EditableModel(original.module), recipe, run)}
     runs, made = ({"control": control} if control else {}) | {"twin": run}, {}
     for label, own in runs.items():
         model = EditableModel(copy.deepcopy(original.module))
@@ -115,7 +110,7 @@ def _publish(
         models = {
             label: Model(boot(x, original.tokenizer, Origin(names[label]), run.device)) for label, x in modules.items()
         }
-        card, record = fidelity_card(models, run, getattr(recipe, "prompts", _PROMPTS))
+        card, record = fidelity_card(models, run, recipe.prompts)
         if not all(row["gap"] < math.log(original.module.config.vocab_size) for row in record["held_out"]):
             losses = " and ".join(f"{row['twin']:.3g}" for row in record["held_out"])
             raise NormscopeError(
@@ -149,7 +144,7 @@ def make_twin(
     source = {"name": original.name, "revision": original.revision, "weights_hash": original.weights_hash}
     teacher, bfloat16 = EditableModel(original.module.to(device).requires_grad_(False)), precision == "bfloat16"
     if precision == "auto" and is_native(device):
-        bfloat16 = isinstance(recipe, Refit) or is_harmless(teacher, text.batch(0, 4)[:1].to(device))
+        bfloat16 = is_harmless(teacher, text.batch(0, 4)[:1].to(device))
     bfloat16 = processes.gathered([bfloat16])[0]
 
     key = hashlib.sha256(json.dumps([original.weights_hash, asdict(recipe), text.digest, seed]).encode()).hexdigest()

@@ -11,7 +11,8 @@ from scipy.stats import rankdata
 
 from interp.results import improvement
 from interp.results.intervals import Draws, UnitStatistics
-from interp.results.presentation import Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import Scatter, View
 
 SUMMARY = ["checkpoint", "metric", "value", "low", "high", "n"]
 TOP_K = 10
@@ -95,11 +96,10 @@ def _agreement(ours: Draws, theirs: Draws) -> dict[str, Any]:
 
 
 def _scatter(metric: Metric, baseline: str, other: str, first: bool, caveat: str) -> View:
-    return View(
-        "agreement" if first else f"agreement_{metric.name}",
-        "scatter",
-        "component_differences",
-        f"{metric.label}: each checkpoint against the baseline",
+    return Scatter(
+        name="agreement" if first else f"agreement_{metric.name}",
+        table="component_differences",
+        title=f"{metric.label}: each checkpoint against the baseline",
         x="baseline_value",
         y="value",
         labels={"baseline_value": f"{metric.title}, {baseline}", "value": f"{metric.title}, {other}"},

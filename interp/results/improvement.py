@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from interp.results.intervals import Draws, UnitStatistics
-from interp.results.presentation import Presentation, View
+from interp.results.presentation import Presentation
+from interp.results.views import Lines, View
 
 #: One table by layer, and one over the layers.
 Gain = tuple[pd.DataFrame, pd.DataFrame]
@@ -46,14 +47,13 @@ def tables(gains: Sequence[Gain]) -> dict[str, pd.DataFrame]:
 def views(presentation: Presentation, baseline: str) -> list[View]:
     first = presentation.improvements[0]
     return [
-        View(
-            "improvement",
-            "line",
-            "improvement",
-            f"Improvement on {baseline}, by layer: above 0 means less error",
-            first.by[-1],
-            "improvement",
-            {"improvement": f"Fall in error ({first.unit})"},
+        Lines(
+            name="improvement",
+            table="improvement",
+            title=f"Improvement on {baseline}, by layer: above 0 means less error",
+            x=first.by[-1],
+            y="improvement",
+            labels={"improvement": f"Fall in error ({first.unit})"},
             series="averaging",
             panel="series",
         )

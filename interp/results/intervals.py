@@ -12,7 +12,8 @@ import pandas as pd
 from jaxtyping import Bool, Float
 from scipy import sparse
 
-from interp.results.presentation import Metric, listed
+from interp.results.presentation import Metric
+from interp.results.views import listed
 
 ROUNDS = 1000
 _AT_ONCE = 100
@@ -127,7 +128,9 @@ class UnitStatistics:
         parts = []
         for name, wanted in columns.items():
             wanted = ratio(wanted) if isinstance(wanted, str) else wanted
-            draws = self.draw(Metric(name, name, stats, wanted.top, wanted.bottom, by, scale=wanted.scale))
+            draws = self.draw(
+                Metric(name, name, stats=stats, top=wanted.top, bottom=wanted.bottom, by=by, scale=wanted.scale)
+            )
             names = [name, f"{name}_low", f"{name}_high"]
             parts.append((pd.DataFrame(columns=by + names) if draws is None else draws.table(*names)).set_index(by))
         return pd.concat(parts, axis=1).reset_index()
@@ -135,7 +138,7 @@ class UnitStatistics:
 
 def ratio(top: str | list[str], bottom: str | list[str] | None = None, scale: float = 1.0) -> Metric:
     """scale · Σ top / Σ bottom, as a column of `UnitStatistics.table`."""
-    return Metric("", "", "", top, bottom, scale=scale)
+    return Metric("", "", stats="", top=top, bottom=bottom, scale=scale)
 
 
 def _medians(

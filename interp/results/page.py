@@ -1,44 +1,24 @@
-"""Results as HTML: one page that opens offline, or a fragment for a notebook."""
+"""Results as HTML: one page that opens offline."""
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from interp.files import staged
+from interp.results.result import Result
 from interp.results.text import prose
-
-if TYPE_CHECKING:
-    from interp.results.result import Result
-
-_TEMPLATES = Environment(
-    loader=PackageLoader("interp.results"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters["visible"] = prose.visible
+from interp.results.text.html import TEMPLATES
 
 
-def fragment(result: "Result") -> str:
-    remarks = prose.agreement(result) + result.notes
-    table = prose.comparison_table([result])
-    return _TEMPLATES.get_template("fragment.html").render(
-        title=result._presentation.title, table=table, remarks=remarks
-    )
-
-
-def _size(result: "Result") -> str:
+def _size(result: Result) -> str:
     first = next(iter(result.provenance.values()))
     return f"{first['inputs']:,} inputs, {first['tokens']:,} tokens"
 
 
 def write_page(
-    path: Path, leading: Sequence["Result"], source: str, skipped: Mapping[str, str], further: Sequence["Result"] = ()
+    path: Path, leading: Sequence[Result], source: str, skipped: Mapping[str, str], further: Sequence[Result] = ()
 ) -> None:
     """The opening table compares the `leading` results, which all read `source`. The `further` ones only get sections.
 
@@ -62,7 +42,7 @@ def write_page(
         }
         for result in results
     ]
-    html = _TEMPLATES.get_template("report.html").render(
+    html = TEMPLATES.get_template("report.html").render(
         table=prose.comparison_table(leading, headline=True),
         notes=common,
         sections=sections,

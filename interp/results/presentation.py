@@ -1,20 +1,14 @@
 """What an analysis says about its result, as data: its metrics, its figures and its prose.
 
-The layout is saved with the result, so a saved result compares and plots with no analysis code.
+This is saved with the result, so a saved result compares and plots with no analysis code.
 Give every new field a default, so that results saved without it still open.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-#: A column's name, or several whose sums are multiplied.
-Columns = str | list[str]
-
-
-def listed(columns: Columns | None) -> list[str]:
-    return [] if columns is None else [columns] if isinstance(columns, str) else list(columns)
+from interp.results.views import Columns, View
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,7 @@ class Metric:
 
     name: str
     label: str
+    _: KW_ONLY
     stats: str
     top: Columns
     bottom: Columns | None = None
@@ -61,43 +56,10 @@ class Metric:
         return self.number(value, signed=signed) + percent, bounds
 
 
-@dataclass(frozen=True)
-class View:
-    """One figure, drawn from one table. Each checkpoint has its colour, or its own heat map.
-
-    Several `y` columns, or a `panel` column, make panels. A column `c` is drawn with an interval when
-    the table has `c_low` and `c_high`.
-    """
-
-    name: str
-    kind: Literal["line", "points", "scatter", "heatmap", "token_maps", "ranking", "curves"]
-    table: str
-    title: str
-    x: str
-    y: Columns
-    labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, by column.
-    value: Columns | None = None  # A heat map's colour. Several columns make rows of maps on one scale.
-    series: str | None = None  # Tells one checkpoint's traces apart, by dash or marker.
-    panel: str | None = None
-    where: dict[str, list[Any]] = field(default_factory=dict)
-    ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.
-    hover: list[str] = field(default_factory=list)
-    log: list[str] = field(default_factory=list)  # The columns on a logarithmic axis.
-    diverging: bool = False
-    floor: float = 0.0  # The colour scale reaches at least this far.
-    clip: bool = False  # Print the few cells that would wash out the rest, and leave them off the colour scale.
-    same_scale: bool = False  # For several `y` columns in one unit.
-    grey_gaps: bool = False  # For a heat map whose missing cells could be taken for zeros.
-    diagonal: bool = False
-    twin_caveat: str = ""  # Printed on the figure when it shows a twin.
-    picker: str | None = None  # In token maps and rankings, the column whose value a menu chooses.
-    colour: str = "checkpoint"  # The column that picks a chart's colours. With another, make checkpoints the panels.
-    guides: list[str] = field(default_factory=list)  # Columns that a chart draws as thin lines, such as a theory's.
-    diverged: str | None = None  # The column that counts runs that diverged. A chart marks them above the rest.
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Presentation:
+    """An analysis's metrics, figures and prose."""
+
     name: str
     title: str
     measures: str  # One sentence: what is measured.
@@ -109,9 +71,3 @@ class Presentation:
     published: str = ""  # The paper's own figure, with how its protocol differs.
     #: Errors by layer, the last column of their `by`. Each is reported as the baseline's minus another checkpoint's.
     improvements: list[Metric] = field(default_factory=list)
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Presentation":
-        keys = ("metrics", "components", "improvements")
-        parts = {key: [Metric(**metric) for metric in data.get(key, [])] for key in keys}
-        return cls(**{**data, **parts, "views": [View(**view) for view in data["views"]]})

@@ -1,25 +1,26 @@
 """What every analysis returns."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from interp.errors import NormscopeError, check_choice
 from interp.files import staged
 from interp.results import storage
-from interp.results.comparison import Comparison, Measurements, compare_checkpoints, identity
+from interp.results.comparison import Measurements, identity
+from interp.results.contents import ResultContents
 from interp.results.figures import series
 from interp.results.figures.sizes import size_of
-from interp.results.intervals import filtered
-from interp.results.presentation import Presentation, View
 from interp.results.text import prose, tables
+from interp.results.text.html import fragment
+from interp.results.views import Ranking, TokenMaps
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
-class Result:
+class Result(ResultContents):
     """The answer to one question, for one or more checkpoints. The first checkpoint is the baseline.
 
     Attributes:
@@ -30,30 +31,12 @@ class Result:
         options: The options that the analysis ran with.
         provenance: For each checkpoint, its weights, tokens, device and package versions.
         notes: What a reader must know before quoting a number.
+
+    Example:
+        >>> result = analyses.confidence("gpt2", max_docs=4)
+        >>> list(result.summary.columns)
+        ['checkpoint', 'metric', 'value', 'low', 'high', 'n']
     """
-
-    def __init__(
-        self,
-        presentation: Presentation,
-        options: Mapping[str, Any],
-        parts: Mapping[str, Measurements],
-        derived: Comparison | None = None,
-    ) -> None:
-        self._presentation, self._parts = presentation, dict(parts)
-        self._derived = derived or compare_checkpoints(presentation, parts, options["seed"])
-        self.analysis = presentation.name
-        self.options = dict(options)
-        self.summary, self.differences = self._derived.summary, self._derived.differences
-        own = {label: part.tables | {"inputs": part.units} for label, part in parts.items()}
-        self.tables = storage.stack(own) | self._derived.tables
-        self.provenance = {label: part.provenance for label, part in parts.items()}
-        self.notes = prose.checkpoint_notes(self.provenance) + self._derived.notes
-
-    @property
-    def _views(self) -> dict[str, View]:
-        views = [*self._presentation.views, *self._derived.views]
-        present = [view for view in views if view.table in self.tables]
-        return {view.name: view for view in present if len(filtered(self.tables[view.table], view.where))}
 
     @property
     def views(self) -> list[str]:
@@ -61,14 +44,21 @@ class Result:
         return [*self._views, *[series.NAME] * series.is_series(list(self.provenance))]
 
     def plot(self, view: str | None = None, *, size: str | float = "screen", layer: int | None = None) -> "Figure":
-        """Draw the main figure, or another of `views`, as a plotly Figure.
+        """Draw the main figure, or another of `views`.
 
         Args:
             view: One of `views`; or "series:loss", for any metric of the summary across the checkpoints.
             size: "screen", "column", "two-columns", "slide", or a paper's width in inches.
             layer: For a figure that has a menu of layers, the one to show.
+
+        Returns:
+            A plotly Figure.
+
+        Example:
+            >>> result = analyses.confidence("gpt2", max_docs=4)
+            >>> figure = result.plot("documents", size="column")
         """
-        from interp.results.figures.charts import draw
+        from interp.results.figures.drawing import draw
 
         views = self._views
         view = next(iter(views), series.NAME) if view is None else view
@@ -78,7 +68,7 @@ class Result:
             check_choice("view", view, [*views, series.NAME])
             chosen, table = views[view], self.tables[views[view].table]
         if layer is not None:
-            if chosen.picker != "layer":
+            if not isinstance(chosen, TokenMaps | Ranking):
                 raise NormscopeError(f"The view {view!r} has no menu of layers, so leave out layer.")
             check_choice("layer", layer, table["layer"].unique().tolist())
             table = table[table["layer"] == layer]
@@ -94,8 +84,19 @@ class Result:
     ) -> Path:
         """Write a figure to `.pdf`, `.svg`, `.png` or `.html`, or a table to `.tex`, `.md` or `.csv`.
 
-        `name` picks the view or the table. The defaults are the main figure and the summary. `size` and `layer` are
-        as in `plot`, and the file has that true size.
+        Args:
+            path: The file. Its suffix chooses the format.
+            name: The view or the table. By default the main figure, or the summary.
+            size: As in `plot`. The file has that true size.
+            layer: As in `plot`.
+
+        Returns:
+            The path.
+
+        Example:
+            >>> result = analyses.confidence("gpt2", max_docs=4)
+            >>> result.export("loss.tex").name
+            'loss.tex'
         """
         path = Path(path).expanduser()
         kind = path.suffix.lower()
@@ -113,15 +114,24 @@ class Result:
         return path
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write Parquet tables and `result.json`, for `interp.load_result`. Replaces a result saved there before."""
-        return storage.write(Path(folder).expanduser(), self._presentation, self.options, self._parts, self._derived)
+        """Write Parquet tables and `result.json`, for `interp.load_result`. Replaces a result saved there before.
+
+        Args:
+            folder: A new or empty folder, or one that holds an earlier result.
+
+        Returns:
+            The folder.
+
+        Example:
+            >>> result = analyses.confidence("gpt2", max_docs=4)
+            >>> folder = result.save("out/loss")
+        """
+        return storage.write(Path(folder).expanduser(), self)
 
     def __repr__(self) -> str:
         return prose.as_text([self])
 
     def _repr_html_(self) -> str:
-        from interp.results.page import fragment
-
         return fragment(self)
 
     def _ipython_display_(self) -> None:
@@ -133,7 +143,19 @@ class Result:
 
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
-    """Open a result that `Result.save` or the command wrote. It needs no model."""
+    """Open a result that `Result.save` or the command wrote. It needs no model.
+
+    Args:
+        folder: The folder that holds `result.json`.
+
+    Returns:
+        The result, as it was saved.
+
+    Example:
+        >>> folder = analyses.confidence("gpt2", max_docs=4).save("out/loss")
+        >>> interp.load_result(folder).analysis
+        'confidence'
+    """
     return Result(*storage.read(Path(folder).expanduser()))
 
 
@@ -149,24 +171,35 @@ def compare(*results: Result) -> Result:
     """Join results of one analysis that were made apart. The first checkpoint of the first is the baseline.
 
     Checkpoints are paired on the inputs whose tokens are identical. Conflicting options are refused.
+
+    Args:
+        *results: Results of one analysis.
+
+    Returns:
+        One result, as a joint call would have given it.
+
+    Example:
+        >>> apart = [analyses.direct_effect(name, max_docs=4) for name in ("gpt2", "gpt2:ln-free")]
+        >>> list(interp.compare(*apart).provenance)
+        ['gpt2', 'gpt2:ln-free']
     """
     if not results or not all(isinstance(result, Result) for result in results):
         raise NormscopeError("compare takes results, as in compare(a, b). Open saved ones with interp.load_result.")
-    first = results[0]
+    first, defaults = results[0], {key: value for result in results for key, value in result._defaults.items()}
     parts: dict[str, Measurements] = {}
     for result in results:
         if result.analysis != first.analysis:
             raise NormscopeError(f"Cannot compare a result of {first.analysis} with one of {result.analysis}.")
         # max_docs only chooses the inputs, and those are matched by their tokens.
         for key in sorted({*first.options, *result.options} - {"max_docs"}):
-            if (ours := first.options.get(key)) != (theirs := result.options.get(key)):
+            if (ours := (defaults | first.options).get(key)) != (theirs := (defaults | result.options).get(key)):
                 raise NormscopeError(f"The results conflict: one has {key}={ours!r} and another {key}={theirs!r}.")
         for label, part in result._parts.items():
             if label not in parts or not _same_run(parts[label], part):
                 parts[unique_label(label, parts)] = part
             elif parts[label].stats.keys() < part.stats.keys():
                 parts[label] = part
-    return Result(first._presentation, first.options, parts)
+    return Result(first._presentation, defaults | first.options, parts, defaults=defaults)
 
 
 def _same_run(a: Measurements, b: Measurements) -> bool:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,12 @@ import pyarrow as pa
 from interp.errors import NormscopeError
 from interp.files import check_replaceable, is_vacant, staged
 from interp.results.comparison import Comparison, Measurements
-from interp.results.presentation import Presentation, View
+from interp.results.contents import ResultContents, stack
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import KINDS, View
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "result.json"
-
-
-def stack(by_checkpoint: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[str, pd.DataFrame]:
-    """Join the checkpoints' tables of each name, under a `checkpoint` column."""
-    joined = {}
-    for name in dict.fromkeys(name for tables in by_checkpoint.values() for name in tables):
-        frames = {label: tables[name] for label, tables in by_checkpoint.items() if name in tables}
-        joined[name] = pd.concat(frames, names=["checkpoint"]).reset_index("checkpoint").reset_index(drop=True)
-    return joined
 
 
 def _index(folder: Path) -> dict[str, Any]:
@@ -38,8 +31,8 @@ def _index(folder: Path) -> dict[str, Any]:
         version = index["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise NormscopeError(f"{folder / INDEX} is damaged, or is not normscope's: {error!r}.") from None
-    if version != FORMAT:
-        raise NormscopeError(f"{folder} has format {version!r}, and this normscope reads format {FORMAT}. Upgrade it.")
+    if version not in (1, FORMAT):
+        raise NormscopeError(f"{folder} has format {version!r}, and this normscope reads up to {FORMAT}. Upgrade it.")
     return index
 
 
@@ -58,13 +51,26 @@ def check_destination(folder: Path) -> set[str]:
     return _files(_index(folder))
 
 
-def write(
-    folder: Path,
-    presentation: Presentation,
-    options: Mapping[str, Any],
-    parts: Mapping[str, Measurements],
-    derived: Comparison,
-) -> Path:
+def _saved_views(views: list[View]) -> list[dict[str, Any]]:
+    kinds = {kind: name for name, kind in KINDS.items()}
+    return [{"kind": kinds[type(view)], **asdict(view)} for view in views]
+
+
+def _read_views(saved: list[dict[str, Any]]) -> list[View]:
+    return [KINDS[view.pop("kind")](**view) for view in saved]
+
+
+def _from_format_1(index: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 gave a view the fields of every kind of view, called the presentation `layout`, and had no defaults."""
+    for holder in (index["layout"], index["derived"]):
+        for view in holder["views"]:
+            for name in view.keys() - {"kind", *(field.name for field in fields(KINDS[view["kind"]]))}:
+                del view[name]
+    return index | {"presentation": index["layout"], "defaults": {}}
+
+
+def write(folder: Path, result: ResultContents) -> Path:
+    presentation, parts, derived = result._presentation, result._parts, result._derived
     replaced = check_destination(folder)
     own = {
         label: {"inputs": part.units, **part.tables, **{f"stats.{name}": rows for name, rows in part.stats.items()}}
@@ -74,12 +80,13 @@ def write(
     index = {
         "format": FORMAT,
         "analysis": presentation.name,
-        "options": dict(options),
+        "options": result.options,
+        "defaults": result._defaults,
         "checkpoints": [
             {"label": label, "provenance": part.provenance, "files": list(own[label])} for label, part in parts.items()
         ],
-        "derived": {"files": list(shared), "views": [asdict(view) for view in derived.views], "notes": derived.notes},
-        "layout": asdict(presentation),
+        "derived": {"files": list(shared), "views": _saved_views(derived.views), "notes": derived.notes},
+        "presentation": asdict(presentation) | {"views": _saved_views(presentation.views)},
     }
     with staged(folder) as scratch:
         if replaced:  # Figures and other files that were put beside the earlier result stay.
@@ -91,9 +98,10 @@ def write(
     return folder
 
 
-def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurements], Comparison]:
+def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurements], Comparison, dict[str, Any]]:
     index = _index(folder)
     try:
+        index = _from_format_1(index) if index["format"] == 1 else index
         frames = {Path(file).stem: pd.read_parquet(folder / Path(file).name) for file in _files(index) - {INDEX}}
         parts = {}
         for entry in index["checkpoints"]:
@@ -101,9 +109,12 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
             stats = {name.removeprefix("stats."): own.pop(name) for name in list(own) if name.startswith("stats.")}
             parts[entry["label"]] = Measurements(entry["provenance"], own.pop("inputs"), stats, own)
         shared = {name: frames[name] for name in index["derived"]["files"]}
-        views = [View(**view) for view in index["derived"]["views"]]
+        views = _read_views(index["derived"]["views"])
         derived = Comparison(shared.pop("summary"), shared.pop("differences"), shared, views, index["derived"]["notes"])
-        return Presentation.from_json(index["layout"]), index["options"], parts, derived
+        saved = index["presentation"]
+        metrics = {key: [Metric(**x) for x in saved.get(key, [])] for key in ("metrics", "components", "improvements")}
+        presentation = Presentation(**saved | metrics | {"views": _read_views(saved["views"])})
+        return presentation, index["options"], parts, derived, index["defaults"]
     except (OSError, pa.ArrowException, KeyError, TypeError) as error:
         raise NormscopeError(f"{folder} is damaged, or was saved by a later normscope: {error}") from None
 

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 from interp.data.batches import Source, Tokenised
 from interp.errors import NormscopeError
 from interp.loading.checkpoints import locate
+from interp.models.architecture.description import Architecture
 from interp.models.lens.bridge import TransformerBridge
 from interp.models.lens.model import Model, encoder_for
 from interp.results.result import unique_label
-from interp.runner.options import Settings
+from interp.runner.options import Options
 
 Checkpoint: TypeAlias = str | os.PathLike[str] | TransformerBridge
 Models: TypeAlias = Checkpoint | Iterable[Checkpoint] | Mapping[str, Checkpoint]
@@ -22,32 +23,32 @@ class PreparedCheckpoint:
     """A checkpoint that has passed every check that needs no weights."""
 
     label: str
-    config: Any
+    architecture: Architecture
     tokenised: Tokenised
     open: Callable[[], Model]
     by_name: bool
 
 
 def _prepare(
-    label: str | None, model: Checkpoint, taken: list[str], source: Source, settings: Settings
+    label: str | None, model: Checkpoint, taken: list[str], source: Source, options: Options
 ) -> PreparedCheckpoint:
     if isinstance(model, TransformerBridge):
         view = Model(model)
-        name, config, encoder, opener = view.origin.name, view.config, view.encoder, lambda: Model(model)
+        name, architecture, encoder, opener = view.origin.name, view.architecture, view.encoder, lambda: Model(model)
     else:
-        located = locate(model, device=settings.device, dtype=settings.dtype, tokenizer=settings.tokenizer)
-        name, config, opener = str(located.name), located.config, lambda: Model(located.open())
-        encoder = encoder_for(config, located.tokenizer)
+        located = locate(model, device=options.device, dtype=options.dtype, tokenizer=options.tokenizer)
+        name, architecture, opener = str(located.name), Architecture(located.config), lambda: Model(located.open())
+        encoder = encoder_for(architecture, located.tokenizer)
     label = unique_label(name if label is None else label, taken)
     try:
         return PreparedCheckpoint(
-            label, config, source.tokenise(encoder), opener, not isinstance(model, TransformerBridge)
+            label, architecture, source.tokenise(encoder), opener, not isinstance(model, TransformerBridge)
         )
     except NormscopeError as error:
         raise NormscopeError(f"{label}: {error}") from None
 
 
-def prepare_checkpoints(models: Models, source: Source, settings: Settings) -> list[PreparedCheckpoint]:
+def prepare_checkpoints(models: Models, source: Source, options: Options) -> list[PreparedCheckpoint]:
     labelled: list[tuple[str | None, Any]]
     if isinstance(models, Mapping):
         labelled = [(str(label), model) for label, model in models.items()]
@@ -57,10 +58,10 @@ def prepare_checkpoints(models: Models, source: Source, settings: Settings) -> l
         labelled = [(None, model) for model in models]
     if not labelled:
         raise NormscopeError("No checkpoints were given.")
-    loading = [name for name in ("device", "dtype", "tokenizer") if getattr(settings, name) is not None]
+    loading = [name for name in ("device", "dtype", "tokenizer") if getattr(options, name) is not None]
     if loading and all(isinstance(model, TransformerBridge) for _, model in labelled):
         raise NormscopeError(f"{loading[0]}= applies to checkpoints given by name. Pass it to interp.load instead.")
     checkpoints: list[PreparedCheckpoint] = []
     for label, model in labelled:
-        checkpoints.append(_prepare(label, model, [checkpoint.label for checkpoint in checkpoints], source, settings))
+        checkpoints.append(_prepare(label, model, [checkpoint.label for checkpoint in checkpoints], source, options))
     return checkpoints

@@ -1,38 +1,22 @@
 """Which layer plans an analysis runs, and the tables and figures that every sweep over plans has."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import pandas as pd
 
-from interp.errors import NormscopeError, UnsupportedError, check_choice, check_count
-from interp.layer_plans.plan import LOOPED, SINGLES, SPANS, VARIANTS, Plan, layers_affected, steps_of, valid_starts
-from interp.results.presentation import View
+from interp.errors import NormscopeError, UnsupportedError
+from interp.layer_plans.plan import LOOPED, SINGLES, SPANS, VARIANTS, Plan, Variant, layers_affected, valid_starts
+from interp.layer_plans.steps import steps_of
+from interp.results.views import Heatmap, Lines, Points, View
+from interp.runner.options import Options
 from interp.runner.provenance import some
 from interp.runner.question import Context
-from interp.runner.seeds import whole_numbers
-
-#: One plan or several, each a Plan, its JSON or a list.
-Plans = Plan | str | Iterable[Any]
-Numbers = int | Iterable[int]
 
 UNMODIFIED, USER_PLAN = "unmodified", "custom"
 _PAPER_LOOPS = 3
 _LABELS = {"layers": "Layers affected", "start": "Layer skipped, or swapped with the next", "loops": "Loops"}
-
-
-def _several(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def _plans(plans: Plans) -> tuple[Plan, ...]:
-    """A list that holds a bare layer is one plan. A list of lists is several."""
-    given = [plans] if isinstance(plans, Plan | Mapping) else _several(plans)
-    if not given or any(isinstance(entry, Integral) for entry in given):
-        given = [given]
-    return tuple(dict.fromkeys(map(Plan, given)))
 
 
 @dataclass(frozen=True)
@@ -49,49 +33,26 @@ class Group:
 
 @dataclass(frozen=True)
 class Sweep:
-    variants: tuple[str, ...]
-    starts: tuple[int, ...] | None
-    loops: tuple[int, ...]
+    variants: tuple[Variant, ...]
+    starts: list[int] | None
+    loops: list[int]
     seeds: tuple[int, ...]
-    plans: tuple[Plan, ...]
+    plans: Sequence[Plan]
 
     @classmethod
-    def of(
-        cls,
-        variants: str | Iterable[str] | None,
-        starts: Numbers | None,
-        loops: Numbers,
-        permutations: int,
-        plans: Plans | None,
-        seed: int,
-        *,
-        by_default: bool,
-    ) -> "Sweep":
+    def of(cls, options: Options, *, by_default: bool) -> "Sweep":
         """With no `variants`, all are run if `starts` is given, or if `by_default` and there are no `plans`."""
-        if variants is None:
-            names = list(VARIANTS) if starts is not None or (by_default and plans is None) else []
-        elif not (names := _several(variants)) and plans is None and by_default:
+        names, starts, plans = options.variants, options.starts, options.plans
+        if names is None:
+            names = VARIANTS if starts or (by_default and not plans) else ()
+        elif by_default and not (names or plans):
             raise NormscopeError(f"There is nothing to run. Give plans, or variants from: {', '.join(VARIANTS)}.")
-        for name in names:
-            check_choice("variant", name, VARIANTS)
-        check_count("permutations", permutations)
-        return cls(
-            tuple(name for name in VARIANTS if name in names),
-            None if starts is None else tuple(whole_numbers("starts", starts, 0)),
-            tuple(whole_numbers("loops", loops, 1)),
-            tuple(range(seed, seed + permutations)),
-            () if plans is None else _plans(plans),
-        )
+        seeds = tuple(range(options.seed, options.seed + options.permutations))
+        return cls(tuple(name for name in VARIANTS if name in names), starts, options.loops, seeds, plans or ())
 
     @property
-    def options(self) -> dict[str, Any]:
-        return {
-            "variants": list(self.variants),
-            "starts": self.starts and list(self.starts),
-            "loops": list(self.loops),
-            "permutations": len(self.seeds),
-            "plans": list(map(str, self.plans)),
-        }
+    def saved_options(self) -> dict[str, Any]:
+        return {"variants": list(self.variants), "plans": list(map(str, self.plans))}
 
     @property
     def main_loops(self) -> int:
@@ -155,40 +116,46 @@ class Sweep:
         return tables
 
 
-def views(scores: Mapping[str, str], caveat: str = "", log: Sequence[str] = ()) -> list[View]:
+def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
     """`scores` gives the axis title of each column to draw. The first is the main one."""
     main, labels = next(iter(scores)), {**_LABELS, **scores, "number": "Your plans, in order"}
-    shared: dict[str, Any] = {"labels": labels, "hover": ["change"], "log": list(log), "twin_caveat": caveat}
+    shared: dict[str, Any] = {"labels": labels, "hover": ["change"], "log": list(log)}
     title, ticks = "Changing the middle layers", {"layers": "layers", "loops": "loops"}
     return [
         *(
-            View(
-                "curves" if y == main else y,
-                "line",
-                "curves",
-                title,
-                "layers",
-                y,
+            Lines(
+                name="curves" if y == main else y,
+                table="curves",
+                title=title,
+                x="layers",
+                y=y,
                 colour="line",
                 panel="checkpoint",
                 **shared,
             )
             for y in scores
         ),
-        View("by_variant", "line", "curves", title, "layers", main, panel="line", **shared),
-        View("single_layers", "line", "single_layers", "Changing one layer", "start", main, panel="line", **shared),
-        View(
-            "loops",
-            "heatmap",
-            "loops",
-            "Looping the parallel layers",
-            "layers",
-            "loops",
-            value=main,
-            ticks=ticks,
+        Lines(name="by_variant", table="curves", title=title, x="layers", y=main, panel="line", **shared),
+        Lines(
+            name="single_layers",
+            table="single_layers",
+            title="Changing one layer",
+            x="start",
+            y=main,
+            panel="line",
             **shared,
         ),
-        View("custom", "points", "custom", "Your plans", "number", main, **shared),
+        Heatmap(
+            name="loops",
+            table="loops",
+            title="Looping the parallel layers",
+            x="layers",
+            y="loops",
+            value=main,
+            ticks=ticks,
+            labels=labels,
+        ),
+        Points(name="custom", table="custom", title="Your plans", x="number", y=main, **shared),
     ]
 
 

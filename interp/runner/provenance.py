@@ -26,7 +26,7 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
         "name": model.origin.name,
         "revision": model.origin.revision,
         "weights_hash": model.weights_hash,
-        "family": model.family.name,
+        "family": model.architecture.name,
         "norm_state": model.norm_state,
         "epsilon": max(norm.epsilon for norm in model.norms.values()),
         "recipe": twin and twin["recipe"]["name"],

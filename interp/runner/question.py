@@ -1,21 +1,23 @@
 """What an analysis implements: a `Question`, and the `Probe` that it sends into each checkpoint."""
 
 import ctypes
+import json
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import pandas as pd
 from tqdm.auto import tqdm
 
 from interp import processes
-from interp.data.batches import Batch, Unit, batches
-from interp.models.architecture.families import Family
+from interp.data.batches import Batch, Source, Unit, batches
+from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Presentation
+from interp.runner.options import Options
 from interp.runner.spill import Spill
 
 #: Statistics by table name. Each table has a `unit` column, and numbers that add up over units.
@@ -80,9 +82,8 @@ class Probe(ABC):
         """The tables that users see."""
 
 
-@dataclass(frozen=True)
 class Question(ABC):
-    """The fields of a subclass are the analysis's own options. Check them in `__post_init__`."""
+    """One call to an analysis: what it reads, how its result is presented, and the probe that measures it."""
 
     #: Whether several processes may each read a share of the input. The runner joins their rows, and the probe must
     #: join any other state that it keeps. Otherwise every process reads everything.
@@ -90,16 +91,34 @@ class Question(ABC):
     #: Whether later checkpoints read tensors that the baseline left in `memo` or `spill`. A resumed run then runs the
     #: baseline again.
     reads_baseline: ClassVar[bool] = False
+    #: The options that change no number. Results that differ in them can be compared.
+    unsaved: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+        """`defaults` has the analysis's own options: those that are neither its input nor shared by every analysis."""
+        self.options, self.own = options, {name: getattr(options, name) for name in defaults}
+        self.defaults = self._as_json(defaults)
+
+    def _as_json(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return json.loads(json.dumps({name: x for name, x in values.items() if name not in self.unsaved}, default=str))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.own})"
 
     @property
-    def options(self) -> dict[str, Any]:
-        return asdict(self)
+    def saved_options(self) -> dict[str, Any]:
+        """What the result records. `interp.compare` refuses two results in which these differ."""
+        return self._as_json(self.own)
+
+    def source(self) -> Source:
+        """Read the input."""
+        return self.options.corpus()
 
     @property
     @abstractmethod
     def presentation(self) -> Presentation: ...
 
-    def check(self, family: Family, config: Any) -> None:  # noqa: B027
+    def check(self, architecture: Architecture) -> None:  # noqa: B027
         """Raise `UnsupportedError` if the method has no meaning for a model. Called before any weights are read."""
 
     @abstractmethod

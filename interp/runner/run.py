@@ -14,15 +14,14 @@ import pandas as pd
 from interp import processes
 from interp.data.batches import Source
 from interp.errors import UnsupportedError
-from interp.models.architecture.families import family_of
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.results.comparison import Measurements, compare_checkpoints, identity
 from interp.results.intervals import UnitStatistics
 from interp.results.result import Result
 from interp.runner import provenance
-from interp.runner.checkpoints import Models, PreparedCheckpoint, prepare_checkpoints
-from interp.runner.options import Settings
+from interp.runner.checkpoints import PreparedCheckpoint, prepare_checkpoints
+from interp.runner.options import Options
 from interp.runner.question import Context, Probe, Question, Rows
 from interp.runner.resume import Finished, Store, key_of
 from interp.runner.spill import Spill
@@ -55,7 +54,7 @@ class _Progress:
 class _Run:
     checkpoints: Sequence[PreparedCheckpoint]
     source: Source
-    settings: Settings
+    options: Options
     store: Store | None
 
     def _has_others(self, progress: _Progress) -> bool:
@@ -65,7 +64,7 @@ class _Run:
         if checkpoint.by_name and (checkpoint is not self.checkpoints[0] or self.store):
             gc.collect()  # A bridge is full of cycles, so the last one's weights are still held.
         model, units = checkpoint.open(), checkpoint.tokenised.table()
-        return model, units, provenance.record(model, checkpoint.tokenised, units, self.settings.seed)
+        return model, units, provenance.record(model, checkpoint.tokenised, units, self.options.seed)
 
     def _inputs(self, checkpoint: PreparedCheckpoint, model: Model, units: pd.DataFrame, record: dict[str, Any]) -> str:
         """All that a checkpoint and its tokens bring to a part's key."""
@@ -73,7 +72,7 @@ class _Run:
         read = [self.source.options, units.to_dict("list"), model.encoder.vocabulary_digest]
         special = model.encoder.tokenizer.special_tokens_map
         record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
-        return key_of(checkpoint.label, record, config, read, special, self.settings.batch_size)
+        return key_of(checkpoint.label, record, config, read, special, self.options.batch_size)
 
     def _key(self, progress: _Progress, previous: str, inputs: str) -> str:
         return key_of(previous, repr(progress.question), self._has_others(progress), inputs)
@@ -102,7 +101,7 @@ class _Run:
 
     def visit(self, place: int, in_progress: Sequence[_Progress]) -> None:
         """Put every question to one checkpoint. They share one forward pass."""
-        checkpoint, settings = self.checkpoints[place], self.settings
+        checkpoint, options = self.checkpoints[place], self.options
         model, units, record = self._open(checkpoint)
         inputs = self._inputs(checkpoint, model, units, record) if self.store else ""
         active: list[tuple[_Progress, Context, Probe, list[Rows]]] = []
@@ -112,8 +111,8 @@ class _Run:
                     checkpoint.label,
                     model,
                     checkpoint.tokenised.units,
-                    settings.seed,
-                    settings.batch_size,
+                    options.seed,
+                    options.batch_size,
                     identity(record),
                     is_baseline=not progress.parts,
                     has_others=self._has_others(progress),
@@ -135,7 +134,7 @@ class _Run:
                         noun = self.source.noun
                         raise UnsupportedError(f"Every {noun} is one token long, so there is nothing to predict.")
                     continue
-                tables = probe.tables(UnitStatistics(stats, units.set_index("unit")["hash"], settings.seed))
+                tables = probe.tables(UnitStatistics(stats, units.set_index("unit")["hash"], options.seed))
                 notes = [*record["notes"], *context.notes, *provenance.overflow_notes(stats, self.source.noun)]
                 progress.parts[checkpoint.label] = Measurements(
                     record | context.provenance | {"notes": notes}, units, stats, tables
@@ -168,21 +167,17 @@ def _gather(batches: Iterable[Rows]) -> dict[str, pd.DataFrame]:
 
 
 def answer_all(
-    questions: Sequence[Question],
-    models: Models,
-    source: Source,
-    settings: Settings,
-    *,
-    lenient: bool = True,
-    store: Store | None = None,
+    questions: Sequence[Question], *, source: Source | None = None, lenient: bool = True, store: Store | None = None
 ) -> tuple[list[Result], dict[str, str]]:
     """The results, and for each question that no checkpoint could answer, its title and the reason.
 
+    The questions share the first one's checkpoints and shared options, and its input unless `source` is given.
     If `lenient`, a checkpoint for which a question has no meaning is left out of that result, with a note.
     Each finished part is put in `store`, and those that are there from the same inputs are not computed again.
     """
-    checkpoints = prepare_checkpoints(models, source, settings)
-    run = _Run(checkpoints, source, settings, store)
+    options, source = questions[0].options, source or questions[0].source()
+    checkpoints = prepare_checkpoints(options.models, source, options)
+    run = _Run(checkpoints, source, options, store)
     with ExitStack() as files:
         in_progress = [
             _Progress(question, Spill(files.enter_context(tempfile.TemporaryFile())), lenient) for question in questions
@@ -190,7 +185,7 @@ def answer_all(
         for checkpoint in checkpoints:
             for progress in in_progress:
                 with progress.attempt(checkpoint.label):
-                    progress.question.check(family_of(checkpoint.config), checkpoint.config)
+                    progress.question.check(checkpoint.architecture)
         if store:
             run.restore(in_progress, store)
         for place, checkpoint in enumerate(checkpoints):
@@ -207,14 +202,14 @@ def answer_all(
     for progress in in_progress:
         presentation = progress.question.presentation
         if progress.parts:
-            options = progress.question.options | source.options | {"seed": settings.seed}
-            derived = compare_checkpoints(presentation, progress.parts, settings.seed)
+            saved = progress.question.saved_options | source.options | {"seed": options.seed}
+            derived = compare_checkpoints(presentation, progress.parts, options.seed)
             derived.notes += [f"{label} is left out. {reason}" for label, reason in progress.skipped.items()]
-            results.append(Result(presentation, options, progress.parts, derived))
+            results.append(Result(presentation, saved, progress.parts, derived, progress.question.defaults))
         else:
             unanswered[presentation.title] = " ".join(dict.fromkeys(progress.skipped.values()))
     return results, unanswered
 
 
-def answer(question: Question, models: Models, source: Source, settings: Settings) -> Result:
-    return answer_all([question], models, source, settings, lenient=False)[0][0]
+def answer(question: Question, source: Source | None = None) -> Result:
+    return answer_all([question], source=source, lenient=False)[0][0]

@@ -7,33 +7,11 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from interp.errors import NormscopeError, check_count
 from interp.results.comparison import Measurements
 from interp.results.intervals import UnitStatistics
 from interp.runner import provenance
 
 _FEW = 5
-
-
-def seed_list(seeds: int, first: int) -> list[int]:
-    check_count("seeds", seeds)
-    check_count("seed", first, 0)
-    return list(range(int(first), int(first + seeds)))
-
-
-def whole_numbers(name: str, values: object, least: int = 1) -> list[int]:
-    """One number or several, sorted and without repeats."""
-    found = several(name, values)
-    for value in found:
-        check_count(name, value, least)
-    return sorted(set(map(int, found)))
-
-
-def several(name: str, values: object) -> list:
-    found = list(values) if hasattr(values, "__iter__") and not isinstance(values, str) else [values]
-    if not found:
-        raise NormscopeError(f"{name} is empty. Give at least one.")
-    return found
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from interp.data.batches import pad
 from interp.layer_plans.plan import Plan
 from interp.layer_plans.running import final, overflowed
 from interp.models.formats.checkpoint import quiet
-from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.model import Model
 
 Features = Sequence[Mapping[str, Any]]
@@ -46,7 +45,7 @@ class Classifier(nn.Module):
 
     def __init__(self, model: Model, plan: Plan, head: nn.Module) -> None:
         super().__init__()
-        self.runner, self.plan = BlockRunner(model), plan
+        self.model, self.runner, self.plan = model, model.runner, plan
         self.body = nn.ModuleList([model.bridge, model.bridge.original_model])  # Neither holds every module.
         self.head = head.to(model.device, model.dtype)
 
@@ -57,11 +56,11 @@ class Classifier(nn.Module):
         labels: Tensor,
         token_type_ids: Int[Tensor, "row position"] | None = None,
     ) -> dict[str, Tensor]:
-        model = self.runner.model
-        residual = final(self.runner, self.plan, *self.runner.embed(tokens, real, token_type_ids=token_type_ids))
+        model = self.model
+        residual = final(self.model, self.plan, *self.runner.embed(tokens, real, token_type_ids=token_type_ids))
         # The one position that has read the whole text: [CLS], or a causal model's last.
-        pooled = residual[torch.arange(len(tokens)), real.sum(1) - 1 if model.family.causal else 0]
-        logits = self.head(model.bridge.ln_final(pooled[None])[0] if model.family.norm_first else pooled)
+        pooled = residual[torch.arange(len(tokens)), real.sum(1) - 1 if model.architecture.causal else 0]
+        logits = self.head(model.bridge.ln_final(pooled[None])[0] if not model.architecture.post_norm else pooled)
         logits = logits.masked_fill(overflowed(model, pooled)[:, None], torch.nan)
         if logits.shape[1] == 1:
             return {"loss": nn.functional.mse_loss(logits[:, 0], labels.to(logits)), "logits": logits}

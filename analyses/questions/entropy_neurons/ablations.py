@@ -27,7 +27,7 @@ class Ablations(Probe):
     def __init__(self, context: Context, wanted: Sequence[int] | None, controls: int) -> None:
         model, last = context.model, context.model.n_layers - 1
         self.context, self.readout = context, model.readout
-        weights = self.readout.norm.centre(model.W_out(last))
+        weights = self.readout.norm.centre(model.block(last).mlp_writer.precise().weight)
         self.unembedding, self.all_weights = UnembeddingSpectrum.of(self.readout), weights.cpu().double()
         self.variance = self.unembedding.logit_variance(self.all_weights)
         self.score = (self.all_weights.norm(dim=1) / self.variance).nan_to_num(0)

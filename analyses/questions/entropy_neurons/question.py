@@ -1,27 +1,14 @@
-"""Do some last-layer neurons set the model's confidence through the final norm?
+"""How `entropy_neurons` is measured and presented."""
 
-An entropy neuron writes a long vector w that the unembedding barely reads, so it mostly moves the norm's scale.
-Its score is |w| / (variance over tokens of cos(w, u_token)). Whether it works is tested by mean ablation:
-
-    r' = r + (mean activation − activation) · w
-    total effect: logits from r' / σ(r')        frozen effect: logits from r' / σ(r)
-
-The score and the cumulative ablation follow Baroni et al. (arXiv 2507.02559). The frozen scale, the null space and
-the random controls follow Stolfo et al., "Confidence Regulation Neurons in Language Models" (2024).
-"""
-
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Unpack
+from collections.abc import Mapping
+from typing import Any
 
 from analyses.questions.entropy_neurons.ablations import Ablations
-from interp.data.texts import Texts
-from interp.errors import NormscopeError, UnsupportedError, check_count
-from interp.models.architecture.families import Family
-from interp.models.lens.model import require_next_token
-from interp.results.presentation import Metric, Presentation, View
-from interp.results.result import Result
-from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
+from interp.errors import NormscopeError, UnsupportedError
+from interp.models.architecture.description import Architecture
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import Lines, Points, Scatter
+from interp.runner import Context, Options, Probe, Question
 
 _LABELS = {
     "order": "Neuron (* a random control)",
@@ -37,71 +24,40 @@ _LABELS = {
 }
 
 
-@documented
-def entropy_neurons(
-    models: Models,
-    texts: Texts | None = None,
-    *,
-    neurons: Iterable[int] | None = None,
-    controls: int = 5,
-    **options: Unpack[Options],
-) -> Result:
-    """Score the last MLP's neurons, then mean-ablate the chosen ones with the final norm's scale live and frozen.
-
-    Args:
-        neurons: Which to ablate, in the order of the cumulative ablation. By default the baseline's seven top
-            scorers; a checkpoint of another shape uses its own.
-        controls: How many random neurons to ablate for comparison.
-
-    Tables: `neurons`, `controls`, `cumulative`, `scores` (every neuron) and `spectrum` (the unembedding).
-    """
-    settings = Settings.of(options)
-    if neurons is not None and not isinstance(neurons, Iterable):
-        raise NormscopeError(f"neurons is a list of indices, such as [584, 2123], not {neurons!r}.")
-    question = EntropyNeurons(None if neurons is None else list(neurons), controls)
-    return answer(question, models, settings.text(texts), settings)
-
-
-@dataclass(frozen=True)
 class EntropyNeurons(Question):
-    neurons: Sequence[int] | None = None
-    controls: int = 5
     sharded = True
 
-    def __post_init__(self) -> None:
-        check_count("controls", self.controls, 0)
-        object.__setattr__(self, "controls", int(self.controls))
-        if self.neurons is not None:
-            for neuron in self.neurons:
-                check_count("A neuron's index", neuron, 0)
-            if not self.neurons or len(set(self.neurons)) < len(self.neurons):
-                raise NormscopeError(f"neurons must name at least one neuron, and each once: {self.neurons}.")
-            object.__setattr__(self, "neurons", [int(neuron) for neuron in self.neurons])
+    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+        super().__init__(options, defaults)
+        if options.neurons and len(set(options.neurons)) < len(options.neurons):
+            raise NormscopeError(f"neurons must name each neuron once: {options.neurons}.")
 
     @property
     def presentation(self) -> Presentation:
         def effect(name: str, label: str, column: str, role: str = "chosen") -> Metric:
-            return Metric(name, label, "ablations", column, "count", where={"role": [role]}, unit="nats")
+            return Metric(
+                name, label, stats="ablations", top=column, bottom="count", where={"role": [role]}, unit="nats"
+            )
 
         chosen = {"role": ["chosen"]}
         return Presentation(
-            "entropy_neurons",
-            "Entropy neurons",
-            "The last MLP's neurons that write the most that the unembedding cannot read are set to their mean, once "
-            "with the final norm's scale recomputed and once with it frozen.",
-            "An effect on the loss that vanishes when the scale is frozen runs through the norm, and random neurons "
-            "show what an ordinary one does.",
+            name="entropy_neurons",
+            title="Entropy neurons",
+            measures="The last MLP's neurons that write the most that the unembedding cannot read are set to their "
+            "mean, once with the final norm's scale recomputed and once with it frozen.",
+            reading="An effect on the loss that vanishes when the scale is frozen runs through the norm, and random "
+            "neurons show what an ordinary one does.",
             metrics=[
-                Metric("loss", "Loss, unablated", "totals", "loss", "count", unit="nats"),
+                Metric("loss", "Loss, unablated", stats="totals", top="loss", bottom="count", unit="nats"),
                 effect("total_effect", "Entropy neurons' effect on the loss", "total_effect"),
                 effect("frozen_effect", "The same with the scale frozen", "frozen_effect"),
                 effect("control_effect", "Random neurons' effect on the loss", "total_effect", "random"),
                 Metric(
                     "norm_share",
                     "Share of their effect that runs through the norm",
-                    "ablations",
-                    "mediated",
-                    "total_effect",
+                    stats="ablations",
+                    top="mediated",
+                    bottom="total_effect",
                     where=chosen,
                     scale=100,
                     unit="%",
@@ -109,9 +65,9 @@ class EntropyNeurons(Question):
                 Metric(
                     "entropy_change",
                     "Change in entropy with all of them ablated",
-                    "totals",
-                    "entropy_change",
-                    "entropy",
+                    stats="totals",
+                    top="entropy_change",
+                    bottom="entropy",
                     scale=100,
                     unit="%",
                 ),
@@ -121,55 +77,51 @@ class EntropyNeurons(Question):
                 Metric(
                     "total_effect",
                     "Neurons' effect on the loss",
-                    "ablations",
-                    "total_effect",
-                    "count",
-                    ["neuron"],
+                    stats="ablations",
+                    top="total_effect",
+                    bottom="count",
+                    by=["neuron"],
                     unit="nats",
                 )
             ],
             views=[
-                View(
-                    "effects",
-                    "points",
-                    "effects",
-                    "Mean ablation of single neurons",
-                    "order",
-                    "effect",
-                    _LABELS,
+                Points(
+                    name="effects",
+                    table="effects",
+                    title="Mean ablation of single neurons",
+                    x="order",
+                    y="effect",
+                    labels=_LABELS,
                     series="scale",
                     ticks={"order": "label"},
                 ),
-                View(
-                    "cumulative",
-                    "line",
-                    "cumulative",
-                    "Mean ablation of the entropy neurons together",
-                    "ablated",
-                    ["entropy_change_percent", "loss_change_percent"],
-                    _LABELS,
+                Lines(
+                    name="cumulative",
+                    table="cumulative",
+                    title="Mean ablation of the entropy neurons together",
+                    x="ablated",
+                    y=["entropy_change_percent", "loss_change_percent"],
+                    labels=_LABELS,
                 ),
-                View(
-                    "scores",
-                    "scatter",
-                    "scores",
-                    "Output norm against spread over tokens, for every neuron",
-                    "weight_norm",
-                    "logit_variance",
-                    _LABELS,
+                Scatter(
+                    name="scores",
+                    table="scores",
+                    title="Output norm against spread over tokens, for every neuron",
+                    x="weight_norm",
+                    y="logit_variance",
+                    labels=_LABELS,
                     series="role",
                     panel="checkpoint",
                     hover=["neuron"],
                     log=["logit_variance"],
                 ),
-                View(
-                    "spectrum",
-                    "line",
-                    "spectrum",
-                    "The unembedding's weakest directions",
-                    "direction",
-                    ["singular_value", "top_neuron_cosine"],
-                    _LABELS,
+                Lines(
+                    name="spectrum",
+                    table="spectrum",
+                    title="The unembedding's weakest directions",
+                    x="direction",
+                    y=["singular_value", "top_neuron_cosine"],
+                    labels=_LABELS,
                     where={"weak": [True]},
                 ),
             ],
@@ -177,10 +129,10 @@ class EntropyNeurons(Question):
             "the loss by a median of about 0.014 nats with LayerNorm, 0.003 after fine-tuning, and 0 without it.",
         )
 
-    def check(self, family: Family, config: Any) -> None:
-        require_next_token(family, "The entropy-neuron analysis")
+    def check(self, architecture: Architecture) -> None:
+        architecture.require_summed_stream("The entropy-neuron analysis")
 
     def probe(self, context: Context) -> Probe:
         if context.model.final_norm.saturates:
             raise UnsupportedError("The entropy-neuron analysis needs a final norm with a scale to freeze, not a DyT.")
-        return Ablations(context, self.neurons, self.controls)
+        return Ablations(context, self.options.neurons, self.options.controls)

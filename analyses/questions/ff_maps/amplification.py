@@ -40,7 +40,9 @@ class Document:
     def __init__(self, unit: Unit, owner: "Amplification") -> None:
         tokens, positions = unit.tokens.astype(np.int64), np.arange(len(unit.tokens))
         plain, distance = ~np.isin(tokens, list(owner.categories.speller.special)), positions[:, None] - positions
-        self.where = plain[:, None] & plain & (distance > 0 if owner.context.model.family.causal else distance != 0)
+        self.where = (
+            plain[:, None] & plain & (distance > 0 if owner.context.model.architecture.causal else distance != 0)
+        )
         masks = owner.categories(tokens.tolist()) | {ADJACENT: abs(distance) == 1, RANDOM: self.where}
         self.kinds = {name: mask[self.where] for name, mask in masks.items()}
         self.keys, self.types = np.unique((tokens[:, None] * owner.vocab + tokens)[self.where], return_inverse=True)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from analyses.questions.ff_maps import scopes
-from interp.results.presentation import Columns, Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import Columns, Lines, Ranking, TokenMaps, View
 
 _LABELS = {
     "query": "Target token",
@@ -31,12 +32,14 @@ _CHANGES = {
 
 def _maps(name: str, title: str, shown: list[str]) -> View:
     ticks = {"query": "query_token", "key": "key_token"}
-    rest: dict[str, Any] = {"panel": "scope", "where": {"scope": shown}, "hover": ["norm"], "picker": "layer"}
-    return View(name, "token_maps", "sentence", title, "key", "query", _LABELS, "share", ticks=ticks, **rest)
+    rest: dict[str, Any] = {"panel": "scope", "where": {"scope": shown}, "hover": ["norm"]}
+    return TokenMaps(
+        name=name, table="sentence", title=title, x="key", y="query", labels=_LABELS, value="share", ticks=ticks, **rest
+    )
 
 
-def _by_layer(name: str, table: str, title: str, y: Columns, **rest: Any) -> View:
-    return View(name, "line", table, title, "layer", y, _LABELS, **rest)
+def _by_layer(name: str, table: str, title: str, y: Columns, **rest: Any) -> Lines:
+    return Lines(name=name, table=table, title=title, x="layer", y=y, labels=_LABELS, **rest)
 
 
 def _views(categories: list[str]) -> list[View]:
@@ -44,18 +47,16 @@ def _views(categories: list[str]) -> list[View]:
     return [
         _maps("maps", "Where each token's vector comes from, scope by scope", scopes.MAIN),
         replace(changes, panel="step", where={"step": scopes.FF_STEPS}),
-        View(
-            "top_pairs",
-            "ranking",
-            "top_pairs",
-            "The token pairs that the FF network strengthens most (target ← source)",
-            "amplification",
-            "rank",
-            _LABELS,
+        Ranking(
+            name="top_pairs",
+            table="top_pairs",
+            title="The token pairs that the FF network strengthens most (target ← source)",
+            x="amplification",
+            y="rank",
+            labels=_LABELS,
             series="category",
             ticks={"rank": "pair"},
             hover=["count", "documents"],
-            picker="layer",
         ),
         _by_layer(
             "amplification", "amplification", "FF amplification by kind of pair", "amplification", panel="category"
@@ -104,28 +105,57 @@ def _views(categories: list[str]) -> list[View]:
 
 def presentation(by_layer: bool, categories: list[str]) -> Presentation:
     changes = [
-        Metric(name, label, "changes", "change", "count", where={"step": [step]})
+        Metric(name, label, stats="changes", top="change", bottom="count", where={"step": [step]})
         for step, (name, label) in _CHANGES.items()
     ]
     percent: dict[str, Any] = {"bottom": "count", "scale": 100, "unit": "%"}
     mixing = [
-        Metric(f"mixing_{scope}", f"Mixing ratio, {scope}", "mixing", "ratio", where={"scope": [scope]}, **percent)
+        Metric(
+            f"mixing_{scope}",
+            f"Mixing ratio, {scope}",
+            stats="mixing",
+            top="ratio",
+            where={"scope": [scope]},
+            **percent,
+        )
         for scope in scopes.ALL
     ]
     output: dict[str, Any] = {"where": {"scope": ["output"]}}
     return Presentation(
-        "ff_maps",
-        "Maps through the feed-forward block",
-        "Each vector in a layer is split by the token that it came from, and a map holds the lengths of the parts: "
-        "after attention (ATB), then after the norm (LN), the feed-forward network (FF) and the residual (RES).",
-        "A change of 0 means that a step leaves the map's entries in the same order, and the mixing ratio is the "
-        "share of a vector that comes from other tokens; both depend on the documents' length.",
+        name="ff_maps",
+        title="Maps through the feed-forward block",
+        measures="Each vector in a layer is split by the token that it came from, and a map holds the lengths of the "
+        "parts: after attention (ATB), then after the norm (LN), the feed-forward network (FF) and the residual (RES).",
+        reading="A change of 0 means that a step leaves the map's entries in the same order, and the mixing ratio is "
+        "the share of a vector that comes from other tokens; both depend on the documents' length.",
         metrics=[
             *changes,
             *mixing,
-            Metric("ff_to_skip", "FF output ÷ skip, in length", "cancellation", "ff", "skip", ["layer"], "mean"),
-            Metric("bias_share", "Bias part's share of the layer's output", "biases", "share", **percent, **output),
-            Metric("sum_residual", "Relative error of the parts' sum", "sums", "residual", "count", **output),
+            Metric(
+                "ff_to_skip",
+                "FF output ÷ skip, in length",
+                stats="cancellation",
+                top="ff",
+                bottom="skip",
+                by=["layer"],
+                across="mean",
+            ),
+            Metric(
+                "bias_share",
+                "Bias part's share of the layer's output",
+                stats="biases",
+                top="share",
+                **percent,
+                **output,
+            ),
+            Metric(
+                "sum_residual",
+                "Relative error of the parts' sum",
+                stats="sums",
+                top="residual",
+                bottom="count",
+                **output,
+            ),
         ],
         headline=["change_ff_with_norm", "change_ff_block"],
         components=[replace(metric, by=["layer"]) for metric in changes[-2:] if by_layer],

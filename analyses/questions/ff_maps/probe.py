@@ -18,9 +18,10 @@ from analyses.questions.ff_maps.kept_maps import KeptMaps
 from interp import processes
 from interp.data.words import Entry
 from interp.errors import NormscopeError
+from interp.measures.activation_slopes import activation_of
 from interp.measures.ranks import dot, standard_ranks
 from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length
-from interp.models.lens.block_activations import Weights, activation_of, flows
+from interp.models.lens.block_activations import block_activations
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
@@ -51,29 +52,31 @@ class Maps(Probe):
         full_matrix: bool,
     ) -> None:
         self.context, self.model, self.layers = context, context.model, layers
-        family = self.model.family
-        self.scopes, self.steps = scopes.scopes_of(family, through_ff), scopes.steps_of(family, through_ff)
+        architecture = self.model.architecture
+        self.scopes, self.steps = scopes.scopes_of(architecture, through_ff), scopes.steps_of(architecture, through_ff)
         self.kept = KeptMaps(context, keep, layers, list(self.scopes))
-        self.triangle = family.causal and not full_matrix
-        self.skipped = int(family.causal)  # Position 0 can be forty times as long as the rest, and would be the mean.
+        self.triangle = architecture.causal and not full_matrix
+        self.skipped = int(
+            architecture.causal
+        )  # Position 0 can be forty times as long as the rest, and would be the mean.
         self.pairs = Amplification(context, layers, categories) if scopes.FF in self.steps else None
-        activation = activation_of(self.model.config) if self.pairs else None
-        self.splitters = {layer: SourceSplitter(Weights.of(self.model, layer), family, activation) for layer in layers}
+        activation = activation_of(architecture) if self.pairs else None
+        self.splitters = {layer: SourceSplitter(self.model, layer, activation) for layer in layers}
         self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
-        if family.parallel and through_ff:
+        if architecture.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)
         distilled = (twin := self.model.origin.twin) and "auxiliary" not in twin["recipe"]
-        if family.norm_first and (distilled or all(map(is_uniform, self.model.norms.values()))):
+        if not architecture.post_norm and (distilled or all(map(is_uniform, self.model.norms.values()))):
             context.notes.append(scopes.FOLDED)
 
     def revisit(self) -> Iterator[Rows]:
         for batch in self.context.batches():
             rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
             documents = {unit.number: Document(unit, self.pairs) for unit in batch.units} if self.pairs else {}
-            found = flows(self.model, batch, self.layers)
-            for layer, layer_flows in tqdm(found, total=len(self.layers), unit=" layers", delay=10, leave=False):
-                for unit, flow in zip(batch.units, layer_flows, strict=True):
-                    parts = self.splitters[layer](flow)
+            found = block_activations(self.model, batch, self.layers)
+            for layer, by_row in tqdm(found, total=len(self.layers), unit=" layers", delay=10, leave=False):
+                for unit, seen in zip(batch.units, by_row, strict=True):
+                    parts = self.splitters[layer](seen)
                     records = {"sums": self._sums(layer, parts), "changes": self._changes(parts)}
                     records |= {"mixing": self._mixing(parts), "biases": self._biases(parts)}
                     if self.pairs:
@@ -135,7 +138,7 @@ class Maps(Probe):
             yield {"scope": scope, "ratio": ratios.sum(), "min": ratios.min(), "max": ratios.max(), "count": len(own)}
 
     def _cancellation(self, layer: int, parts: Parts) -> Records:
-        stages = ("ff", "residual" if self.model.family.norm_first else "normed")
+        stages = ("ff", "residual" if not self.model.architecture.post_norm else "normed")
         ff, skip = (parts.splits[stage].true[self.skipped :].cpu().double() for stage in stages)
         self.outputs[layer] += ff.abs().sum(0).numpy()
         yield {"ff": length(ff).sum().item(), "skip": length(skip).sum().item(), "count": len(ff)}
@@ -172,7 +175,7 @@ class Maps(Probe):
             columns = {
                 "dimension": range(self.model.d_model),
                 "ff_output": self.outputs[layer] / count,
-                "gain": splitter.block.norm_after.gain.cpu().double().numpy(),
+                "gain": splitter.norm_after.gain.cpu().double().numpy(),
                 "dropped": (splitter.others == 0).cpu().numpy(),
             }
             dimensions.append(pd.DataFrame({"layer": layer} | columns))

@@ -1,6 +1,6 @@
 """The papers' names for the stages of a block, and the steps between them."""
 
-from interp.models.architecture.families import Family
+from interp.models.architecture.description import Architecture
 
 #: Each scope's stage in `interp.measures.source_tokens`. These four come from the papers of 2020 and 2021.
 EARLIER = {"Attn-W": "weights", "AttnRes-W": "residual_weights", "Attn-N": "attention", "AttnRes-N": "residual"}
@@ -24,21 +24,21 @@ FOLDED = (
 )
 
 
-def scopes_of(family: Family, through_ff: bool) -> dict[str, str]:
-    own = _PRE_NORM if family.norm_first else _POST_NORM
-    if family.parallel:
+def scopes_of(architecture: Architecture, through_ff: bool) -> dict[str, str]:
+    own = _PRE_NORM if not architecture.post_norm else _POST_NORM
+    if architecture.parallel:
         return EARLIER | {"ATB": own["ATB"]}
     return EARLIER | {name: stage for name, stage in own.items() if through_ff or not stage.startswith("ff")}
 
 
-def steps_of(family: Family, through_ff: bool) -> dict[str, tuple[str, str]]:
+def steps_of(architecture: Architecture, through_ff: bool) -> dict[str, tuple[str, str]]:
     """For each step, the scopes before and after it."""
     steps = {VALUES: ("Attn-W", "Attn-N"), ATTENTION_RESIDUAL: ("Attn-N", "AttnRes-N")}
-    if family.norm_first:
+    if not architecture.post_norm:
         steps |= {FF_NORM: ("ATB", "ATBLN"), FF: ("ATBLN", "ATBLNFF"), FF_RESIDUAL: ("ATBLNFF", "ATBLNFFRES")}
         steps |= {FF_WITH_NORM: ("ATB", "ATBLNFF"), FF_BLOCK: ("ATB", "ATBLNFFRES")}
     else:
         steps |= {ATTENTION_NORM: ("AttnRes-N", "ATB"), FF: ("ATB", "ATBFF"), FF_RESIDUAL: ("ATBFF", "ATBFFRES")}
         steps |= {FF_NORM: ("ATBFFRES", "ATBFFRESLN"), FF_BLOCK: ("ATB", "ATBFFRESLN")}
-    scopes = scopes_of(family, through_ff)
+    scopes = scopes_of(architecture, through_ff)
     return {step: ends for step, ends in steps.items() if ends[1] in scopes}

@@ -9,98 +9,45 @@ large σ and a shallow line, so the lines together can look like an S. The paper
 The tails are the 1% of the points with the largest |x|. They are scored under the curves fitted to all the points.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Unpack
+from __future__ import annotations
 
-from analyses.questions.norm_curves.probe import Curves
-from interp.data.texts import Texts
-from interp.errors import NormscopeError
-from interp.results.presentation import Metric, Presentation, View
-from interp.results.result import Result
-from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
+from typing import Annotated, Any
 
-_LABELS = {
-    "input": "Input",
-    "output": "Output before gain and bias",
-    "share_of_depth": "Share of the layers completed",
-    "r2": "R²",
-    "slope": "Slope Aα of the fitted tanh",
-    "inverse_scale": "1/σ of a typical token",
-}
+from analyses.declaration import Section, analysis, ask
+from analyses.options import Device, DType, Models, Result, Texts
+from interp.validation import Count, Several, Whole
+
+NormNames = Annotated[Several[str], "'all', or norms' names such as 'blocks.0.ln1'"]
 
 
-@documented
+@analysis("NormCurves", report=Section(10, at_most={"max_docs": 6, "max_tokens": 64}))
 def norm_curves(
-    models: Models, texts: Texts | None = None, *, show: str | Iterable[str] | None = None, **options: Unpack[Options]
+    models: Models,
+    texts: Texts | None = None,
+    *,
+    show: NormNames | None = None,
+    max_tokens: Count = 512,
+    max_docs: Count | None = None,
+    pack: bool = False,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    seed: Whole = 0,
+    device: Device = None,
+    dtype: DType = None,
+    tokenizer: Any = None,
 ) -> Result:
     """Every norm's input against its output, and how well A·tanh(αx) fits it beside a straight line.
 
     Args:
-        show: The norms to draw, by the names that `interp.describe` gives, or "all". By default four, from the first
-            to the last. The tables hold every norm.
+        show: The norms to draw, by the names that `interp.describe` gives, or "all". By default four, from the first to
+            the last. The tables hold every norm.
 
-    Tables: `fits` (A, α, the slope and 1/σ), `scores` (R²), `channels` (the outliers) and `points` (a sample).
+    Returns:
+        The R² of both curves. The tables are `fits` (A, α, the slope and 1/σ), `scores` (R²), `channels` (the outliers)
+        and `points` (a sample).
+
+    Example:
+        >>> result = analyses.norm_curves(["gpt2", "gpt2:ln-free"], show="ln_final", max_docs=2)
+        >>> figure = result.plot("fit")
     """
-    if isinstance(show, Iterable) and show != "all":
-        show = [show] if isinstance(show, str) else list(show)
-    if not (show in (None, "all") or (isinstance(show, list) and show and all(isinstance(x, str) for x in show))):
-        raise NormscopeError(f"show takes 'all', or norms' names such as 'blocks.0.ln1', not {show!r}.")
-    settings = Settings.of(options)
-    return answer(NormCurves(show), models, settings.text(texts), settings)
-
-
-@dataclass(frozen=True)
-class NormCurves(Question):
-    show: str | list[str] | None = None
-
-    @property
-    def presentation(self) -> Presentation:
-        metrics = [
-            Metric(
-                f"{curve}_r2{part}{group}", f"Mean R² of {name}{where}{without}", "squares", curve + part,
-                "total" + part, ["index"], "mean", {"positions": [positions]},
-            )
-            for group, positions, without in (("", "all", ""), ("_later", "later", ", without position 0"))
-            for part, where in (("", ""), ("_tails", " on the tails"))
-            for curve, name in (("tanh", "tanh"), ("line", "a line"))
-        ]  # fmt: skip
-
-        def cloud(name: str, title: str, series: str, later: bool = False) -> View:
-            return View(
-                name, "curves", "points", title, "input", "output", _LABELS,
-                value=["height_later", "alpha_later"] if later else ["height", "alpha"], series=series, panel="norm",
-                where={"shown": [True]} | ({"later": [True]} if later else {}), hover=["token", "position", "channel"],
-            )  # fmt: skip
-
-        def scores(name: str, title: str, tails: bool) -> View:
-            return View(
-                name, "line", "scores", title, "share_of_depth", "r2", _LABELS, colour="curve",
-                series="positions_named", panel="checkpoint", where={"tails": [tails]}, hover=["norm"],
-            )  # fmt: skip
-
-        return Presentation(
-            "norm_curves",
-            "What the norms compute",
-            "Each norm's output against its input, element by element, with a tanh and a straight line fitted to it.",
-            "A norm is like tanh where tanh's R² is near 1 and the line's is not. A frozen norm is a straight line.",
-            metrics=metrics,
-            headline=["tanh_r2", "line_r2", "tanh_r2_later", "line_r2_later"],
-            views=[
-                cloud("tokens", "Each norm's input and output, by token", "named_token"),
-                cloud("later_tokens", "Each norm's input and output, without position 0", "named_token", later=True),
-                cloud("channels", "Each norm's input and output, by channel", "named_channel"),
-                scores("fit", "How well each curve fits each norm", tails=False),
-                scores("tails", "How well each curve fits the 1% of the points with the largest inputs", tails=True),
-                View(
-                    "slope", "scatter", "fits", "The tanh's slope at zero against the norm's own", "inverse_scale",
-                    "slope", _LABELS, panel="positions_named", hover=["norm"], log=["inverse_scale", "slope"],
-                    diagonal=True,
-                ),
-            ],
-            published="Zhu et al. show straight lines in early layers and S shapes in deep ones, for vision, speech "
-            "and diffusion models. They show no text model, and no figure for the fit.",
-        )  # fmt: skip
-
-    def probe(self, context: Context) -> Probe:
-        return Curves(context, self.show)
+    return ask(norm_curves, locals())

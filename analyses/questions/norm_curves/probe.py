@@ -76,13 +76,13 @@ def _lines(x: Vectors) -> tuple[list[int], Bool[Tensor, "position d_model"]]:
 
 
 class Curves(Probe):
-    def __init__(self, context: Context, show: str | list[str] | None) -> None:
+    def __init__(self, context: Context, show: list[str] | None) -> None:
         self.context, self.model = context, context.model
         self.sites = {name: _NormStatistics(index, norm) for index, (name, norm) in enumerate(self.model.norms.items())}
         names = list(self.sites)
         if show is None:
             show = [names[round(index)] for index in np.linspace(0, len(names) - 1, _SHOWN)]
-        self.shown = names if show == "all" else show
+        self.shown = names if show == ["all"] else show
         if unknown := [name for name in self.shown if name not in names]:
             raise UnsupportedError(f"There is no norm {unknown[0]!r} to show. The norms are {some(names, 4)}.")
         self.longest = min(context.units, key=lambda unit: (-len(unit.tokens), unit.number))
@@ -131,15 +131,8 @@ class Curves(Probe):
             yield keys | fits.squares(x[rows], y[rows], bins[rows]) | scales
 
     def _places(self) -> pd.DataFrame:
-        """A pre-norm block's norms come before its two halves, and a post-norm block's after them."""
-        family = self.model.family
-        after, second, depths = 0.5 * (not family.norm_first), 0.5 * (not family.parallel), []
-        for name in self.sites:
-            if name.startswith("blocks."):
-                depths.append(int(name.split(".")[1]) + second * name.endswith("2") + after)
-            else:
-                depths.append(self.model.n_layers + after if name == "ln_final" else 0)
-        return pd.DataFrame({"norm": list(self.sites), "depth": depths}).astype({"depth": float}).reset_index()
+        depths = self.model.architecture.norm_depths(self.model.origin.has_head)
+        return pd.DataFrame(depths.items(), columns=["norm", "depth"]).reset_index()
 
     def _channels(self) -> pd.DataFrame:
         rows = []

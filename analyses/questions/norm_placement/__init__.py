@@ -8,47 +8,58 @@ At initialisation, in a model of width d and depth L:
     Theorem 1   the last MLP's gradient is at most of order 1 in L for post-LN, and L^(−1/2) for pre-LN
 """
 
-from collections.abc import Iterable
-from typing import Unpack
+from __future__ import annotations
 
-from analyses.questions.norm_placement.checkpoints import LayerGradients
-from analyses.questions.norm_placement.theory import at_initialisation
-from interp.data.texts import Texts
-from interp.errors import NormscopeError
-from interp.results.result import Result
-from interp.runner import Models, Options, Settings, answer, documented
+from typing import Any, Literal
+
+from analyses.declaration import analysis, ask, declared
+from analyses.options import Counts, Device, DType, Models, Result, Texts
+from interp.validation import Count, Whole
 
 
-@documented
+@analysis("LayerGradients")
 def norm_placement(
     models: Models | None = None,
     texts: Texts | None = None,
     *,
-    init: str | None = None,
-    width: int | None = None,
-    depths: Iterable[int] | None = None,
-    seeds: int | None = None,
-    **options: Unpack[Options],
+    init: Literal["paper", "xavier", "gpt2"] | None = None,
+    width: Count | None = None,
+    depths: Counts | None = None,
+    seeds: Count | None = None,
+    max_tokens: Count | None = None,
+    max_docs: Count | None = None,
+    pack: bool = False,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    seed: Whole = 0,
+    device: Device = None,
+    dtype: DType = None,
+    tokenizer: Any = None,
 ) -> Result:
-    """With no models: theory beside measurement, for untrained pre-LN and post-LN models. With models: their gradients.
+    """Pre-LN and post-LN at initialisation, beside the theory. Given checkpoints, their gradients by layer.
+
+    `init`, `width`, `depths` and `seeds` describe the untrained models, which read the text's bytes.
 
     Args:
-        init: "paper" (the default) is what the theory assumes. "xavier" has ordinary attention, as the paper's
-            experiments do. "gpt2" is GPT-2's initialisation.
+        models: Checkpoints, for their gradients alone.
+        init: `paper`, the default, is what the theory assumes. `xavier` has ordinary attention, as the paper's
+            experiments do. `gpt2` is GPT-2's initialisation.
         width: By default 256.
         depths: By default 6, 10, 14, 20 and 32.
         seeds: How many models of each kind, by default 10. The intervals are over these.
+        max_tokens: Each document is cut here, by default at 512. With no checkpoints, a row's length, by default 32.
+        batch_size: Rows in each pass. With no checkpoints, the rows that each model reads, by default 8.
 
-    Those four are for the untrained models, which read the text's bytes: `batch_size` rows (8) of `max_tokens` (32).
-    Tables: `layers`, `gradients`, `jacobians` and `depths`. For checkpoints, only `gradients`.
+    Returns:
+        The tables `layers`, `gradients`, `jacobians` and `depths`. For checkpoints, only `gradients`.
+
+    Example:
+        >>> list(analyses.norm_placement(width=16, depths=[2, 4], seeds=2).provenance)
+        ['pre-LN', 'post-LN']
     """
-    own = {"init": init, "width": width, "depths": depths, "seeds": seeds}
-    given = {name: value for name, value in own.items() if value is not None}
-    if models is None:
-        if unused := [name for name in ("pack", "bos", "dtype", "tokenizer") if options.get(name)]:
-            raise NormscopeError(f"{unused[0]}= applies to checkpoints, and none was given.")
-        return at_initialisation(texts, Settings.of({"max_tokens": 32, **options}), **given)  # type: ignore[arg-type]
-    if given:
-        raise NormscopeError(f"{next(iter(given))}= describes the untrained models. Leave it out, or the checkpoints.")
-    settings = Settings.of(options)
-    return answer(LayerGradients(), models, settings.text(texts), settings)
+    if models is not None:
+        return ask(norm_placement, locals())
+    options = declared(norm_placement).options(locals())
+    from analyses.questions.norm_placement.theory import at_initialisation
+
+    return at_initialisation(options)

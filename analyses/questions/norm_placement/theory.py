@@ -1,23 +1,23 @@
 """Untrained models of both placements, over seeds and depths, beside what the paper predicts."""
 
-from collections.abc import Iterable
 from itertools import product
 
 import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from interp.data.texts import SAMPLE, Texts, load_texts
+from interp.data.texts import SAMPLE, load_texts
 from interp.data.training_text import BYTES, TrainingText
-from interp.errors import NormscopeError, check_choice, check_count
+from interp.errors import NormscopeError
 from interp.loading.checkpoints import pick_device
-from interp.measures.initialisation import INITS, measure, untrained
+from interp.measures.initialisation import measure, untrained
 from interp.models.toy.transformer import MLP_MATRICES
 from interp.results.comparison import Measurements
-from interp.results.presentation import Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
-from interp.runner import Settings
-from interp.runner.seeds import SeededExperiment, seed_list, whole_numbers
+from interp.results.views import Lines, Scatter, View
+from interp.runner import Options
+from interp.runner.seeds import SeededExperiment
 
 _PLACEMENTS = {"pre-LN": "pre", "post-LN": "post"}
 _SLOPES = {"pre": -0.5, "post": 0.0}
@@ -39,38 +39,76 @@ def _presentation(depths: list[int]) -> Presentation:
     last = deepest | {"blocks": depths[-1:]}
 
     def view(name: str, table: str, title: str, x: str, y: str, **more: object) -> View:
-        return View(name, "line", table, title, x, y, _LABELS, **more)  # type: ignore[arg-type]
+        return Lines(name=name, table=table, title=title, x=x, y=y, labels=_LABELS, **more)  # type: ignore[arg-type]
 
     return Presentation(
-        "norm_placement",
-        "Where the norm sits",
-        "Hidden norms, Jacobians and gradients of untrained models, with the norm before a branch or after its sum.",
-        "Pre-LN's stream grows with depth, so its last norm shrinks every gradient. Post-LN's last layers keep "
+        name="norm_placement",
+        title="Where the norm sits",
+        measures="Hidden norms, Jacobians and gradients of untrained models, with the norm before a branch or after "
+        "its sum.",
+        reading="Pre-LN's stream grows with depth, so its last norm shrinks every gradient. Post-LN's last layers keep "
         "large gradients at any depth, which is why it needs warm-up.",
         metrics=[
-            Metric("gradient_slope", "Log-log slope of the last gradient against depth", "slopes", "slope"),
-            Metric("last_gradient", "Last layer's gradient", "layers", "mlp_out", where=last),
-            Metric("last_to_first", "Last layer's gradient ÷ the first's", "slopes", "last", "first"),
-            Metric("last_squared_norm", "‖x‖² ÷ d after the last block", "layers", "squared_norm", where=last),
-            Metric("mean_squared_norm", "‖x‖² ÷ d over all blocks", "layers", "squared_norm", where=deepest),
-            Metric("jacobian_ratio", "Jacobian's norm ÷ (√d ÷ ‖x‖)", "jacobians", "jacobian", "predicted"),
-            Metric("relu_squared_norm", "‖ReLU output‖² ÷ its width", "layers", "relu", where=deepest),
-            Metric("above_mean", "Share of tokens over 1.1 times the mean ‖x‖²", "layers", "above", where=last),
+            Metric("gradient_slope", "Log-log slope of the last gradient against depth", stats="slopes", top="slope"),
+            Metric("last_gradient", "Last layer's gradient", stats="layers", top="mlp_out", where=last),
+            Metric("last_to_first", "Last layer's gradient ÷ the first's", stats="slopes", top="last", bottom="first"),
+            Metric(
+                "last_squared_norm", "‖x‖² ÷ d after the last block", stats="layers", top="squared_norm", where=last
+            ),
+            Metric("mean_squared_norm", "‖x‖² ÷ d over all blocks", stats="layers", top="squared_norm", where=deepest),
+            Metric(
+                "jacobian_ratio", "Jacobian's norm ÷ (√d ÷ ‖x‖)", stats="jacobians", top="jacobian", bottom="predicted"
+            ),
+            Metric("relu_squared_norm", "‖ReLU output‖² ÷ its width", stats="layers", top="relu", where=deepest),
+            Metric(
+                "above_mean", "Share of tokens over 1.1 times the mean ‖x‖²", stats="layers", top="above", where=last
+            ),
         ],
         headline=["gradient_slope", "last_to_first"],
         views=[
-            view("depths", "depths", "The last layer's gradient against depth", "depth", "gradient",
-                 log=["depth", "gradient"], ticks={"depth": "depth"}, guides=["theory"]),
-            view("hidden_norms", "layers", "The stream's squared norm after each MLP", "blocks", "squared_norm",
-                 where=deepest, log=["squared_norm"], guides=["lower", "upper"]),
-            View("jacobians", "scatter", "jacobians", "The Jacobian of the norm after each MLP", "blocks", "jacobian",
-                 _LABELS, guides=["predicted"]),
-            view("gradients", "gradients", "Gradients by layer", "layer", "gradient",
-                 where=deepest, panel="matrix", log=["gradient"]),
+            view(
+                "depths",
+                "depths",
+                "The last layer's gradient against depth",
+                "depth",
+                "gradient",
+                log=["depth", "gradient"],
+                ticks={"depth": "depth"},
+                guides=["theory"],
+            ),
+            view(
+                "hidden_norms",
+                "layers",
+                "The stream's squared norm after each MLP",
+                "blocks",
+                "squared_norm",
+                where=deepest,
+                log=["squared_norm"],
+                guides=["lower", "upper"],
+            ),
+            Scatter(
+                name="jacobians",
+                table="jacobians",
+                title="The Jacobian of the norm after each MLP",
+                x="blocks",
+                y="jacobian",
+                labels=_LABELS,
+                guides=["predicted"],
+            ),
+            view(
+                "gradients",
+                "gradients",
+                "Gradients by layer",
+                "layer",
+                "gradient",
+                where=deepest,
+                panel="matrix",
+                log=["gradient"],
+            ),
         ],
         published="Xiong et al. find the last gradient level for post-LN and falling for pre-LN, in translation models "
         "of 6+6 to 14+14 layers. By layer, post-LN's gradients rise and pre-LN's are about flat.",
-    )  # fmt: skip
+    )
 
 
 def _part(label: str, layers: pd.DataFrame, seeded: SeededExperiment, options: dict[str, object]) -> Measurements:
@@ -103,22 +141,16 @@ def _part(label: str, layers: pd.DataFrame, seeded: SeededExperiment, options: d
     return seeded.part(label, (placement, options), "live", sample, tables, notes)
 
 
-def at_initialisation(
-    texts: Texts | None,
-    settings: Settings,
-    init: str = "paper",
-    width: int = 256,
-    depths: Iterable[int] = (6, 10, 14, 20, 32),
-    seeds: int = 10,
-) -> Result:
-    check_choice("init", init, INITS)
-    check_count("width", width, 4)
-    depths, numbers = whole_numbers("depths", depths), seed_list(seeds, settings.seed)
+def at_initialisation(given: Options) -> Result:
+    if unused := [name for name in ("pack", "bos", "dtype", "tokenizer") if getattr(given, name)]:
+        raise NormscopeError(f"{unused[0]}= applies to checkpoints, and none was given.")
+    init, width, depths = given.init or "paper", given.width or 256, given.depths or [6, 10, 14, 20, 32]
+    numbers = list(range(given.seed, given.seed + (given.seeds or 10)))
     if len(depths) < 2:
         raise NormscopeError(f"A slope against depth needs two depths at least, not only {depths[0]}.")
-    documents = load_texts(SAMPLE if texts is None else texts, limit=settings.max_docs)
-    streams = TrainingText.of(list(documents.values()), BYTES, settings.max_tokens)
-    device, rows = pick_device(settings.device), settings.batch_size or 8
+    documents = load_texts(SAMPLE if given.texts is None else given.texts, limit=given.max_docs)
+    streams = TrainingText.of(list(documents.values()), BYTES, given.max_tokens or 32)
+    device, rows = pick_device(given.device), given.batch_size or 8
 
     found: dict[str, list[dict[str, float]]] = {label: [] for label in _PLACEMENTS}
     for seed, depth, label in tqdm(list(product(numbers, depths, found)), unit=" models", delay=2, leave=False):
@@ -126,7 +158,7 @@ def at_initialisation(
         records = measure(model.to(device), streams.batch(rows, seed, 0).to(device), depth == depths[-1])
         found[label] += [{"unit": seed, "depth": depth, "blocks": n, **record} for n, record in enumerate(records, 1)]
 
-    options = {"init": init, "width": int(width), "depths": depths, "seeds": len(numbers), "seed": settings.seed}
+    options = {"init": init, "width": width, "depths": depths, "seeds": len(numbers), "seed": given.seed}
     options |= {"max_tokens": streams.context, "batch_size": rows}
     seeded = SeededExperiment(numbers, streams.digest, rows * streams.context, device)
     parts = {label: _part(label, pd.DataFrame(records), seeded, options) for label, records in found.items()}

@@ -5,8 +5,9 @@ import pandas as pd
 
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
 from interp.results.comparison import Measurements
-from interp.results.presentation import Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
+from interp.results.views import Lines, Points, Scatter
 
 _START = ["initial", "at_attention"]
 _LABELS = LABELS | {
@@ -18,44 +19,85 @@ _LABELS = LABELS | {
 }
 _BEST = {"best": [True]}
 _PRESENTATION = Presentation(
-    "norm_training",
-    "DyT's α",
-    "How DyT's α moves in training beside 1/std of its input, and what its initial value does to the loss.",
-    "If α stands in for a norm's 1/σ, the two correlations are near 1. Paths and final values are for each size's "
-    "best initial α.",
+    name="norm_training",
+    title="DyT's α",
+    measures="How DyT's α moves in training beside 1/std of its input, and what its initial value does to the loss.",
+    reading="If α stands in for a norm's 1/σ, the two correlations are near 1. Paths and final values are for each "
+    "size's best initial α.",
     metrics=[
-        Metric("loss", "Test loss at the best initial α", "runs", "loss", where=_BEST, unit="nats"),
-        Metric("best_alpha", "Best initial α", "runs", "initial", where=_BEST),
-        Metric("path_correlation", "Correlation of α with 1/std over steps, mean of sites", "agreement", "over_steps"),
-        Metric("final_correlation", "Correlation of final α with 1/std over sites", "agreement", "over_sites"),
+        Metric("loss", "Test loss at the best initial α", stats="runs", top="loss", where=_BEST, unit="nats"),
+        Metric("best_alpha", "Best initial α", stats="runs", top="initial", where=_BEST),
+        Metric(
+            "path_correlation",
+            "Correlation of α with 1/std over steps, mean of sites",
+            stats="agreement",
+            top="over_steps",
+        ),
+        Metric(
+            "final_correlation", "Correlation of final α with 1/std over sites", stats="agreement", top="over_sites"
+        ),
     ],
     headline=["loss", "final_correlation"],
     views=[
-        View(
-            "initial", "line", "losses", "Held-out loss against the initial α", "initial", "loss", _LABELS,
-            where={"uniform": [True]}, log=["initial"], hover=["failed", "seeds"], guides=["unigram"],
+        Lines(
+            name="initial",
+            table="losses",
+            title="Held-out loss against the initial α",
+            x="initial",
+            y="loss",
+            labels=_LABELS,
+            where={"uniform": [True]},
+            log=["initial"],
+            hover=["failed", "seeds"],
+            guides=["unigram"],
             diverged="diverged",
         ),
-        View(
-            "paths", "line", "paths", "α during training, beside 1/std of its input", "step", "alpha", _LABELS,
-            panel="site", where={"shown": [True]}, guides=["inverse_std"],
+        Lines(
+            name="paths",
+            table="paths",
+            title="α during training, beside 1/std of its input",
+            x="step",
+            y="alpha",
+            labels=_LABELS,
+            panel="site",
+            where={"shown": [True]},
+            guides=["inverse_std"],
         ),
-        View(
-            "final", "line", "final", "α and 1/std at the end, through the model", "depth", ["alpha", "inverse_std"],
-            _LABELS, where=_BEST, hover=["site"],
+        Lines(
+            name="final",
+            table="final",
+            title="α and 1/std at the end, through the model",
+            x="depth",
+            y=["alpha", "inverse_std"],
+            labels=_LABELS,
+            where=_BEST,
+            hover=["site"],
         ),
-        View(
-            "final_pairs", "scatter", "final", "Final α against 1/std, one point for each site", "inverse_std", "alpha",
-            _LABELS, where=_BEST, hover=["site"],
+        Scatter(
+            name="final_pairs",
+            table="final",
+            title="Final α against 1/std, one point for each site",
+            x="inverse_std",
+            y="alpha",
+            labels=_LABELS,
+            where=_BEST,
+            hover=["site"],
         ),
-        View(
-            "attention", "points", "losses", "A separate initial α at attention", "place", "loss", _LABELS,
-            where={"beside_pairs": [True]}, ticks={"place": "start"}, diverged="diverged",
+        Points(
+            name="attention",
+            table="losses",
+            title="A separate initial α at attention",
+            x="place",
+            y="loss",
+            labels=_LABELS,
+            where={"beside_pairs": [True]},
+            ticks={"place": "start"},
+            diverged="diverged",
         ),
     ],
     published="Zhu et al. find that α follows 1/std in training and across layers. In LLaMA the best initial α falls "
     "from 1.0 at width 1,024 to 0.2 at 8,192, is higher at attention, and does not depend on depth.",
-)  # fmt: skip
+)
 
 
 def _correlation(rows: pd.DataFrame) -> float:

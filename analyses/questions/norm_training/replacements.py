@@ -5,35 +5,63 @@ import pandas as pd
 from analyses.questions.norm_training.presets import REPLACEMENTS
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
 from interp.results.comparison import Measurements
-from interp.results.presentation import Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
+from interp.results.views import Lines, Points
 
 _KINDS = {"layernorm": "A norm", "rmsnorm": "A norm", "dyt": "DyT and its ablations"}
 _LABELS = LABELS | {"place": "", "layernorm": "LayerNorm"}
 _PRESENTATION = Presentation(
-    "norm_training",
-    "What can replace a norm",
-    "The held-out loss of one small transformer with each norm, or stand-in for one, at its own best learning rate.",
-    "A difference counts only if its interval is clear of zero, and holds only for this size and length of training.",
-    metrics=[Metric("loss", "Test loss at the best learning rate", "runs", "loss", unit="nats")],
+    name="norm_training",
+    title="What can replace a norm",
+    measures="The held-out loss of one small transformer with each norm, or stand-in for one, at its own best learning "
+    "rate.",
+    reading="A difference counts only if its interval is clear of zero, and holds only for this size and length of "
+    "training.",
+    metrics=[Metric("loss", "Test loss at the best learning rate", stats="runs", top="loss", unit="nats")],
     headline=["loss"],
     views=[
-        View(
-            "loss", "points", "losses", "Held-out loss, each at its best learning rate", "place", "loss", _LABELS,
-            ticks={"place": "checkpoint"}, hover=["rate", "seeds"], colour="kind", diverged="diverged",
+        Points(
+            name="loss",
+            table="losses",
+            title="Held-out loss, each at its best learning rate",
+            x="place",
+            y="loss",
+            labels=_LABELS,
+            ticks={"place": "checkpoint"},
+            hover=["rate", "seeds"],
+            colour="kind",
+            diverged="diverged",
         ),
-        View(
-            "rates", "line", "rates", "The search for each learning rate, on the first seed", "rate", "validation",
-            _LABELS, panel="checkpoint", log=["rate"], colour="kind", guides=["unigram"], diverged="diverged",
+        Lines(
+            name="rates",
+            table="rates",
+            title="The search for each learning rate, on the first seed",
+            x="rate",
+            y="validation",
+            labels=_LABELS,
+            panel="checkpoint",
+            log=["rate"],
+            colour="kind",
+            guides=["unigram"],
+            diverged="diverged",
         ),
-        View(
-            "curves", "line", "curves", "Training loss at the best learning rate", "step", "training", _LABELS,
-            panel="checkpoint", colour="kind", guides=["layernorm"], diverged="diverged",
+        Lines(
+            name="curves",
+            table="curves",
+            title="Training loss at the best learning rate",
+            x="step",
+            y="training",
+            labels=_LABELS,
+            panel="checkpoint",
+            colour="kind",
+            guides=["layernorm"],
+            diverged="diverged",
         ),
     ],
     published="On ImageNet with ViT-B, Zhu et al. find DyT level with LayerNorm, hardtanh and sigmoid a little worse, "
     "and the identity diverging. σReparam is close to DyT, and Fixup and SkipInit are far behind.",
-)  # fmt: skip
+)
 
 
 def _tuned(runs: Runs, arm: str) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -5,8 +5,9 @@ import pandas as pd
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
 from interp.models.toy.transformer import MLP_MATRICES
 from interp.results.comparison import Measurements
-from interp.results.presentation import Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
+from interp.results.views import Lines, View
 
 _OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
 _SETTING = ["optimizer", "warmup"]
@@ -26,45 +27,75 @@ def _named(table: pd.DataFrame) -> pd.DataFrame:
 def _presentation(settings: list[tuple[str, int]]) -> Presentation:
     metrics = [
         Metric(
-            f"{column}_{optimizer}_{steps}", f"{label}: {_OPTIMIZERS[optimizer]}, {_warmed(steps)}", "runs", column,
-            where={"optimizer": [optimizer], "warmup": [steps], **where}, scale=scale, unit=unit,
+            f"{column}_{optimizer}_{steps}",
+            f"{label}: {_OPTIMIZERS[optimizer]}, {_warmed(steps)}",
+            stats="runs",
+            top=column,
+            where={"optimizer": [optimizer], "warmup": [steps], **where},
+            scale=scale,
+            unit=unit,
         )
         for column, label, where, scale, unit in (
             ("loss", "Test loss at the best rate", {"best": [True]}, 1, "nats"),
             ("failed", "Runs that stalled or diverged", {}, 100, "%"),
         )
         for optimizer, steps in settings
-    ]  # fmt: skip
+    ]
 
     def losses(name: str, optimizer: str) -> View:
-        return View(
-            name, "line", "losses", f"Held-out loss against the learning rate, under {_OPTIMIZERS[optimizer]}", "rung",
-            "loss", _LABELS, panel="warmed", where={"optimizer": [optimizer]}, hover=["failed", "seeds"],
-            ticks={"rung": "rate"}, guides=["unigram"], diverged="diverged",
-        )  # fmt: skip
+        return Lines(
+            name=name,
+            table="losses",
+            title=f"Held-out loss against the learning rate, under {_OPTIMIZERS[optimizer]}",
+            x="rung",
+            y="loss",
+            labels=_LABELS,
+            panel="warmed",
+            where={"optimizer": [optimizer]},
+            hover=["failed", "seeds"],
+            ticks={"rung": "rate"},
+            guides=["unigram"],
+            diverged="diverged",
+        )
 
     return Presentation(
-        "norm_training",
-        "Warm-up and the norm's place",
-        "The held-out loss of small pre-LN and post-LN models, trained at each learning rate and warm-up length.",
-        "A model needs warm-up if, without it, its loss stays at the dashed line at rates that otherwise work.",
+        name="norm_training",
+        title="Warm-up and the norm's place",
+        measures="The held-out loss of small pre-LN and post-LN models, trained at each learning rate and warm-up "
+        "length.",
+        reading="A model needs warm-up if, without it, its loss stays at the dashed line at rates that otherwise work.",
         metrics=metrics,
         headline=[metric.name for metric in metrics if metric.name.startswith("loss_adam")],
         views=[
             losses("loss", "adam"),
             losses("loss_sgd", "sgd"),
-            View(
-                "curves", "line", "curves", "Training loss", "step", "training", _LABELS,
-                series="warmed", panel="optimizer_and_rate", diverged="diverged",
+            Lines(
+                name="curves",
+                table="curves",
+                title="Training loss",
+                x="step",
+                y="training",
+                labels=_LABELS,
+                series="warmed",
+                panel="optimizer_and_rate",
+                diverged="diverged",
             ),
-            View(
-                "gradients", "line", "gradients", "Gradients by layer, before and after the longest warm-up", "layer",
-                "gradient", _LABELS, series="matrix", panel="moment", where={"shown": [True]}, log=["gradient"],
+            Lines(
+                name="gradients",
+                table="gradients",
+                title="Gradients by layer, before and after the longest warm-up",
+                x="layer",
+                y="gradient",
+                labels=_LABELS,
+                series="matrix",
+                panel="moment",
+                where={"shown": [True]},
+                log=["gradient"],
             ),
         ],
         published="In translation, Xiong et al.'s post-LN model reaches BLEU 8 without warm-up and 34 with it, and "
         "their pre-LN model reaches 34 without. After warm-up, post-LN's gradients are very small.",
-    )  # fmt: skip
+    )
 
 
 def _unbracketed(table: pd.DataFrame) -> list[str]:

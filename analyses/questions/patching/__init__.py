@@ -10,102 +10,91 @@ Baroni et al. (arXiv 2507.02559) found that removing LayerNorm does not shrink t
 patch is rerun with one kind of nonlinear step replaced by its first-order expansion about the base run.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Unpack
+from __future__ import annotations
 
-from analyses.questions.patching.choices import Choices
-from analyses.questions.patching.presentation import presentation_of
-from analyses.questions.patching.probe import Patched
-from interp.data.pairs import Pairs, Prompts
-from interp.data.tasks.ioi import BuiltInPrompts, ioi
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from analyses.declaration import Section, analysis, ask
+from analyses.options import DISTINCT, Device, DType, Flag, Models, Pairs, Result
 from interp.errors import NormscopeError
-from interp.models.architecture.families import Family
-from interp.models.lens.model import require_next_token
-from interp.patching.metrics import MetricFunction
-from interp.patching.patcher import parts_of
-from interp.results.presentation import Presentation
-from interp.results.result import Result
-from interp.runner import Context, Models, Options, Probe, Question, Settings, answer, documented
+from interp.validation import Count, Several, Whole
 
 
-@documented
+def _heads(given: list[str]) -> Any:
+    try:
+        numbers = [[int(number) for number in name.split(".")] for name in given]
+    except ValueError:
+        raise NormscopeError(f"--together takes a number, or heads such as 9.6 9.9, not {' '.join(given)!r}.") from None
+    return numbers[0][0] if len(numbers) == len(numbers[0]) == 1 else numbers
+
+
+Site = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v"]
+Estimators = Annotated[
+    Several[Literal["gradient", "integrated", "relp", "atp_star"]],
+    DISTINCT,
+    Flag(list[str], "Any of gradient, integrated, relp and atp_star; or none.", lambda x: None if x == ["none"] else x),
+]
+Heads = Annotated[
+    Count | Several[tuple[Whole, Whole]],
+    Flag(list[str], "Patch heads together: a number for the top few, or heads such as 9.6 9.9 10.0.", _heads),
+    "a number of heads or a list of (layer, head)",
+]
+
+
+@analysis("Patching", report=Section(6, options={"max_docs": 12, "max_tokens": 512, "bos": None}))
 def patching(
     models: Models,
     pairs: Pairs | None = None,
     *,
-    site: str | Sequence[str] = "resid_pre",
+    site: Annotated[Several[Site], DISTINCT] = "resid_pre",
     by_position: bool = False,
     direction: Literal["clean_to_corrupt", "corrupt_to_clean", "both"] = "clean_to_corrupt",
-    metric: Literal["logit_difference", "log_probability", "kl"] | MetricFunction = "logit_difference",
-    estimator: str | Sequence[str] | None = "gradient",
-    steps: int = 5,
+    metric: Literal["logit_difference", "log_probability", "kl"] | Callable[..., Any] = "logit_difference",
+    estimator: Estimators | None = "gradient",
+    steps: Count = 5,
     exact: bool = True,
-    screen: int | None = None,
-    audit: int = 8,
+    screen: Count | None = None,
+    audit: Count = 8,
     causes: bool = False,
-    together: int | Sequence[tuple[int, int]] | None = None,
-    top_k: int = 10,
-    **options: Unpack[Options],
+    together: Heads | None = None,
+    top_k: Count = 10,
+    max_tokens: Count = 512,
+    max_docs: Count | None = None,
+    pack: bool = False,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    seed: Whole = 0,
+    device: Device = None,
+    dtype: DType = None,
+    tokenizer: Any = None,
 ) -> Result:
-    """Activation patching, its estimates, and the error between them.
+    """Activation patching, its estimates by attribution patching, and the error between them.
 
     Args:
         pairs: Dicts, a DataFrame or a file with `clean`, `corrupt`, `answer`, `wrong` and perhaps `roles`; see
             `interp.read_pairs`. Left out, they come from `interp.ioi`: `max_docs` of them, or 32.
-        site: One or several of resid_pre, resid_mid, resid_post, attn_out and mlp_out, which are patched by
-            position, and z, q, k and v, which are patched by head.
+        site: Where to patch. z, q, k and v are patched by head, and the others by position.
         by_position: Patch z, q, k and v by head and position.
         direction: Whose activations go into which run.
-        metric: A name, or a function (logits [row, vocab], answer [row], wrong [row]) -> [row]. The logits are
-            those at the last token. "kl" is KL(source run ‖ patched run).
-        estimator: One or several of gradient, integrated, relp and atp_star, or None for exact effects alone.
+        metric: What to measure at the last token. `kl` is KL(source run ‖ patched run). In Python it may be a function
+            (logits [row, vocab], answer [row], wrong [row]) -> [row].
+        estimator: How to estimate the effects, or None for exact effects alone.
         steps: How many gradients `integrated` averages.
-        exact: False estimates only, for about two forward passes and one backward.
+        exact: Without it the effects are only estimated, for about two forward passes and one backward.
         screen: Patch exactly only this many cells of each site: those with the largest mean estimate.
         audit: With `screen`, how many other cells to patch in each pair, at random, to estimate the whole error.
         causes: Say how much of the gradient's error comes from the norms, the attention and the activation.
-        together: Patch heads together, adding one at a time: the top few, or a list of (layer, head).
+        together: Patch heads together, adding one at a time: a number for the top few, or a list of (layer, head).
         top_k: How many of the largest exact effects the estimate is asked to recall.
 
-    Tables: `effects` (each pair and cell), `cells` (means over aligned pairs), `roles`, `pairs`, `errors`, `layers`,
-    and on request `screening`, `causes`, `causes_by_layer` and `recovery`. Two checkpoints add `improvement`.
+    Returns:
+        The metrics `gap` and `attribution_nmae`. The tables are `effects` (each pair and cell), `cells` (means over
+        aligned pairs), `roles`, `pairs`, `errors` and `layers`; on request `screening`, `causes`, `causes_by_layer` and
+        `recovery`; and with two checkpoints `improvement`.
+
+    Example:
+        >>> result = analyses.patching("gpt2", max_docs=4, site="z")
+        >>> largest = result.tables["cells"].nlargest(3, "exact")[["layer", "head", "exact"]]
     """
-    settings = Settings.of(options)
-    choices = Choices.of(
-        site, by_position, direction, metric, estimator, steps, exact, screen, audit, causes, together, top_k
-    )
-    return answer(Patching(choices), models, prompts(pairs, settings), settings)
-
-
-def prompts(pairs: Pairs | None, settings: Settings) -> Prompts:
-    if pairs is None:
-        given = settings.prompts(ioi(1))  # For its checks and defaults.
-        return BuiltInPrompts([], given.max_tokens, given.max_docs, given.bos, seed=settings.seed)
-    source = settings.prompts(pairs)
-    if missing := [number for number, pair in enumerate(source.pairs) if "corrupt" not in pair]:
-        raise NormscopeError(
-            f"Pair {missing[0]} has no 'corrupt' prompt, which patching needs. Pairs without one: {len(missing)}."
-        )
-    return source
-
-
-@dataclass(frozen=True)
-class Patching(Question):
-    choices: Choices
-    sharded = True
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.choices.as_json()
-
-    @property
-    def presentation(self) -> Presentation:
-        return presentation_of(self.choices)
-
-    def check(self, family: Family, config: Any) -> None:
-        require_next_token(family, "Patching", summed=False)
-        self.choices.check(family, config.num_hidden_layers, lambda site: parts_of(site, config))
-
-    def probe(self, context: Context) -> Probe:
-        return Patched(self.choices, context)
+    return ask(patching, locals())

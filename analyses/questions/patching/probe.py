@@ -11,14 +11,14 @@ from torch import Tensor
 
 from analyses.questions.patching import statistics, tables
 from analyses.questions.patching.alignment import Alignment
-from analyses.questions.patching.choices import Choices
+from analyses.questions.patching.options import PatchingOptions
 from interp import processes
 from interp.data.pairs import Pair
 from interp.errors import NormscopeError
 from interp.patching.estimators import DIRECTIONS, Experiment, PatchingSetup, groups
-from interp.patching.metrics import Unembedding
+from interp.patching.hooked_passes import HookedPatcher, user_hooks
 from interp.patching.partial_passes import PartialPassPatcher
-from interp.patching.patcher import HEAD_SITES, HookedPatcher, Patcher, Patches, parts_of, user_hooks
+from interp.patching.patcher import HEAD_SITES, Patcher, Patches, parts_of
 from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Probe, Rows
 from interp.runner.provenance import some
@@ -38,21 +38,21 @@ class Patched(Probe):
     for: 0 if it is not patched, and more than 1 in the audit of a screen.
     """
 
-    def __init__(self, choices: Choices, context: Context) -> None:
-        self.choices, self.setup, self.context, self.model = choices, choices.setup, context, context.model
+    def __init__(self, options: PatchingOptions, context: Context) -> None:
+        self.options, self.setup, self.context, self.model = options, options.setup, context, context.model
         self.pairs = {unit.number: unit for unit in context.units if isinstance(unit, Pair)}
         self.alignment = Alignment(list(self.pairs.values()), self.model.encoder)
-        self.unembed = Unembedding.of(self.model)
+        self.unembed = self.model.unembed
 
     def _patcher(self) -> type[Patcher]:
         shortest = [min(self.pairs.values(), key=lambda pair: len(pair.tokens))]
         if hooks := user_hooks(self.model):
             HookedPatcher(self.model, shortest).check()
             reason = f"has your hooks on {some(hooks)}"
-        elif PartialPassPatcher(self.model, shortest).agrees_with_bridge():
+        elif self.model.blocks_match:
             return PartialPassPatcher
         else:
-            reason = f"does not compute what a plain {self.model.family.name} with its weights would"
+            reason = f"does not compute what a plain {self.model.architecture.name} with its weights would"
         inner = [name for name in self.setup.estimators if name in ("relp", "atp_star")]
         if inner := inner + ["causes=True"] * self.setup.linearised:
             raise NormscopeError(
@@ -73,11 +73,11 @@ class Patched(Probe):
             values: list[pd.DataFrame] = []
             rounding = []
             for experiment in self._experiments("", self.setup):
-                if self.choices.exact and not values:
+                if self.options.exact and not values:
                     rounding.append(experiment.rounding())
                 values.append(self._values(experiment))
                 cells = pd.concat(self._estimate(experiment), ignore_index=True)
-                if self.choices.is_complete:
+                if self.options.is_complete:
                     self._patch(experiment, cells, cells)
                 frames.append(cells)
             values, frames, rounding = map(processes.gathered, (values, frames, rounding))
@@ -88,11 +88,11 @@ class Patched(Probe):
             # A whole head has no position, so it needs no alignment.
             cells["group"] = cells["unit"].map(self.alignment.group).astype("Int64").where(cells["position"].notna())
             self.cells = cells = cells.merge(gaps[["unit", "direction", "span", "usable"]], how="left")
-            if self.choices.screen:
-                self._screen(cells, self.choices.screen)
+            if self.options.screen:
+                self._screen(cells, self.options.screen)
                 self._verify(cells)
-            stats = {"pairs": gaps, **statistics.of(cells, self.choices)}
-            if self.choices.together:
+            stats = {"pairs": gaps, **statistics.of(cells, self.options)}
+            if self.options.together:
                 stats["recovery"] = self._together(cells)
         self._note(gaps)
         return [stats] if processes.is_main() else []  # Every process has them all.
@@ -136,11 +136,11 @@ class Patched(Probe):
                 "head": pd.arrays.IntegerArray(part, np.full(len(pair), site not in HEAD_SITES)),
                 "live": live,
                 "needed": needed,
-                "weight": (needed & self.choices.is_complete).astype(float),
-                "how": np.where(needed, "patched" if self.choices.is_complete else "estimated", "no effect"),
+                "weight": (needed & self.options.is_complete).astype(float),
+                "how": np.where(needed, "patched" if self.options.is_complete else "estimated", "no effect"),
             }
-            known = np.where(needed | (not self.choices.exact), np.nan, 0.0)
-            columns |= dict.fromkeys(["exact", *self.choices.causes], known)
+            known = np.where(needed | (not self.options.exact), np.nan, 0.0)
+            columns |= dict.fromkeys(["exact", *self.options.cause_names], known)
             for name, by_site in estimates[direction].items():
                 columns[name] = np.where(needed, _array(by_site[site])[index], 0.0)
             yield pd.DataFrame(columns)
@@ -163,12 +163,12 @@ class Patched(Probe):
             parts = self._no_parts(site, len(rows))
             parts[torch.arange(len(rows)), layer, part] = True
             column = torch.where(position < 0, -1, position + patcher.width - lengths[pair])
-            for name, linear in {"exact": [], **{cause: [cause] for cause in self.choices.causes}}.items():
+            for name, linear in {"exact": [], **{cause: [cause] for cause in self.options.cause_names}}.items():
                 effects = experiment.exact(direction, Patches(site, pair, column, parts), linear)
                 cells.loc[rows.index, name] = _array(effects)
 
     def _no_parts(self, site: str, rows: int) -> Tensor:
-        shape = (rows, self.model.n_layers, parts_of(site, self.model.config))
+        shape = (rows, self.model.n_layers, parts_of(site, self.model.architecture))
         return torch.zeros(shape, dtype=torch.bool, device=self.model.device)
 
     def _screen(self, cells: pd.DataFrame, top: int) -> None:
@@ -182,7 +182,7 @@ class Patched(Probe):
         weights: dict[int, float] = {}
         for (unit, *names), rows in live[~best].groupby(["unit", "site", "direction"]):
             entropy = [self.context.seed, *" ".join([self.pairs[unit].digest, *names]).encode()]
-            drawn = np.random.default_rng(entropy).permutation(rows.index)[: self.choices.audit]
+            drawn = np.random.default_rng(entropy).permutation(rows.index)[: self.options.audit]
             weights |= dict.fromkeys(drawn, len(rows) / len(drawn))
         cells.loc[list(weights), "weight"], cells.loc[list(weights), "how"] = list(weights.values()), "audited"
 
@@ -191,24 +191,24 @@ class Patched(Probe):
         for experiment in self._experiments("verifying", replace(self.setup, estimators=())):
             own = cells[cells["unit"].isin([pair.number for pair in experiment.patcher.pairs])]
             self._patch(experiment, cells, own)
-            effects.append(cells.loc[own.index, ["exact", *self.choices.causes]])
+            effects.append(cells.loc[own.index, ["exact", *self.options.cause_names]])
         joined = pd.concat(processes.gathered(effects))
         cells.loc[joined.index, joined.columns] = joined
 
     def _ranked(self, cells: pd.DataFrame) -> Sequence[tuple[int, int]]:
         """The user's heads, or those that move the metric furthest towards the source run's."""
-        if not isinstance(self.choices.together, int):
-            return self.choices.together or ()
-        effect = cells["exact" if self.choices.is_complete else self.setup.estimators[0]] * np.sign(cells["span"])
+        if not isinstance(self.options.together, int):
+            return self.options.together or ()
+        effect = cells["exact" if self.options.is_complete else self.setup.estimators[0]] * np.sign(cells["span"])
         totals = effect.groupby([cells["layer"], cells["head"]]).sum().sort_values(ascending=False, kind="stable")
-        return list(totals.index[: self.choices.together])
+        return list(totals.index[: self.options.together])
 
     def _together(self, cells: pd.DataFrame) -> pd.DataFrame:
         """For each pair and k, the effect of patching the first k heads at once, beside the sum of their own."""
         series = dict(iter(cells[cells["head"].notna()].groupby(["site", "direction"], sort=False)))
         heads = {key: self._ranked(rows) for key, rows in series.items()}
         joint: dict[tuple[str, str], dict[int, np.ndarray]] = {key: {} for key in series}
-        setup = replace(self.setup, sites=self.choices.head_sites, estimators=(), linearised=False)
+        setup = replace(self.setup, sites=self.options.head_sites, estimators=(), linearised=False)
         for experiment in self._experiments("heads together", setup):
             pairs = experiment.patcher.pairs
             for (site, direction), chosen in heads.items():
@@ -220,7 +220,7 @@ class Patched(Probe):
                 effects = _array(experiment.exact(direction, patches)).reshape(len(pairs), -1)
                 joint[site, direction] |= {pair.number: row for pair, row in zip(pairs, effects, strict=True)}
         joint = {key: dict(processes.gathered(list(effects.items()))) for key, effects in joint.items()}
-        frames = [statistics.recovery(rows, heads[key], joint[key], self.choices) for key, rows in series.items()]
+        frames = [statistics.recovery(rows, heads[key], joint[key], self.options) for key, rows in series.items()]
         return pd.concat(frames, ignore_index=True)
 
     def _note(self, gaps: pd.DataFrame) -> None:
@@ -243,13 +243,13 @@ class Patched(Probe):
                 f"Patching a run with its own activations moves the metric by up to {rounding:.1g}, and the mean size "
                 f"of an exact effect is {typical:.1g}. Rounding counts as error here, so try dtype='float64'."
             )
-        if self.choices.screen:
+        if self.options.screen:
             notes.append(
-                f"Only the top {self.choices.screen} cells of each site were patched in every pair. Errors over all "
-                f"cells are estimated from those and from {self.choices.audit} others in each pair, drawn at random."
+                f"Only the top {self.options.screen} cells of each site were patched in every pair. Errors over all "
+                f"cells are estimated from those and from {self.options.audit} others in each pair, drawn at random."
             )
         if any(map(self.setup.has_positions, self.setup.sites)):
             notes += self.alignment.notes
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        return tables.of(self.cells, sample, self.choices, self.alignment)
+        return tables.of(self.cells, sample, self.options, self.alignment)

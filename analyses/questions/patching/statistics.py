@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from analyses.questions.patching.choices import Choices
+from analyses.questions.patching.options import PatchingOptions
 
 SERIES = ["site", "direction", "estimator"]
 PLACE = ["layer", "position", "head"]
@@ -23,9 +23,9 @@ def cell_names(rows: pd.DataFrame) -> pd.Series:
     return (layer + "." + head).fillna("L" + layer) + place
 
 
-def by_estimator(cells: pd.DataFrame, choices: Choices) -> pd.DataFrame:
+def by_estimator(cells: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
     """A row for each estimator, with its value in `attribution`."""
-    names, rest = choices.setup.estimators, cells.drop(columns=list(choices.setup.estimators))
+    names, rest = options.setup.estimators, cells.drop(columns=list(options.setup.estimators))
     if not names:
         return rest.assign(estimator=pd.Series(index=rest.index, dtype="str"), attribution=np.nan)
     frames = [rest.assign(estimator=name, attribution=cells[name]) for name in names]
@@ -55,18 +55,18 @@ def _agreement(rows: pd.DataFrame, keys: list[str], top_k: int) -> pd.DataFrame:
     )
 
 
-def _errors(rows: pd.DataFrame, keys: list[str], choices: Choices) -> pd.DataFrame:
+def _errors(rows: pd.DataFrame, keys: list[str], options: PatchingOptions) -> pd.DataFrame:
     """Each patched cell counts for its weight, so that under a screen these still estimate the sums over all cells."""
     patched, verified = rows["weight"] > 0, rows["how"] == "verified"
     error = ((rows["attribution"] - rows["exact"]).abs() * rows["weight"]).where(patched, 0.0)
     exact = (rows["exact"].abs() * rows["weight"]).where(patched, 0.0)
     columns = {"abs_error": error, "abs_exact": exact, "normalised_error": normalised(error, rows).abs()}
-    if choices.screen:
+    if options.screen:
         columns |= {"verified_error": error.where(verified, 0.0), "verified_exact": exact.where(verified, 0.0)}
         columns["missed"] = exact.where(~verified, 0.0)
     sums = _sums(rows, keys, **columns).assign(usable=rows.groupby(keys, sort=False)["usable"].first().astype(float))
-    if choices.is_complete:
-        sums = sums.join(_agreement(rows[rows["live"]], keys, choices.top_k).reindex(sums.index, fill_value=0.0))
+    if options.is_complete:
+        sums = sums.join(_agreement(rows[rows["live"]], keys, options.top_k).reindex(sums.index, fill_value=0.0))
     return sums.reset_index()
 
 
@@ -81,33 +81,33 @@ def _causes(cells: pd.DataFrame, causes: Sequence[str]) -> pd.DataFrame:
     return pd.concat([shared.assign(cause=cause, removed=part) for cause, part in removed.items()]).reset_index()
 
 
-def of(cells: pd.DataFrame, choices: Choices) -> dict[str, pd.DataFrame]:
-    rows, keys = by_estimator(cells, choices), ["unit", *SERIES]
+def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]:
+    rows, keys = by_estimator(cells, options), ["unit", *SERIES]
     live = rows[rows["live"]]
     signed = live[[*keys, "group", *PLACE]].assign(cell=cell_names(live))
-    signed["effect"] = live["exact" if choices.is_complete else "attribution"]
-    if choices.has_errors and choices.is_complete:
+    signed["effect"] = live["exact" if options.is_complete else "attribution"]
+    if options.has_errors and options.is_complete:
         # Each pair's gap is spread over a layer's cells, so that it counts once in the layer's sum.
         count = live.groupby([*keys, "layer"])["live"].transform("size")
         signed["error"] = (live["attribution"] - live["exact"]).where(live["usable"], 0.0)
         signed["span"] = (live["span"] / count).where(live["usable"], 0.0)
     stats = {"cells": signed}
-    if choices.has_errors:
-        stats |= {"sites": _errors(rows, keys, choices), "layers": _errors(rows, [*keys, "layer"], choices)}
-    if choices.causes:
-        stats["causes"] = _causes(cells, choices.causes)
+    if options.has_errors:
+        stats |= {"sites": _errors(rows, keys, options), "layers": _errors(rows, [*keys, "layer"], options)}
+    if options.cause_names:
+        stats["causes"] = _causes(cells, options.cause_names)
     return stats
 
 
 def recovery(
-    cells: pd.DataFrame, heads: Sequence[tuple[int, int]], joint: Mapping[int, np.ndarray], choices: Choices
+    cells: pd.DataFrame, heads: Sequence[tuple[int, int]], joint: Mapping[int, np.ndarray], options: PatchingOptions
 ) -> pd.DataFrame:
     """`cells` are of one site and direction. `joint` has each pair's effect for the first 1, 2, ... heads."""
     order = pd.DataFrame(heads, columns=["layer", "head"]).assign(k=range(1, len(heads) + 1))
     rows = cells.merge(order).sort_values(["unit", "k"], ignore_index=True)
-    alone = {"summed": "exact"} if choices.is_complete else {}
-    if choices.setup.estimators:
-        alone["attribution"] = choices.setup.estimators[0]
+    alone = {"summed": "exact"} if options.is_complete else {}
+    if options.setup.estimators:
+        alone["attribution"] = options.setup.estimators[0]
     effects = {"exact": pd.Series(np.concatenate([joint[unit] for unit in rows["unit"].unique()]))}
     effects |= {name: rows.groupby("unit")[column].cumsum(skipna=False) for name, column in alone.items()}
     frames = [

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.alignment import DRAWN, Alignment
-from analyses.questions.patching.choices import Choices
+from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import PLACE, SERIES, by_estimator, cell_names, normalised
 from interp.results.intervals import UnitStatistics, ratio
 
@@ -17,10 +17,10 @@ def _panel(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(panel=table["site"] + ", " + table["direction"].str.replace("_", " "))
 
 
-def _in_order(table: pd.DataFrame, choices: Choices) -> pd.DataFrame:
+def _in_order(table: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
     """Sites, estimators and causes in the order that they were asked for, which the bootstrap's tables lose."""
-    order = {"site": choices.setup.sites, "direction": choices.setup.directions}
-    order |= {"estimator": choices.setup.estimators, "cause": [*choices.causes, "interaction"]}
+    order = {"site": options.setup.sites, "direction": options.setup.directions}
+    order |= {"estimator": options.setup.estimators, "cause": [*options.cause_names, "interaction"]}
     keys = [key for key in order if key in table]
 
     def rank(column: pd.Series) -> pd.Series:
@@ -79,37 +79,39 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment)
     return table.astype({"x": int, "y": int, "label": "str", "row": "str"})
 
 
-def _errors(sample: UnitStatistics, choices: Choices) -> dict[str, pd.DataFrame]:
+def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.DataFrame]:
     columns = {"nmae": ratio("abs_error", "abs_exact", 100)}
-    if choices.is_complete:
+    if options.is_complete:
         columns |= {name: ratio(name, "ranked") for name in ("rank_correlation", "top_k_recall")}
     per_gap = ratio("normalised_error", "usable")
     tables = {
         "errors": sample.table("sites", SERIES, **columns),
         "layers": sample.table("layers", [*SERIES, "layer"], **columns, normalised_error=per_gap),
     }
-    if choices.screen:
+    if options.screen:
         tables["screening"] = sample.table(
             "sites",
             SERIES,
             verified_nmae=ratio("verified_error", "verified_exact", 100),
             missed_effect=ratio("missed", "abs_exact", 100),
         )
-    if choices.causes:
+    if options.cause_names:
         keys = ["site", "direction", "cause"]
         parts = {"share": ratio("removed", "abs_error", 100), "nmae_points": ratio("removed", "abs_exact", 100)}
-        order = {cause: index for index, cause in enumerate([*choices.causes, "interaction"])}
+        order = {cause: index for index, cause in enumerate([*options.cause_names, "interaction"])}
         tables["causes"] = sample.table("causes", keys, **parts).assign(order=lambda table: table["cause"].map(order))
         tables["causes_by_layer"] = sample.table("causes", [*keys, "layer"], **parts)
     return tables
 
 
-def of(cells: pd.DataFrame, sample: UnitStatistics, choices: Choices, alignment: Alignment) -> dict[str, pd.DataFrame]:
-    rows = by_estimator(cells, choices).merge(alignment.tokens.drop(columns="group"), how="left")
+def of(
+    cells: pd.DataFrame, sample: UnitStatistics, options: PatchingOptions, alignment: Alignment
+) -> dict[str, pd.DataFrame]:
+    rows = by_estimator(cells, options).merge(alignment.tokens.drop(columns="group"), how="left")
     effects = rows[["unit", *SERIES, *PLACE, *_EFFECTS]].assign(
         **{f"{name}_normalised": normalised(rows[name], rows, np.nan) for name in _EFFECTS},
         **{name: rows[name] for name in ("how", "token", "corrupt_token", "role", "group")},
-        **{f"linear_{cause}": rows[cause] for cause in choices.causes},
+        **{f"linear_{cause}": rows[cause] for cause in options.cause_names},
     )
     pairs = sample["pairs"].assign(zero_gap=~sample["pairs"]["usable"], group=lambda t: t["unit"].map(alignment.group))
     tables = {
@@ -122,9 +124,9 @@ def of(cells: pd.DataFrame, sample: UnitStatistics, choices: Choices, alignment:
     if len(named := rows[rows["role"].notna()]):
         tables["roles"] = _means(named, [*SERIES, "layer", "role", "head"], sample)
     tables["maps"] = _maps(means, tables.get("roles"), alignment)
-    others = _errors(sample, choices) if choices.has_errors else {}
-    if choices.together:
+    others = _errors(sample, options) if options.has_errors else {}
+    if options.together:
         keys = ["site", "direction", "method", "k", "layer", "head"]
         curve = sample.table("recovery", keys, recovery=ratio("recovery", "usable"), effect="effect")
         others["recovery"] = curve.sort_values("method", key=lambda names: names != "exact", kind="stable")
-    return tables | {name: _in_order(table, choices) for name, table in others.items() if len(table)}
+    return tables | {name: _in_order(table, options) for name, table in others.items() if len(table)}

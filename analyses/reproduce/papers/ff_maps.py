@@ -44,7 +44,10 @@ def _gain(category: str, layers: Callable[[int], range] = range) -> Reader:
     def read(found: Column) -> Estimate:
         depth = found.table("maps", "changes")["layer"].nunique()
         where: dict[str, list[object]] = {"category": [category], "layer": [*layers(depth)]}
-        return found.metric("maps", Metric("", "", "amplification", "gain", "count", ["layer"], "mean", where))
+        return found.metric(
+            "maps",
+            Metric("", "", stats="amplification", top="gain", bottom="count", by=["layer"], across="mean", where=where),
+        )
 
     return read
 

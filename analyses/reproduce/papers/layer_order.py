@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
-from interp.layer_plans.plan import SPANS, Plan, layers_affected, valid_starts
+from interp.layer_plans.plan import SINGLES, SPANS, Plan, Variant, layers_affected, valid_starts
 from interp.results.presentation import Metric
 from interp.results.result import Result
 
@@ -27,13 +27,13 @@ def _starts(subject: OpenCheckpoint) -> list[int]:
     return sorted({min(spans, key=lambda start: abs(spans[start] - share * depth)) for share in shares})
 
 
-def _single(variant: str, place: str, depth: int) -> Plan:
+def _single(variant: Variant, place: str, depth: int) -> Plan:
     return Plan.variant(variant, depth, min(_PLACES[place](depth), valid_starts(variant, depth)[-1]))
 
 
 def _order(subject: OpenCheckpoint) -> Mapping[str, Result]:
     size, starts, depth = subject.workspace.size, _starts(subject), subject.model.n_layers
-    singles = [_single(variant, place, depth) for variant in ("single_skip", "adjacent_switch") for place in _PLACES]
+    singles = [_single(variant, place, depth) for variant in SINGLES for place in _PLACES]
     shared = {"texts": subject.workspace.texts, **size.order}
     sweep = {"variants": SPANS, "starts": starts, "permutations": size.permutations, "plans": singles}
     loops = {"variants": "looped_parallel", "loops": size.loops, "starts": starts[-_MOST_LOOPED if size.spans else 0 :]}
@@ -49,11 +49,11 @@ def _similarity(subject: OpenCheckpoint) -> Mapping[str, Result]:
     return subject.ask("similarity", "layer_similarity", **shared) | repeated
 
 
-def _cost(variant: str, place: str) -> Reader:
+def _cost(variant: Variant, place: str) -> Reader:
     def read(found: Column) -> Estimate:
         skipped = Plan(found.result("order").options["plans"][0])  # The model without its first layer.
         where = {"change": [str(_single(variant, place, len(skipped) + 1))]}
-        return found.metric("order", Metric("", "", "plans", "loss_increase", "count", where=where))
+        return found.metric("order", Metric("", "", stats="plans", top="loss_increase", bottom="count", where=where))
 
     return read
 

@@ -2,18 +2,12 @@
 
 from collections.abc import Mapping
 
-from analyses.questions.attention_sinks import AttentionSinks
-from analyses.questions.confidence import Confidence
-from analyses.questions.direct_effect import DirectEffect
-from analyses.questions.entropy_neurons import EntropyNeurons
-from analyses.questions.first_token_norms import FirstTokenNorms
 from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
 from interp.results.presentation import Metric
 from interp.results.result import Result, compare
 from interp.results.text.tables import Number, rounded
-from interp.runner import Question
 
 _TOP = 3
 _ORDER = "Published cells give GPT-2 small; its vanilla control, fine-tuned with the norms kept; the LN-free model."
@@ -33,13 +27,13 @@ def _text(subject: OpenCheckpoint) -> Mapping[str, Result]:
     size, texts = subject.workspace.size, subject.workspace.texts
     # The scores need only the weights. Every checkpoint then has the original's top neurons ablated.
     results = subject.ask("scores", "entropy_neurons", max_docs=1, max_tokens=8, controls=0)
-    questions: dict[str, Question] = {
-        "confidence": Confidence(),
-        "dla": DirectEffect(),
-        "dla_last": DirectEffect("current", "last"),
-        "norms": FirstTokenNorms(),
-        "sinks": AttentionSinks(),
-        "neurons": EntropyNeurons(_best((subject.of_original or results)["scores"])),
+    questions: dict[str, tuple[str, dict[str, object]]] = {
+        "confidence": ("confidence", {}),
+        "dla": ("direct_effect", {}),
+        "dla_last": ("direct_effect", {"target": "current", "positions": "last"}),
+        "norms": ("first_token_norms", {}),
+        "sinks": ("attention_sinks", {}),
+        "neurons": ("entropy_neurons", {"neurons": _best((subject.of_original or results)["scores"])}),
     }
     results |= subject.ask_together("text", questions, **size.text)
     if subject.checkpoint is not subject.original:
@@ -60,7 +54,7 @@ def _patching(subject: OpenCheckpoint) -> Mapping[str, Result]:
 
 def _top_effect(found: Column) -> Estimate:
     first = {"neuron": found.result("neurons").options["neurons"][:1]}
-    return found.metric("neurons", Metric("", "", "ablations", "total_effect", "count", where=first))
+    return found.metric("neurons", Metric("", "", stats="ablations", top="total_effect", bottom="count", where=first))
 
 
 def _improvement(averaging: str, spread: bool = False) -> Reader:
@@ -76,7 +70,9 @@ def _improvement(averaging: str, spread: bool = False) -> Reader:
     return read
 
 
-_LOSS_CHANGE = Metric("", "", "cumulative", "loss_change", "loss", where={"ablated": [_TOP]}, scale=100)
+_LOSS_CHANGE = Metric(
+    "", "", stats="cumulative", top="loss_change", bottom="loss", where={"ablated": [_TOP]}, scale=100
+)
 _ALGEBRA = "Zero by algebra in any LN-free model."
 
 _TEXT = [

@@ -10,7 +10,8 @@ import numpy as np
 from interp.data.batches import Tokenised
 from interp.data.encoder import Encoder
 from interp.data.pairs import Prompts
-from interp.errors import NormscopeError, check_count
+from interp.errors import NormscopeError
+from interp.validation import Count, Whole, validated
 
 TEMPLATE = "Then, {first} and {second} went to the {place}. {subject} gave a {thing} to"
 PLACES = ("store", "garden", "restaurant", "school", "hospital", "office", "house", "station")
@@ -54,8 +55,9 @@ def _names(names: Iterable[str] | None, tokenizer: Any) -> list[str]:
     return given
 
 
+@validated
 def ioi(
-    n: int = 480, seed: int = 0, *, names: Iterable[str] | None = None, tokenizer: Any = None
+    n: Count = 480, seed: Whole = 0, *, names: Iterable[str] | None = None, tokenizer: Any = None
 ) -> list[dict[str, Any]]:
     """Distinct pairs like "Then, Mary and John went to the store. John gave a drink to", whose answer is " Mary".
 
@@ -64,12 +66,19 @@ def ioi(
     Each pair has the roles IO, S1, S2 and END.
 
     Args:
+        n: How many pairs.
+        seed: Chooses the names, places and objects.
         names: Your own names. Each must be one token after a space, which an analysis checks before it starts.
         tokenizer: A tokenizer or a loaded model. Your names are then checked at once, and built-in names that it
             splits are not used.
+
+    Returns:
+        A dict for each pair, as `read_pairs` gives.
+
+    Example:
+        >>> sorted(interp.ioi(4)[0])
+        ['answer', 'clean', 'corrupt', 'roles', 'wrong']
     """
-    check_count("n", n)
-    check_count("seed", seed, 0)
     pool, random = _names(names, tokenizer), np.random.default_rng(seed)
     if n > (most := 4 * math.comb(len(pool), 2) * len(PLACES) * len(THINGS)):
         raise NormscopeError(f"{len(pool)} names make only {most:,} distinct prompts, and n is {n:,}.")

@@ -1,25 +1,22 @@
-"""A causal block as plain tensor operations, with each nonlinear step in the open.
+"""A block as its weights and plain tensor operations, with each nonlinear step in the open.
 
 The bridge's blocks cannot run at one position only, or with a step replaced by its tangent. These can. They fire no
-hooks, so they serve only a model that has none, and `interp.patching.partial_passes` checks them against the bridge first.
+hooks, so they serve only a model that has none, and only once `Model.blocks_match` has checked them against it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from einops import rearrange
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from interp.models.architecture.linear import LinearMap, mlp_maps
-from interp.models.architecture.norms import Norm
-from interp.models.lens.block_runner import KeyValues, Residual
-from interp.models.lens.model import Model
+from interp.models.architecture.attention import Attend, AttentionInputs, KeyValues
+from interp.models.architecture.description import Architecture
+from interp.models.architecture.linear import LinearMap
+from interp.models.architecture.norms import Norm, precise
 
-Flat = Float[Tensor, "row position heads_times_d_head"]
-Heads = Float[Tensor, "row head position d_head"]
+Residual = Float[Tensor, "row position d_model"]
 
 
 @dataclass(frozen=True)
@@ -58,52 +55,6 @@ class Activate:
         return y if linear is None else (y * linear + (y * linear).detach()) / 2
 
 
-@dataclass(frozen=True)
-class Scene:
-    """Where some rows' tokens stand. They are the last of each row's `key` positions, so fewer are a slice away."""
-
-    hidden: Bool[Tensor, "row 1 query key"]
-    rotary: Sequence[Float[Tensor, "row query d_rotary"]]  # Cosines and sines, or nothing.
-
-    def part(self, rows: Tensor | slice, queries: int) -> "Scene":
-        return Scene(self.hidden[rows, :, -queries:], tuple(angles[rows, -queries:] for angles in self.rotary))
-
-    def rotate(self, x: Heads) -> Heads:
-        if not self.rotary:
-            return x
-        cos, sin = (angles[:, None, -x.shape[2] :] for angles in self.rotary)
-        turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-        first, second = turned.chunk(2, -1)
-        return torch.cat([turned * cos + torch.cat([-second, first], -1) * sin, rest], -1)
-
-
-@dataclass(frozen=True)
-class Attend:
-    """Softmax and its two products. It extends `past` with the keys and values that it is given."""
-
-    scene: Scene
-    past: KeyValues
-    d_head: int
-    scale: float
-    kind = "attention"
-
-    def heads(self, x: Flat) -> Heads:
-        return rearrange(x, "row position (head d) -> row head position d", d=self.d_head)
-
-    def scores(self, q: Flat, keys: Heads) -> Float[Tensor, "row head query key"]:
-        queries = self.scene.rotate(self.heads(q))
-        grouped = rearrange(queries, "row (kv group) query d -> row kv (group query) d", kv=keys.shape[1])
-        scores = (grouped @ keys.mT).view(*queries.shape[:3], -1) * self.scale
-        return scores.masked_fill(self.scene.hidden[:, :, -q.shape[1] :], torch.finfo(scores.dtype).min)
-
-    def __call__(self, q: Flat, k: Flat, v: Flat) -> Flat:
-        keys, values = self.past.update(self.scene.rotate(self.heads(k)), self.heads(v))
-        z = self.scores(q, keys).softmax(-1).view(*keys.shape[:2], -1, keys.shape[2]) @ values
-        return rearrange(z, "row kv (group query) d -> row query (kv group d)", query=q.shape[1])
-
-    relevance = __call__  # RelP leaves attention's gradient as it is.
-
-
 Step = Normalise | Activate | Attend
 
 
@@ -111,7 +62,7 @@ class Visitor:
     """What a pass does at each site and each nonlinear step. This one changes nothing, and keeps no gradient."""
 
     def project(self, linear_map: LinearMap, x: Tensor) -> Tensor:
-        return linear_map.quickly(x)
+        return linear_map.without_gradient(x)
 
     def site(self, name: str, layer: int, x: Tensor) -> Tensor:
         return x
@@ -120,34 +71,49 @@ class Visitor:
         return step(*inputs)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Block:
-    def __init__(self, model: Model, layer: int) -> None:
-        block, family = model.bridge.blocks[layer], model.family
-        self.layer, self.parallel, self.norm_first = layer, family.parallel, family.norm_first
-        self.q, self.k, self.v, self.o = (LinearMap.of(block.attn.get_submodule(name)) for name in "qkvo")
-        *self.readers, self.writer = mlp_maps(model, layer)
-        self.ln1, self.ln2 = (Normalise(model.norms[f"blocks.{layer}.ln{k}"]) for k in (1, 2))
-        mlp = block.mlp.original_component
-        self.activate = Activate(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.act)
-        self.d_head = len(self.q.weight) // model.n_heads
-        by_depth = getattr(model.config, "scale_attn_by_inverse_layer_idx", False)
-        self.scale = self.d_head**-0.5 / (layer + 1 if by_depth else 1)
+    """One layer's weights as they are stored: nothing is folded or centred."""
 
-    def attend(self, scene: Scene, past: KeyValues) -> Attend:
-        return Attend(scene, past, self.d_head, self.scale)
+    architecture: Architecture
+    layer: int
+    norms: dict[str, Norm]  # By their names in the bridge's block: ln1 is attention's, and ln2 the MLP's.
+    q: LinearMap
+    k: LinearMap
+    v: LinearMap
+    o: LinearMap
+    mlp_readers: list[LinearMap]  # Into the activation and, in a gated MLP, into the linear branch.
+    mlp_writer: LinearMap
+    activate: Activate
 
-    def __call__(self, x: Residual, scene: Scene, past: KeyValues, visitor: Visitor, last_only: bool) -> Residual:
+    @property
+    def W_O(self) -> Float[Tensor, "head d_head d_model"]:
+        """A head's output, as it lands in the stream, is its z times this. `o.bias` belongs to no head."""
+        return precise(self.o.weight).unflatten(0, (self.architecture.n_heads, -1))
+
+    def attend(self, inputs: AttentionInputs, past: KeyValues) -> Attend:
+        model = self.architecture
+        return Attend(inputs.within(model.window(self.layer)), past, model.d_head, model.score_scale(self.layer))
+
+    def __call__(
+        self, x: Residual, inputs: AttentionInputs, past: KeyValues, visitor: Visitor, last_only: bool = False
+    ) -> Residual:
         """With `last_only`, the other positions give their keys and values and nothing more."""
         layer, site, step, project = self.layer, visitor.site, visitor.step, visitor.project
+        branches = {"ln1": self.architecture.family.attention, "ln2": self.architecture.family.mlp}
+
+        def norm(name: str, place: str, x: Residual) -> Residual:
+            return step(name, layer, Normalise(self.norms[name]), x) if place in branches[name].norms else x
+
         x = site("resid_pre", layer, x)
-        read = step("ln1", layer, self.ln1, x) if self.norm_first else x
+        read = norm("ln1", "before", x)
         k, v = site("k", layer, project(self.k, read)), site("v", layer, project(self.v, read))
         if last_only:
             x, read = x[:, -1:], read[:, -1:]
-        z = step("attention", layer, self.attend(scene, past), site("q", layer, project(self.q, read)), k, v)
+        z = step("attention", layer, self.attend(inputs, past), site("q", layer, project(self.q, read)), k, v)
         mid = x + site("attn_out", layer, project(self.o, site("z", layer, z)))
-        mid = site("resid_mid", layer, mid if self.norm_first else step("ln1", layer, self.ln1, mid))
-        read = step("ln2", layer, self.ln2, x if self.parallel else mid) if self.norm_first else mid
-        neurons = step("activation", layer, self.activate, *(project(reader, read) for reader in self.readers))
-        post = mid + site("mlp_out", layer, project(self.writer, neurons))
-        return site("resid_post", layer, post if self.norm_first else step("ln2", layer, self.ln2, post))
+        mid = site("resid_mid", layer, norm("ln1", "sum", mid))
+        read = norm("ln2", "before", x if self.architecture.parallel else mid)
+        neurons = step("activation", layer, self.activate, *(project(reader, read) for reader in self.mlp_readers))
+        post = mid + site("mlp_out", layer, project(self.mlp_writer, neurons))
+        return site("resid_post", layer, norm("ln2", "sum", post))

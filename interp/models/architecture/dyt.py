@@ -1,13 +1,15 @@
 """Dynamic Tanh, which takes a norm's place and uses no statistics (Zhu et al., arXiv 2503.10622)."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interp.errors import check_choice
+from interp.validation import validated
 
+Squash = Literal["tanh", "hardtanh", "sigmoid", "identity"]
 SQUASHES: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "hardtanh": nn.functional.hardtanh,
@@ -25,13 +27,18 @@ class DyT(nn.Module):
         squash: `tanh`, or one of the paper's ablations: `hardtanh`, `sigmoid` or `identity`.
         learn_alpha: False keeps α at its initial value.
         bias: The paper's LLaMA models have none.
+
+    Example:
+        >>> import torch
+        >>> interp.DyT(2)(torch.tensor([0.0, 100.0])).tolist()
+        [0.0, 1.0]
     """
 
+    @validated
     def __init__(
-        self, width: int, alpha: float = 0.5, *, squash: str = "tanh", learn_alpha: bool = True, bias: bool = True
+        self, width: int, alpha: float = 0.5, *, squash: Squash = "tanh", learn_alpha: bool = True, bias: bool = True
     ) -> None:
         super().__init__()
-        check_choice("squash", squash, SQUASHES)
         self.squash = squash
         self.alpha = nn.Parameter(torch.full((1,), float(alpha)), requires_grad=learn_alpha)
         self.weight = nn.Parameter(torch.ones(width))

@@ -10,10 +10,8 @@ from torch import Tensor
 
 from interp.errors import NormscopeError
 from interp.models.architecture.clamp import Clamp
+from interp.models.architecture.description import CONSTANT_ABOVE
 from interp.models.architecture.dyt import SQUASHES, DyT
-
-#: Above this epsilon a token's own variance no longer moves the denominator. The published format uses 1e12.
-FROZEN_ABOVE = 1e8
 
 
 def precise(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
@@ -25,7 +23,7 @@ def is_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.LayerNorm) or type(module).__name__.endswith("RMSNorm")
 
 
-def check_frozen_dtype(dtype: torch.dtype) -> None:
+def check_ln_free_dtype(dtype: torch.dtype) -> None:
     if dtype == torch.float16:
         raise NormscopeError(
             "An LN-free checkpoint cannot run in float16: its norms store weights near 1e6, and float16 ends at "
@@ -91,19 +89,20 @@ class Norm:
             return "clamped"
         if self.squash:
             return "dyt" if self.saturates else "absent"
-        return "frozen" if self.frozen else "live"
+        return "frozen" if self.constant else "live"
 
     @property
     def kind(self) -> str:
         return self.squash or ("LayerNorm" if self.centres else "RMSNorm")
 
     @property
-    def frozen(self) -> bool:
-        return self.epsilon > FROZEN_ABOVE
+    def constant(self) -> bool:
+        """Whether the checkpoint divides every token by one constant, which `describe` calls frozen."""
+        return self.epsilon > CONSTANT_ABOVE
 
     @property
     def _unit(self) -> float:
-        return self.epsilon**0.5 if self.frozen else 1.0
+        return self.epsilon**0.5 if self.constant else 1.0
 
     @cached_property
     def gain(self) -> Float[Tensor, " d_model"]:
@@ -133,8 +132,8 @@ class Norm:
         return torch.where(x == 0, self.alpha, self.normalise(x) / x)
 
     def check(self, dtype: torch.dtype) -> None:
-        if self.frozen:
-            check_frozen_dtype(dtype)
+        if self.constant:
+            check_ln_free_dtype(dtype)
         elif not self.squash and self.weight.abs().median() > 1e3:
             raise NormscopeError(
                 f"The norms have the LN-free format's weights (near 1e6) but epsilon {self.epsilon:g}. The weights "

@@ -1,38 +1,51 @@
-"""The last step of a causal model: from the final residual to logits."""
+"""The last step of a causal model, from the final residual to logits. This is the one definition of the logits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.models.architecture import kernels
+from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm, precise
 
 
 @dataclass(frozen=True)
 class Readout:
-    """logits = directions · normalise(residual) + bias, centred over the vocabulary.
+    """logits = unembed(norm(residual)).
 
-    `directions` is the unembedding with the final norm's gain and centring folded in.
+    Up to a constant for each token, that is directions · normalise(residual) + bias, which is linear in the residual
+    once the norm's scale is known.
     """
 
     norm: Norm
-    directions: Float[Tensor, "vocab d_model"]
-    bias: Float[Tensor, " vocab"]
+    unembed: LinearMap
 
-    @classmethod
-    def fold(cls, norm: Norm, unembed: Float[Tensor, "vocab d_model"], bias: Float[Tensor, " vocab"]) -> "Readout":
-        unembed, bias = precise(unembed), precise(bias)
+    @cached_property
+    def _folded(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
+        unembed, bias = precise(self.unembed.weight.T), precise(self.unembed.bias)
         directions = unembed - unembed.mean(0)
-        bias = directions @ norm.bias + bias - bias.mean()
-        directions *= norm.gain
-        if norm.centres:
+        bias = directions @ self.norm.bias + bias - bias.mean()
+        directions *= self.norm.gain
+        if self.norm.centres:
             directions -= directions.mean(-1, keepdim=True)
-        return cls(norm, directions.contiguous(), bias)
+        return directions.contiguous(), bias
+
+    @property
+    def directions(self) -> Float[Tensor, "vocab d_model"]:
+        """The unembedding, centred over the vocabulary, with the final norm's gain and centring folded in."""
+        return self._folded[0]
+
+    @property
+    def bias(self) -> Float[Tensor, " vocab"]:
+        """What the final norm's bias and the unembedding's add to the logits, centred over the vocabulary."""
+        return self._folded[1]
 
     def logits(self, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+        """The logits, centred over the vocabulary."""
         return kernels.linear(self.norm.normalise(residual), self.directions, self.bias)
 
     def project(self, x: Float[Tensor, "token d_model"], rows: int) -> Iterator[Float[Tensor, "row vocab"]]:

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from interp.errors import NormscopeError, check_positive
-from interp.models.architecture.dyt import DyT
+from interp.errors import NormscopeError
+from interp.models.architecture.dyt import DyT, Squash
 from interp.models.architecture.norms import is_norm
+from interp.validation import Positive, checked
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,7 +28,7 @@ def _width(path: str, norm: Any) -> int:
 
 
 def to_dyt(
-    model: M, alpha: float | Callable[[str], float] = 0.5, *, squash: str = "tanh", learn_alpha: bool = True
+    model: M, alpha: float | Callable[[str], float] = 0.5, *, squash: Squash = "tanh", learn_alpha: bool = True
 ) -> M:
     """Replace every LayerNorm and RMSNorm of a torch model with a fresh `DyT`, in place, and return the model.
 
@@ -37,7 +38,16 @@ def to_dyt(
     Args:
         model: Any torch module. For a checkpoint, the plain transformers model and not a bridge.
         alpha: α's initial value, or a function from a norm's name to it: `lambda name: 0.8 if "ln_1" in name else 0.2`.
-        squash, learn_alpha: As in `DyT`.
+        squash: As in `DyT`.
+        learn_alpha: As in `DyT`.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import torch
+        >>> interp.to_dyt(torch.nn.Sequential(torch.nn.LayerNorm(8)))[0]
+        DyT(8, squash='tanh')
     """
     if not isinstance(model, nn.Module) or hasattr(model, "original_model"):
         raise NormscopeError(f"to_dyt takes a plain torch module, not a {type(model).__name__}.")
@@ -46,8 +56,7 @@ def to_dyt(
         raise NormscopeError(f"This {type(model).__name__} holds no LayerNorm or RMSNorm to replace.")
     made: dict[nn.Module, DyT] = {}  # A norm that is used twice stays one module.
     for path, norm in norms.items():
-        start = alpha(path) if callable(alpha) else alpha
-        check_positive("alpha", start)
+        start = checked("alpha", Positive, alpha(path) if callable(alpha) else alpha)
         biased = getattr(norm, "bias", None) is not None
         layer = DyT(_width(path, norm), start, squash=squash, learn_alpha=learn_alpha, bias=biased)
         floats = (weight for weight in (*norm.parameters(), *model.parameters()) if weight.is_floating_point())

@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from transformers.activations import NewGELUActivation
 
 from interp.errors import NormscopeError
-from interp.models.architecture.families import CHANGES, family_named, family_of, has_language_head
+from interp.models.architecture.description import CHANGES, Architecture
+from interp.models.architecture.families import family_named
 from interp.models.architecture.norms import Norm, is_norm
 from interp.models.formats import converted, toy_as_gpt2, toy_files
 
@@ -64,13 +65,13 @@ def read_config(folder: Path, name: str) -> Any:
     if stored.get("model_type") == converted.MODEL_TYPE:
         config = converted.converted_config(stored, name)
         config.name_or_path = str(folder)
-        family_of(config)
+        Architecture(config)
         return config
     family_named(stored.get("model_type"))
     if stored.get("quantization_config"):
         raise NormscopeError(f"{name} is quantised. The analyses need its floating-point weights.")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    family_of(config)
+    Architecture(config)
     return config
 
 
@@ -112,7 +113,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def model_class(config: Any) -> Any:
-    return transformers.AutoModelForCausalLM if family_of(config).causal else transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForCausalLM if Architecture(config).causal else transformers.AutoModelForMaskedLM
 
 
 def fuse_activations(module: torch.nn.Module) -> None:
@@ -125,11 +126,11 @@ def fuse_activations(module: torch.nn.Module) -> None:
 def read_model(folder: Path, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
     """The model in eval mode, and whether the checkpoint has a language-model head."""
     config = read_config(folder, name)
-    module, complete = (_read_own if family_of(config).custom else _read_stock)(folder, config, name, dtype)
+    module, complete = (_read_own if Architecture(config).own_format else _read_stock)(folder, config, name, dtype)
     for norm in filter(is_norm, module.modules()):
         Norm.of(norm).check(dtype)
     fuse_activations(module)
-    return module.eval(), has_language_head(config) and complete
+    return module.eval(), Architecture(config).has_head and complete
 
 
 def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:

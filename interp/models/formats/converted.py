@@ -17,8 +17,9 @@ from transformers.initialization import no_init_weights
 
 from interp.errors import NormscopeError, check_choice
 from interp.models.architecture.clamp import Clamp
+from interp.models.architecture.description import CHANGES
 from interp.models.architecture.dyt import DyT
-from interp.models.architecture.families import CHANGES, family_named
+from interp.models.architecture.families import family_named
 from interp.models.architecture.norms import is_norm
 
 MODEL_TYPE = "normscope_custom"

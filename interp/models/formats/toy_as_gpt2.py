@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from interp.models.architecture.families import CHANGES
+from interp.models.architecture.description import CHANGES
 from interp.models.formats.converted import stock_like
 from interp.models.toy.transformer import EPSILON, SmallTransformer, Stream, ToyConfig
 

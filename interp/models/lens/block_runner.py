@@ -4,45 +4,24 @@ TransformerLens cannot: `start_at_layer` still runs every block, and reordering 
 The bridge's own blocks are called here, so the user's hooks fire wherever a block runs.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.models.lens.model import Model
-from interp.removal.editable_model import call_to
-
-Residual = Float[Tensor, "row position d_model"]
-
-
-@dataclass
-class KeyValues:
-    """One block call's keys and values. Extending them makes new tensors, so a shallow copy shares a prefix safely."""
-
-    keys: Float[Tensor, "row kv_head position d_head"] | None = None
-    values: Float[Tensor, "row kv_head position d_head"] | None = None
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """The part of transformers' cache interface that the bridge's attention calls."""
-        if self.keys is not None and self.values is not None:
-            keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
-        self.keys, self.values = keys, values
-        return keys, values
-
-
-@dataclass(frozen=True)
-class Frame:
-    """What a block needs beside the residual. Without `rotary`, a rotary block gives wrong numbers and no error."""
-
-    mask: Float[Tensor, "#row 1 query key"]
-    rotary: tuple[Float[Tensor, "#row query d_rotary"], Float[Tensor, "#row query d_rotary"]] | None
+from interp.models.architecture.attention import AttentionInputs, KeyValues
+from interp.models.architecture.block import Residual
+from interp.models.architecture.description import Architecture
+from interp.models.lens.bridge import TransformerBridge
+from interp.models.module_hooks import call_to
 
 
 class BlockRunner:
-    def __init__(self, model: Model) -> None:
-        self.model, self.bridge = model, model.bridge
+    """Get one from `Model.runner`, which checks it against the model's own forward pass."""
+
+    def __init__(self, bridge: TransformerBridge, architecture: Architecture) -> None:
+        self.bridge, self.architecture = bridge, architecture
 
     def embed(
         self,
@@ -51,7 +30,7 @@ class BlockRunner:
         start: int = 0,
         *,
         token_type_ids: Int[Tensor, "row position"] | None = None,
-    ) -> tuple[Residual, Frame]:
+    ) -> tuple[Residual, AttentionInputs]:
         """What the first block would read, for right-padded tokens that follow `start` earlier ones.
 
         `real` marks the keys that are not padding, the earlier ones included.
@@ -60,23 +39,24 @@ class BlockRunner:
         offset = {"position_ids": keys[None, start:]} if start else {}
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         args, options = call_to(self.bridge.blocks[0], self.bridge, tokens, use_cache=False, **offset, **segments)
-        allowed = (keys <= keys[start:, None]) | (not self.model.family.causal)
-        allowed = allowed[None, None] if real is None else allowed & real[:, None, None]
-        mask = args[0].new_zeros(allowed.shape).masked_fill(~allowed, torch.finfo(args[0].dtype).min)
-        return args[0], Frame(mask, options["position_embeddings"] if self.model.family.rotary else None)
+        allowed = ((keys <= keys[start:, None]) | (not self.architecture.causal))[None, None]
+        hidden = ~(allowed if real is None else allowed & real[:, None, None])
+        return args[0], AttentionInputs(hidden, options["position_embeddings"] if self.architecture.rotary else ())
 
-    def block(self, layer: int, residual: Residual, frame: Frame, past: KeyValues | None = None) -> Residual:
+    def block(self, layer: int, residual: Residual, inputs: AttentionInputs, past: KeyValues | None = None) -> Residual:
         """One block. `past` holds this call's earlier keys and values, and is extended with the new ones."""
-        options: dict[str, Any] = {"attention_mask": frame.mask}
-        if frame.rotary is not None:
-            options["position_embeddings"] = frame.rotary
+        hidden = inputs.within(self.architecture.window(layer)).hidden
+        mask = residual.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(residual.dtype).min)
+        options: dict[str, Any] = {"attention_mask": mask}
+        if inputs.rotary:  # Without the angles, a rotary block gives wrong numbers and no error.
+            options["position_embeddings"] = tuple(inputs.rotary)
         if past is not None:
-            options[self.model.family.cache_argument] = past
+            options[self.architecture.family.cache_argument] = past
         output = self.bridge.blocks[layer](residual, **options)
         return output[0] if isinstance(output, tuple) else output
 
     def logits(self, residual: Residual) -> Float[Tensor, "row position vocab"]:
         """The model's own head, with any hooks on it."""
-        if self.model.family.causal:
+        if self.architecture.causal:
             return self.bridge.unembed(self.bridge.ln_final(residual))
-        return self.bridge.original_model.get_submodule(self.model.family.masked_head)(residual)
+        return self.bridge.original_model.get_submodule(self.architecture.family.masked_head)(residual)

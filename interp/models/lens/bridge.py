@@ -11,7 +11,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from interp.errors import NormscopeError, UnsupportedError
-from interp.models.architecture.families import family_of, has_language_head
+from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import fuse_activations, model_class, quiet, read_manifest
 from interp.models.lens.replaced_norms import call_replaced_norms
 
@@ -37,15 +37,16 @@ def origin_of(bridge: TransformerBridge) -> Origin:
         return vars(bridge)[_ATTRIBUTE]
     config = bridge.original_model.config
     twin = read_manifest(Path(config.name_or_path)) if config.name_or_path else None
-    return Origin(bridge.cfg.model_name, getattr(config, "_commit_hash", None), has_language_head(config), twin)
+    return Origin(bridge.cfg.model_name, getattr(config, "_commit_hash", None), Architecture(config).has_head, twin)
 
 
 def _refuse_logits(*_: object) -> None:
     raise UnsupportedError(f"This checkpoint {NO_HEAD}. Pass stop_at_layer= to read its activations.")
 
 
-def _probe(config: Any) -> Int[Tensor, "1 position"]:
-    return (torch.arange(3, 3 + min(8, family_of(config).context(config))) % config.vocab_size)[None]
+def check_tokens(architecture: Architecture) -> Int[Tensor, "1 position"]:
+    """The few tokens on which two ways of running a model are compared."""
+    return (torch.arange(3, 3 + min(8, architecture.context)) % architecture.config.vocab_size)[None]
 
 
 def _disagree(ours: Float[Tensor, "*shape"], theirs: Float[Tensor, "*shape"]) -> bool:
@@ -56,7 +57,7 @@ def _disagree(ours: Float[Tensor, "*shape"], theirs: Float[Tensor, "*shape"]) ->
 @torch.no_grad()
 def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> TransformerBridge:
     """Wrap a model that is on the CPU. This takes it over: it can no longer be saved or used alone."""
-    probe = _probe(module.config)
+    probe = check_tokens(Architecture(module.config))
     expected = module(probe).logits
     # TransformerLens would reload a named tokenizer, losing tokens that were added to it, and edits what it is given.
     tokenizer = copy.deepcopy(tokenizer)
@@ -64,7 +65,7 @@ def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> T
     module.config.architectures = [type(module).__name__]
     with quiet():
         bridge = TransformerBridge.boot_transformers("checkpoint", hf_model=module, tokenizer=tokenizer, device=device)
-    call_replaced_norms(bridge, family_of(module.config))
+    call_replaced_norms(bridge, Architecture(module.config))
     bridge.cfg.model_name = origin.name
     bridge.eval()
     if _disagree(bridge(probe.to(device)), expected):
@@ -94,7 +95,7 @@ def unboot(bridge: TransformerBridge) -> Any:
     module = model_class(config).from_config(config, dtype=torch.float32).eval()
     module.load_state_dict({name: state[name] for name in module.state_dict()})
     fuse_activations(module)
-    probe = _probe(config)
+    probe = check_tokens(Architecture(config))
     if _disagree(module(probe).logits, bridge(probe.to(bridge.cfg.device))):
         raise NormscopeError("This bridge does not compute what its weights say. Remove its hooks, or load it afresh.")
     return module

@@ -1,31 +1,35 @@
 """A bridge as the analyses see it: traits, weights, norms and activations, under one set of names."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
-import xxhash
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError, UnsupportedError
-from interp.models.architecture.families import CHANGES, Family, family_of
+from interp.models.architecture.attention import KeyValues
+from interp.models.architecture.block import Activate, Block, Normalise, Visitor
+from interp.models.architecture.description import CHANGES, Architecture
+from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm, precise
 from interp.models.architecture.readout import Readout
 from interp.models.formats.checkpoint import check_tokenizer
-from interp.models.lens.bridge import NO_HEAD, TransformerBridge, origin_of
+from interp.models.lens.block_runner import BlockRunner
+from interp.models.lens.bridge import NO_HEAD, TransformerBridge, check_tokens, origin_of
+from interp.models.lens.hooks import Hook, hooked, user_hook_names, without_user_hooks
 from interp.models.lens.replaced_norms import ReplacedNormBridge
-from interp.removal.editable_model import call_to
+from interp.models.module_hooks import call_to, watching
+from interp.models.weights_hash import weights_digest
 
 #: For each tap's name, its tensors in the order of its layers.
 Activations = Mapping[str, list[Tensor]]
-Hook = Callable[[Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -37,50 +41,13 @@ class Tap:
     keep: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
-_DIGESTS: dict[str, str] = {}
+def encoder_for(architecture: Architecture, tokenizer: Any) -> Encoder:
+    return Encoder(tokenizer, architecture.context, architecture.config.vocab_size, architecture.causal)
 
 
-def weights_digest(tensors: Iterable[Tensor]) -> str:
-    """SHA-256 takes seconds, so weights that this process has seen are recognised by a far quicker checksum."""
-    tensors = list(tensors)
-
-    def digested(digest: Any) -> str:
-        for tensor in tensors:
-            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
-
-    if (checksum := digested(xxhash.xxh3_128())) not in _DIGESTS:
-        _DIGESTS[checksum] = digested(hashlib.sha256())
-    return _DIGESTS[checksum]
-
-
-def encoder_for(config: Any, tokenizer: Any) -> Encoder:
-    family = family_of(config)
-    return Encoder(tokenizer, family.context(config), config.vocab_size, family.causal)
-
-
-def require_next_token(family: Family, method: str, *, summed: bool = True) -> None:
-    """Refuse a method that reads next-token logits off the final residual stream, and perhaps takes it for a sum."""
-    if not family.causal:
-        raise UnsupportedError(f"{method} needs a next-token prediction, and {family.name} is a masked language model.")
-    if summed and not family.norm_first:
-        raise UnsupportedError(f"{method} needs a residual stream that is a sum, and {family.name} normalises it.")
-
-
-def _is_users(hook: object) -> bool:
-    """These packages install hooks of their own, as the bridge does in every BERT block."""
-    return not str(getattr(hook, "__module__", "")).startswith(("transformer_lens.", "transformers.", "interp."))
-
-
-@contextmanager
-def _hooked(point: Any, function: Hook) -> Iterator[None]:
-    handle = point.add_hook(lambda tensor, hook: function(tensor))
-    try:
-        yield
-    finally:
-        # TransformerLens's own clean-up removes hooks by level, which can take the user's with it.
-        handle.hook.remove()
-        point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+def differ(a: Float[Tensor, "*shape"], b: Float[Tensor, "*shape"], dtype: torch.dtype) -> bool:
+    """Whether two computations of one tensor differ by more than rounding in `dtype` explains."""
+    return bool((precise(a) - b).norm() > max(1e-3, 10 * torch.finfo(dtype).eps) * precise(a).norm())
 
 
 def _reader(into: list[Tensor], keep: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Hook:
@@ -89,23 +56,27 @@ def _reader(into: list[Tensor], keep: Callable[[Tensor], Tensor] = lambda tensor
 
 
 class Model:
-    """Made for one analysis. It reads the bridge as it is then, and never changes it."""
+    """Made for one analysis. It reads the bridge as it is then, and never changes it.
+
+    Whatever is computed from the architecture's description is first compared with the model's own forward pass on a
+    few tokens, so that a wrong description is a refusal and not a wrong number.
+    """
 
     def __init__(self, bridge: TransformerBridge) -> None:
         self.bridge = bridge
         self.origin = origin_of(bridge)
         self.config = bridge.original_model.config
-        self.family = family_of(self.config)
+        self.architecture = Architecture(self.config)
         if bridge.compatibility_mode or bridge._weights_processed:
             raise NormscopeError(
                 f"{self.origin.name} is in TransformerLens's compatibility mode, which rewrites its weights and "
                 "changes what is measured. That cannot be undone, so load the model again."
             )
         check_tokenizer(bridge.tokenizer, self.origin.name)
-        self.encoder = encoder_for(self.config, bridge.tokenizer)
+        self.encoder = encoder_for(self.architecture, bridge.tokenizer)
         self.device, self.dtype = bridge.embed.weight.device, bridge.embed.weight.dtype
         self.n_layers, self.n_heads, self.d_model = len(bridge.blocks), bridge.cfg.n_heads, bridge.cfg.d_model
-        self.norms = {name: self._norm(name) for name in self._norm_names()}
+        self.norms = {name: self._norm(name) for name in self.architecture.norm_depths(self.origin.has_head)}
         for norm in self.norms.values():
             norm.check(self.dtype)
 
@@ -115,13 +86,6 @@ class Model:
             ones = precise(self.bridge.embed.weight.new_ones(self.d_model))
             return Norm.replacing(component.original_component, ones)
         return Norm.of(component.original_component)
-
-    def _norm_names(self) -> list[str]:
-        blocks = [f"blocks.{layer}.ln{k}" for layer in range(self.n_layers) for k in (1, 2)]
-        # A masked model's last norm is a part of its head. A causal post-norm model has none.
-        final = self.family.norm_first or (self.origin.has_head and not self.family.causal)
-        names = ["embed_ln", *blocks, *["ln_final"] * final]
-        return [name for name in names if name in blocks or hasattr(self.bridge, name)]
 
     @property
     def norm_state(self) -> str:
@@ -142,37 +106,82 @@ class Model:
             tensors.append(torch.tensor(list(repr(changes).encode())))
         return weights_digest(tensors)
 
-    def W_O(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
-        return precise(self.bridge.blocks[layer].attn.W_O)
+    def block(self, layer: int) -> Block:
+        """A layer's weights. Run it only if `blocks_match`."""
+        block, prefix = self.bridge.blocks[layer], f"blocks.{layer}."
+        names = [*(f"attn.{name}" for name in "qkvo"), *["mlp.gate"] * self.architecture.gated, "mlp.in", "mlp.out"]
+        q, k, v, o, *readers, writer = (LinearMap.of(block.get_submodule(name).original_component) for name in names)
+        norms = {name.removeprefix(prefix): norm for name, norm in self.norms.items() if name.startswith(prefix)}
+        activate = Activate(attrgetter(self.architecture.family.mlp.activation)(block.original_component))
+        weights: dict[str, Any] = {"q": q, "k": k, "v": v, "o": o, "mlp_readers": readers, "mlp_writer": writer}
+        return Block(architecture=self.architecture, layer=layer, norms=norms, activate=activate, **weights)
 
-    def b_O(self, layer: int) -> Float[Tensor, " d_model"]:
-        bias = self.bridge.blocks[layer].attn.b_O
-        return precise(self.bridge.embed.weight.new_zeros(self.d_model) if bias is None else bias)
+    @contextmanager
+    def _checking(self) -> Iterator[Int[Tensor, "1 position"]]:
+        with self.evaluating(), without_user_hooks(self.bridge):
+            yield check_tokens(self.architecture).to(self.device)
 
-    def W_out(self, layer: int) -> Float[Tensor, "neuron d_model"]:
-        return precise(self.bridge.blocks[layer].mlp.W_out)
+    @cached_property
+    def _own_pass(self) -> tuple[Float[Tensor, " d_model"], Float[Tensor, " vocab"] | None]:
+        """The last token's final residual and logits, as the model itself computes them."""
+        last, stop = self.bridge.blocks[-1].hook_out, None if self.origin.has_head else self.n_layers
+        with self._checking() as tokens, watching((), [last]) as (_, outputs):
+            logits = self.bridge(tokens, use_cache=False, stop_at_layer=stop)
+        return outputs[last][0, -1], logits[0, -1] if self.origin.has_head else None
+
+    def _require_match(self, part: str, own: Float[Tensor, " width"], described: Float[Tensor, " width"]) -> None:
+        if differ(own - own.mean(), described - described.mean(), self.dtype):
+            raise UnsupportedError(
+                f"{self.origin.name} does not compute {part} as normscope's description of {self.architecture.name} "
+                "says, so the numbers would be wrong. If you replaced one of its modules, load it afresh."
+            )
+
+    @cached_property
+    def blocks_match(self) -> bool:
+        """Whether each `block` computes what the model does. False if the user has swapped a module, for one."""
+        with self._checking() as tokens:
+            x, inputs = BlockRunner(self.bridge, self.architecture).embed(tokens)
+            for layer in range(self.n_layers):
+                x = self.block(layer)(x, inputs, KeyValues(), Visitor())
+        return not differ(self._own_pass[0], x[0, -1], self.dtype)
+
+    @cached_property
+    def runner(self) -> BlockRunner:
+        """Calls the bridge's own blocks one at a time, so it serves a model with hooks or swapped modules too."""
+        runner, (residual, logits) = BlockRunner(self.bridge, self.architecture), self._own_pass
+        with self._checking() as tokens:
+            x, inputs = runner.embed(tokens)
+            for layer in range(self.n_layers):
+                x = runner.block(layer, x, inputs)
+            self._require_match("its blocks", residual, x[0, -1])
+            if logits is not None:
+                self._require_match("its logits", logits, runner.logits(x[:, -1:])[0, 0])
+        return runner
+
+    @cached_property
+    def unembed(self) -> LinearMap:
+        """From the final norm's output to a causal model's logits."""
+        residual, logits = self._own_pass
+        if logits is None:
+            raise UnsupportedError(f"{self.origin.name} {NO_HEAD}.")
+        unembed = LinearMap(self.bridge.W_U, self.bridge.b_U).precise()
+        self._require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
+        return unembed
 
     @cached_property
     def readout(self) -> Readout:
         """The final norm and the unembedding, to apply to residuals outside the forward pass."""
-        if not self.origin.has_head:
-            raise UnsupportedError(f"{self.origin.name} {NO_HEAD}.")
         if late := [name for name in self.hooked if name.startswith(("ln_final", "unembed"))]:
             raise NormscopeError(
                 f"This analysis applies the final norm and the unembedding itself, so your hook on {late[0]} would "
                 "be ignored. Remove it, or move it to the last block's hook_resid_post."
             )
-        return Readout.fold(self.final_norm, self.bridge.W_U.T, self.bridge.b_U)
+        return Readout(self.final_norm, self.unembed)
 
     @property
     def hooked(self) -> list[str]:
-        """Where the user has a forward hook, of TransformerLens's kind or of PyTorch's."""
-        points = self.bridge.hook_dict.values()
-        names = {point.name for point in points if any(_is_users(handle.user_hook) for handle in point.fwd_hooks)}
-        for name, module in self.bridge.named_modules():
-            if any(map(_is_users, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])):
-                names.add(name.replace("._original_component", ""))
-        return sorted(names)
+        """Where the user has a forward hook."""
+        return user_hook_names(self.bridge)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -190,13 +199,13 @@ class Model:
 
     def hook(self, site: str, layer: int, function: Hook) -> AbstractContextManager[None]:
         """Call `function` at a site, after the user's own hooks. What it returns replaces the activation."""
-        return _hooked(self.bridge.blocks[layer].get_submodule(self.family.sites[site]), function)
+        return hooked(self.bridge.blocks[layer].get_submodule(self.architecture.sites[site]), function)
 
     @contextmanager
     def around_matrix(self, layer: int, matrix: str, before: Hook, after: Hook) -> Iterator[None]:
         """Call hooks on the input and the output of an MLP's `mlp_in` or `mlp_out`."""
         linear = self.bridge.blocks[layer].mlp.get_submodule(matrix.removeprefix("mlp_"))
-        with _hooked(linear.hook_in, before), _hooked(linear.hook_out, after):
+        with hooked(linear.hook_in, before), hooked(linear.hook_out, after):
             yield
 
     def capture(self, batch: Batch, taps: Sequence[Mapping[str, Tap]]) -> list[Activations]:
@@ -216,7 +225,7 @@ class Model:
         options = {"attention_mask": batch.real.long(), "use_cache": False}
         with ExitStack() as hooks:
             for name, into in found.items():
-                hooks.enter_context(_hooked(self.bridge.get_submodule(name).hook_in, _reader(into)))
+                hooks.enter_context(hooked(self.bridge.get_submodule(name).hook_in, _reader(into)))
             if self.origin.has_head:
                 call_to(self.bridge.unembed, self.bridge, batch.tokens, **options)
             else:

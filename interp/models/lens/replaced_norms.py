@@ -9,8 +9,8 @@ from transformer_lens.model_bridge.generalized_components import NormalizationBr
 
 from interp.errors import UnsupportedError
 from interp.models.architecture.clamp import Clamp
+from interp.models.architecture.description import Architecture
 from interp.models.architecture.dyt import SQUASHES, DyT
-from interp.models.architecture.families import Family
 from interp.models.architecture.norms import is_norm
 
 
@@ -48,15 +48,15 @@ def _refuse_forks(wanted: bool) -> None:
         raise UnsupportedError("TransformerLens would apply ln1 to each head's input, but this model's comes after.")
 
 
-def call_replaced_norms(bridge: Any, family: Family) -> None:
+def call_replaced_norms(bridge: Any, architecture: Architecture) -> None:
     """Mend a bridge that has just been booted, and switch off what TransformerLens would then get wrong."""
     norms = [module for module in bridge.modules() if isinstance(module, NormalizationBridge)]
     replaced = [norm for norm in norms if not is_norm(norm.original_component)]
     for norm in replaced:
         norm.__class__ = ReplacedNormBridge  # In place, because the bridge's registry holds its hook points.
-    if replaced or family.custom:
+    if replaced or architecture.own_format:
         vars(bridge).update(enable_compatibility_mode=_refuse_folding, process_weights=_refuse_folding)
-    if family.causal and not family.norm_first:
+    if architecture.causal and architecture.post_norm:
         vars(bridge).update(set_use_split_qkv_input=_refuse_forks, set_use_attn_in=_refuse_forks)
         for block in bridge.blocks:
             block.mlp_reads_resid_directly = True

@@ -11,8 +11,8 @@ The three methods that need no norm follow their own papers:
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 import torch
 from einops import rearrange
@@ -20,10 +20,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
 
-from interp.errors import NormscopeError, check_choice, check_count, check_positive
-from interp.models.architecture.dyt import SQUASHES, DyT
+from interp.errors import NormscopeError
+from interp.models.architecture.dyt import DyT, Squash
+from interp.validation import AtLeastTwo, Count, Positive, checked
 
-NORMS = ("layernorm", "rmsnorm", "dyt", "none", "fixup", "skipinit", "sigma_reparam")
 EPSILON = 1e-5
 MLP_MATRICES = {"mlp_in": "First MLP matrix", "mlp_out": "Second MLP matrix"}
 
@@ -47,36 +47,27 @@ class ToyConfig:
         init: `xavier`, under which scaled embeddings have unit variance, or `gpt2` (standard deviation 0.02).
     """
 
-    width: int = 64
-    depth: int = 4
-    heads: int = 4
-    context: int = 32
-    mlp_ratio: int = 2
-    vocab_size: int = 257
-    placement: str = "pre"
-    norm: str = "layernorm"
-    squash: str = "tanh"
+    width: AtLeastTwo = 64
+    depth: Count = 4
+    heads: Count = 4
+    context: AtLeastTwo = 32
+    mlp_ratio: Count = 2
+    vocab_size: Count = 257
+    placement: Literal["pre", "post"] = "pre"
+    norm: Literal["layernorm", "rmsnorm", "dyt", "none", "fixup", "skipinit", "sigma_reparam"] = "layernorm"
+    squash: Squash = "tanh"
     learn_alpha: bool = True
-    alpha: float = 1.0
-    attention_alpha: float | None = None
+    alpha: Positive = 1.0
+    attention_alpha: Positive | None = None
     embedding_scale: bool = True
-    init: str = "xavier"
+    init: Literal["xavier", "gpt2"] = "xavier"
 
     def __post_init__(self) -> None:
-        least = {"width": 2, "depth": 1, "heads": 1, "context": 2, "mlp_ratio": 1, "vocab_size": 1}
-        for name, count in least.items():
-            check_count(name, getattr(self, name), count)
-            object.__setattr__(self, name, int(getattr(self, name)))  # NumPy's numbers do not go into JSON.
-        for name in ("alpha", "attention_alpha") if self.attention_alpha is not None else ("alpha",):
-            check_positive(name, getattr(self, name))
-            object.__setattr__(self, name, float(getattr(self, name)))
-        choices: dict[str, Any] = {"placement": ("pre", "post"), "norm": NORMS, "squash": SQUASHES}
-        choices |= {"init": ("xavier", "gpt2"), "learn_alpha": (True, False), "embedding_scale": (True, False)}
-        for name, valid in choices.items():
-            check_choice(name, getattr(self, name), valid)
+        for field in fields(self):
+            object.__setattr__(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
         if self.width % self.heads:
             raise NormscopeError(f"width={self.width} cannot be shared equally between heads={self.heads}.")
-        if self.placement == "post" and self.norm not in NORMS[:3]:
+        if self.placement == "post" and self.norm not in ("layernorm", "rmsnorm", "dyt"):
             raise NormscopeError(f"norm={self.norm!r} leaves no norm to place. Use placement='pre'.")
 
     def make_norm(self, *, attention: bool = False) -> nn.Module:

@@ -13,8 +13,9 @@ from interp.removal.fidelity import measurements
 from interp.removal.training_run import TrainingRun
 from interp.results.comparison import Measurements
 from interp.results.intervals import UnitStatistics
-from interp.results.presentation import Metric, Presentation, View
+from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
+from interp.results.views import Lines
 from interp.training.saving import History
 
 _MOVED, _CONTEXT = 20, 8
@@ -27,34 +28,53 @@ _LABELS = {
     "loss": "Training loss (nats)",
     "gradient_norm": "Gradient norm",
 }
-_BY_POSITION = [Metric(name, "", "tokens", name, by=["bin"]) for name in ("gap", "kl", "agree")]
+_BY_POSITION = [Metric(name, "", stats="tokens", top=name, by=["bin"]) for name in ("gap", "kl", "agree")]
 
 
 def _presentation(short: int, long: int) -> Presentation:
     def at(length: int) -> list[Metric]:
         where: dict[str, Any] = {"where": {"length": [length]}, "unit": "nats"}
         return [
-            Metric(f"loss_{length}", f"Loss on rows of {length:,}", "tokens", "loss", **where),
-            Metric(f"kl_{length}", f"KL from the original on rows of {length:,}", "tokens", "kl", **where),
+            Metric(f"loss_{length}", f"Loss on rows of {length:,}", stats="tokens", top="loss", **where),
+            Metric(f"kl_{length}", f"KL from the original on rows of {length:,}", stats="tokens", top="kl", **where),
         ]
 
     metrics = [
         *at(short),
         *at(long),
-        Metric("entropy", "Entropy", "tokens", "entropy", unit="nats"),
-        Metric("top1_agreement", "Same top token as the original", "tokens", "agree", unit="%"),
-        Metric("ioi_logit_diff", "IOI logit difference", "ioi", "logit_diff"),
+        Metric("entropy", "Entropy", stats="tokens", top="entropy", unit="nats"),
+        Metric("top1_agreement", "Same top token as the original", stats="tokens", top="agree", unit="%"),
+        Metric("ioi_logit_diff", "IOI logit difference", stats="ioi", top="logit_diff"),
     ]
     title = "Distance from the original, by position"
     return Presentation(
-        "fidelity",
-        "Fidelity of the twin",
-        "How closely the twin follows its original, on text held out from its fitting and on IOI prompts.",
-        "The difference in loss is the gap. Trust a circuit in the twin as far as the heads' effects agree.",
-        metrics,
-        [View("positions", "line", "positions", title, "position", ["gap", "kl", "agree"], _LABELS, log=["position"])],
-        [metric.name for metric in metrics],
-        [Metric("head_effect", "A head's effect on IOI", "heads", "effect", by=["layer", "head"], unit="logits")],
+        name="fidelity",
+        title="Fidelity of the twin",
+        measures="How closely the twin follows its original, on text held out from its fitting and on IOI prompts.",
+        reading="The difference in loss is the gap. Trust a circuit in the twin as far as the heads' effects agree.",
+        metrics=metrics,
+        views=[
+            Lines(
+                name="positions",
+                table="positions",
+                title=title,
+                x="position",
+                y=["gap", "kl", "agree"],
+                labels=_LABELS,
+                log=["position"],
+            )
+        ],
+        headline=[metric.name for metric in metrics],
+        components=[
+            Metric(
+                "head_effect",
+                "A head's effect on IOI",
+                stats="heads",
+                top="effect",
+                by=["layer", "head"],
+                unit="logits",
+            )
+        ],
     )
 
 
@@ -67,9 +87,9 @@ def _moved(tokens: pd.DataFrame, units: Sequence[Unit], encoder: Encoder) -> pd.
 
 
 def _provenance(model: Model, run: TrainingRun, notes: list[str]) -> dict[str, Any]:
-    facts = {"name": model.origin.name, "family": model.family.name, "norm_state": model.norm_state}
-    run = {"token_hash": run.text.digest, "seed": run.seed, "dtype": "float32", "device": str(run.device)}
-    return facts | run | {"weights_hash": model.weights_hash, "notes": notes}
+    facts = {"name": model.origin.name, "family": model.architecture.name, "norm_state": model.norm_state}
+    made = {"token_hash": run.text.digest, "seed": run.seed, "dtype": "float32", "device": str(run.device)}
+    return facts | made | {"weights_hash": model.weights_hash, "notes": notes}
 
 
 def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -> tuple[Result, dict[str, Any]]:
@@ -117,17 +137,31 @@ def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -
 
 def training_curve(histories: Mapping[str, History], models: Mapping[str, Model], run: TrainingRun) -> Result:
     presentation = Presentation(
-        "training",
-        "Training of the twin",
-        "The loss of each step: the KL from the original, or the next-token loss in the paper's method.",
-        "Each step has its own text, so read the trend. The fidelity card has the held-out figures.",
-        [Metric("final_loss", "Mean loss over the last tenth of the steps", "last", "loss", unit="nats")],
-        [View("curve", "line", "steps", "Training", "step", ["loss", "gradient_norm"], _LABELS, log=["gradient_norm"])],
+        name="training",
+        title="Training of the twin",
+        measures="The loss of each step: the KL from the original, or the next-token loss in the paper's method.",
+        reading="Each step has its own text, so read the trend. The fidelity card has the held-out figures.",
+        metrics=[
+            Metric("final_loss", "Mean loss over the last tenth of the steps", stats="last", top="loss", unit="nats")
+        ],
+        views=[
+            Lines(
+                name="curve",
+                table="steps",
+                title="Training",
+                x="step",
+                y=["loss", "gradient_norm"],
+                labels=_LABELS,
+                log=["gradient_norm"],
+            )
+        ],
     )
-    run, parts = pd.DataFrame([(0, run.text.digest, 0, "the run")], columns=["unit", "hash", "tokens", "text"]), {}
+    units, parts = pd.DataFrame([(0, run.text.digest, 0, "the run")], columns=["unit", "hash", "tokens", "text"]), {}
     for label, history in histories.items():
         steps = pd.DataFrame(history).rename_axis("step").reset_index()
         last = steps.tail(max(1, len(steps) // 10))[["loss"]].assign(unit=0)
         sizes = {"inputs": 1, "tokens": len(run.text.stream)}
-        parts[label] = Measurements(_provenance(models[label], run, []) | sizes, run, {"last": last}, {"steps": steps})
+        parts[label] = Measurements(
+            _provenance(models[label], run, []) | sizes, units, {"last": last}, {"steps": steps}
+        )
     return Result(presentation, {"seed": run.seed}, parts)

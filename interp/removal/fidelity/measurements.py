@@ -13,6 +13,7 @@ from interp.data.pairs import Pair, Prompts
 from interp.data.tasks.ioi import ioi
 from interp.errors import NormscopeError
 from interp.models.lens.model import Model, Tap
+from interp.patching.metrics import Score
 from interp.patching.partial_passes import PartialPassPatcher
 from interp.patching.patcher import Patches
 
@@ -75,19 +76,14 @@ def head_effects(model: Model, pairs: Sequence[Pair]) -> dict[str, pd.DataFrame]
     """The logit difference, and what is lost of it when one head's output comes from the corrupt prompt: exactly."""
     patcher, device = PartialPassPatcher(model, pairs), model.device
     clean, corrupt = (patcher.run(patcher.embedded[name], ["z"]) for name in ("clean", "corrupt"))
-    answers, wrong = (torch.tensor([getattr(pair, name) for pair in pairs]) for name in ("answer", "wrong"))
-    unembed = model.bridge.original_model.get_output_embeddings()
-    directions = unembed.weight[answers] - unembed.weight[wrong]
-    base = (clean.final * directions).sum(-1) + (
-        0 if unembed.bias is None else unembed.bias[answers] - unembed.bias[wrong]
-    )
+    score = Score("logit_difference", model.unembed, pairs, clean.final)
+    base = score(clean.final, torch.arange(len(pairs), device=device))
     pair, layer, head = torch.cartesian_prod(*map(torch.arange, (len(pairs), model.n_layers, model.n_heads))).T
     parts = torch.zeros(len(pair), model.n_layers, model.n_heads, dtype=torch.bool)
     parts[torch.arange(len(pair)), layer, head] = True
     patches, effects = Patches("z", pair.to(device), -torch.ones_like(pair).to(device), parts.to(device)), base[pair]
     for rows, final in patcher.patched(clean, corrupt, patches):
-        which = patches.pair[rows]
-        effects[rows] = ((clean.final[which] - final) * directions[which]).sum(-1)
+        effects[rows] -= score(final, patches.pair[rows])
     numbers = torch.tensor([unit.number for unit in pairs])
     heads = {"unit": numbers[pair], "layer": layer, "head": head, "effect": effects.double()}
     tables = {"ioi": {"unit": numbers, "logit_diff": base.double()}, "heads": heads}

@@ -11,7 +11,8 @@ from interp.errors import NormscopeError
 from interp.measures.tanh import fit_tanh
 from interp.models.architecture.clamp import Clamp
 from interp.models.architecture.dyt import DyT
-from interp.removal.editable_model import EditableModel, watching
+from interp.models.module_hooks import watching
+from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head
 from interp.removal.rebuild.neurons import is_gated
 from interp.removal.rebuild.readers import Calibration, correct_readers

@@ -6,7 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.removal.editable_model import EditableBranch, matrix
+from interp.models.architecture.linear import matrix
+from interp.removal.editable_model import EditableBranch
 from interp.removal.rebuild.ridge import Moments
 
 #: x ↦ x @ weight + bias, for some neurons or for all alike.

@@ -17,8 +17,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from interp.models.architecture.linear import matrix
+from interp.models.module_hooks import watching
 from interp.removal.divergence import fisher_noise
-from interp.removal.editable_model import EditableModel, matrix, watching
+from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild.ridge import Moments

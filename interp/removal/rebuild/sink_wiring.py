@@ -12,7 +12,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from interp.removal.editable_model import EditableBranch, EditableModel, matrix, watching
+from interp.models.architecture.linear import matrix
+from interp.models.module_hooks import watching
+from interp.removal.editable_model import EditableBranch, EditableModel
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.ridge import Moments, eigen, ridge
 from interp.removal.rebuild.sinks import Sink

@@ -14,7 +14,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from interp.removal.editable_model import EditableModel, matrix, watching
+from interp.models.architecture.linear import matrix
+from interp.models.module_hooks import watching
+from interp.removal.editable_model import EditableModel
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.readers import Calibration
@@ -97,7 +99,7 @@ def _plan(student: EditableModel, seen: Survey) -> tuple[int | None, dict[int, i
     most = max(2, int(_MOST_NEURONS * most))
     if not seen.has_sinks:
         return None, {}
-    if not student.family.rotary:
+    if not student.architecture.rotary:
         # The position embedding sets the flag. The loudest third goes at once, before a second attention can read it.
         counts = (width // 3, width - width // 3 + 2) if len(mlps) > 1 else (width,)
         return None, {branch: min(count, most) for branch, count in zip(mlps, counts, strict=False)}

@@ -7,7 +7,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from interp.removal.editable_model import EditableModel, matrix, watching
+from interp.models.architecture.linear import matrix
+from interp.models.module_hooks import watching
+from interp.removal.editable_model import EditableModel
 from interp.removal.precision import fast_matmuls
 
 Tokens = Int[Tensor, "row position"]
@@ -60,7 +62,7 @@ def survey(teacher: EditableModel, rows: Tokens, first_tokens: Tokens) -> Survey
     huge = [teacher.scale(usual[x][:, 1:]) > _OUTLIER * scale for x, scale in zip(teacher.norms, scales, strict=True)]
     for branch, writer in writers.items():
         # A later token may get its huge vector from other neurons than a first token does.
-        later, hidden = (huge[branch] | huge[branch + 1]) & teacher.family.rotary, usual[writer][:, 1:].float()
+        later, hidden = (huge[branch] | huge[branch + 1]) & teacher.architecture.rotary, usual[writer][:, 1:].float()
         on_sinks, elsewhere = first[writer].float().abs().mean((0, 1)), hidden[~later]
         if later.any():
             on_sinks = on_sinks.maximum(hidden[later].abs().mean(0))

@@ -14,8 +14,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.models.architecture.linear import matrix
+from interp.models.module_hooks import watching
 from interp.removal.divergence import States, divergence
-from interp.removal.editable_model import EditableBranch, EditableModel, matrix, watching
+from interp.removal.editable_model import EditableBranch, EditableModel
 from interp.removal.fold import Head
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild import neurons

@@ -1,6 +1,7 @@
 """An axis: its title, its ticks at any length, and the room that they take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 from interp.results.figures import text_fitting
 from interp.results.figures.sizes import FONT
 from interp.results.figures.style import literal
-from interp.results.presentation import View
+from interp.results.views import Chart, Points, View
 
 SMALL = 10  # Pixels, for labels that are packed side by side.
 PITCH = 10.5  # The least distance between two of them.
@@ -97,14 +98,15 @@ def title(view: View, column: str) -> str:
 def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
     """The axis for a column's values and their intervals."""
     columns = [name for name in (column, f"{column}_low", f"{column}_high") if name in rows]
-    columns += view.guides if column != view.x else []
+    guides, logarithmic = (view.guides, column in view.log) if isinstance(view, Chart) else ((), False)
+    columns += guides if column != view.x else []
     values = rows[columns].to_numpy(float, na_value=np.nan)
     values = values[np.isfinite(values)]
-    positive = values[values > 0] if column in view.log else values[:0]
+    positive = values[values > 0] if logarithmic else values[:0]
     log = bool(len(positive) and positive.max() > 5 * positive.min())  # A narrower range could have no ticks at all.
     values = positive if log else values if len(values) else np.array([0.0, 1.0])
     low, high = float(values.min()), float(values.max())
-    if view.kind == "points" and column == view.x:
+    if isinstance(view, Points) and column == view.x:
         settings["range"] = [low - 0.6, high + 0.6]
     labels = {}
     if column in view.ticks:
@@ -115,8 +117,8 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
     return Axis(title(view, column), low, high, whole, log, labels, settings=settings)
 
 
-def hover_text(view: View, rows: pd.DataFrame) -> list[str] | None:
-    if not view.hover:
+def hover_text(columns: Sequence[str], rows: pd.DataFrame) -> list[str] | None:
+    if not columns:
         return None
-    cells = rows[view.hover].to_dict("records")
+    cells = rows[list(columns)].to_dict("records")
     return [literal(", ".join(f"{name} {str(value)[:60]}" for name, value in row.items())) for row in cells]

@@ -38,6 +38,7 @@ class Canvas:
     title: str
     footnote: str = ""
     size: FigureSize = SCREEN
+    checkpoints: Sequence[str] = ()  # All of the result's, so that each has one colour in every figure.
 
     def figure(
         self,

@@ -1,6 +1,5 @@
-"""Draw a view: lines, points and scatter plots here, heat maps in `heatmaps`."""
+"""Lines, points with error bars, and scatter plots."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,35 +11,16 @@ from interp.results.figures import guide_lines, style
 from interp.results.figures.axes import axis, hover_text
 from interp.results.figures.canvas import Canvas, PanelShape
 from interp.results.figures.grid import Panel, refs
-from interp.results.figures.heatmaps import heatmaps
-from interp.results.figures.norm_curves import curves
-from interp.results.figures.rankings import rankings
-from interp.results.figures.sizes import SCREEN, FigureSize
 from interp.results.figures.style import literal
-from interp.results.figures.token_maps import token_maps
 from interp.results.intervals import filtered
-from interp.results.presentation import View, listed
-
-#: The kinds that are not charts. Each takes a view, its table and a `Canvas`.
-_KINDS = {"heatmap": heatmaps, "token_maps": token_maps, "ranking": rankings, "curves": curves}
+from interp.results.views import Chart, Lines, Points, Scatter, listed
 
 
-def draw(
-    view: View, table: pd.DataFrame, provenance: Mapping[str, Mapping[str, Any]], size: FigureSize = SCREEN
-) -> go.Figure:
-    table = filtered(table, view.where)
-    twins = [label for label, entry in provenance.items() if entry.get("twin")]
-    footnote = f"{', '.join(twins)}: normscope's twin, not the paper's checkpoint. {view.twin_caveat}" if twins else ""
-    canvas = Canvas(view.title, footnote, size)
-    if view.kind in _KINDS:
-        return _KINDS[view.kind](view, table, canvas)
-    coloured = list(provenance if view.colour == "checkpoint" else table[view.colour].unique())
-    colours = dict(zip(coloured, style.palette(len(coloured)), strict=True))
-    return _charts(view, table, canvas, {k: v for k, v in colours.items() if (table[view.colour] == k).any()})
-
-
-def _charts(view: View, table: pd.DataFrame, canvas: Canvas, colours: Mapping[str, str]) -> go.Figure:
+def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """Panels of one column share their scale. Panels of different columns cannot."""
+    coloured = list(canvas.checkpoints if view.colour == "checkpoint" else table[view.colour].unique())
+    palette = zip(coloured, style.palette(len(coloured)), strict=True)
+    colours = {label: colour for label, colour in palette if (table[view.colour] == label).any()}
     groups = list(table.groupby(view.panel, sort=False)) if view.panel else [("", table)]
     series = list(table[view.series].unique()) if view.series else [None]
     slots = len(colours) * len(series)
@@ -50,7 +30,7 @@ def _charts(view: View, table: pd.DataFrame, canvas: Canvas, colours: Mapping[st
         leader, up = "y" if view.same_scale else refs(len(panels))["yaxis"], axis(view, y, table)
         for name, rows in groups:
             place, own = refs(len(panels)), guide_lines.guides(view, rows, colours)
-            crowded = view.kind == "points" and rows[view.x].duplicated().any()
+            crowded = isinstance(view, Points) and rows[view.x].duplicated().any()
             for c, (label, colour) in enumerate(colours.items()):
                 for s, member in enumerate(series):
                     line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
@@ -60,7 +40,7 @@ def _charts(view: View, table: pd.DataFrame, canvas: Canvas, colours: Mapping[st
                         own.append(trace.update(name=literal(label), legendgroup=label, showlegend=False))
             if view.diagonal:
                 own.append(_diagonal(rows[[view.x, y]].to_numpy(float)))
-                own += [_outliers(view, rows, y)] if view.kind == "scatter" and view.hover else []
+                own += [_outliers(view, rows, y)] if isinstance(view, Scatter) and view.hover else []
             traces += [trace.update(place) for trace in own]
             if panels and view.x not in view.ticks:
                 matches[f"xaxis{len(panels) + 1}"] = {"matches": "x"}
@@ -84,15 +64,15 @@ def _charts(view: View, table: pd.DataFrame, canvas: Canvas, colours: Mapping[st
     return canvas.figure(panels, shape, traces, legend)[0].update_layout(matches)
 
 
-def _mark(view: View, colour: str, series: int, points: int = 0) -> dict[str, Any]:
-    small = view.kind == "scatter" and points > 500
+def _mark(view: Chart, colour: str, series: int, points: int = 0) -> dict[str, Any]:
+    small = isinstance(view, Scatter) and points > 500
     return {
-        "mode": "markers" if view.kind != "line" else "lines" if points > 60 else "lines+markers",
+        "mode": "markers" if not isinstance(view, Lines) else "lines" if points > 60 else "lines+markers",
         "line": {"color": colour, "width": 1.8, "dash": style.DASHES[series % len(style.DASHES)]},
         "marker": {
             "color": colour,
-            "size": 3 if small else 5 if view.kind == "line" else 7,
-            "opacity": 0.45 if small else 0.75 if view.kind == "scatter" else 1,
+            "size": 3 if small else 5 if isinstance(view, Lines) else 7,
+            "opacity": 0.45 if small else 0.75 if isinstance(view, Scatter) else 1,
             "symbol": style.SYMBOLS[series % len(style.SYMBOLS)],
         },
     }
@@ -105,16 +85,16 @@ def _bars(rows: pd.DataFrame, column: str, colour: str) -> dict[str, Any] | None
     return {"array": above.tolist(), "arrayminus": below.tolist(), "color": colour, "thickness": 1, "width": 0}
 
 
-def _traces(view: View, rows: pd.DataFrame, y: str, colour: str, series: int, shift: float) -> list[go.Scatter]:
+def _traces(view: Chart, rows: pd.DataFrame, y: str, colour: str, series: int, shift: float) -> list[go.Scatter]:
     rows = rows.sort_values(view.x)
     trace = go.Scatter(
         x=(rows[view.x] + shift).tolist(),
         y=rows[y].tolist(),
-        hovertext=hover_text(view, rows),
+        hovertext=hover_text(view.hover, rows),
         **_mark(view, colour, series, len(rows)),
     )
-    if view.kind != "line":
-        bars = style.translucent(colour, 0.35 if view.kind == "scatter" else 1)
+    if not isinstance(view, Lines):
+        bars = style.translucent(colour, 0.35 if isinstance(view, Scatter) else 1)
         return [trace.update(error_x=_bars(rows, view.x, bars), error_y=_bars(rows, y, bars))]
     if f"{y}_low" not in rows:
         return [trace]
@@ -137,7 +117,7 @@ def _diagonal(values: np.ndarray) -> go.Scatter:
     return go.Scatter(x=ends, y=ends, mode="lines", line=line, hoverinfo="skip", showlegend=False)
 
 
-def _outliers(view: View, rows: pd.DataFrame, y: str) -> go.Scatter:
+def _outliers(view: Chart, rows: pd.DataFrame, y: str) -> go.Scatter:
     """Name the points furthest from the diagonal, since a printed figure has no hover. Close names would collide."""
     drawn = rows[[view.x, y]]
     drawn = drawn.where(drawn > 0).apply(np.log) if y in view.log else drawn
@@ -147,7 +127,7 @@ def _outliers(view: View, rows: pd.DataFrame, y: str) -> go.Scatter:
         if all((drawn.loc[index] - drawn.loc[other]).abs().max() > 0.08 * span for other in named):
             named.append(index)
     far = rows.loc[named]
-    names = [literal(".".join(map(str, row))) for row in far[view.hover].convert_dtypes().itertuples(index=False)]
+    names = [literal(".".join(map(str, row))) for row in far[list(view.hover)].convert_dtypes().itertuples(index=False)]
     return go.Scatter(
         x=far[view.x].tolist(),
         y=far[y].tolist(),

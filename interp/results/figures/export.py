@@ -1,10 +1,9 @@
 """Figures as files, at their true size."""
 
 import asyncio
+import io
 import re
-import struct
 import warnings
-import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,13 +13,13 @@ import kaleido
 import numpy as np
 import plotly.graph_objects as go
 from kaleido.errors import ChromeNotFoundError
+from PIL import Image
 
 from interp.errors import NormscopeError
 from interp.files import staged
 from interp.results.figures.sizes import FigureSize, size_of
 
 _CSS_DPI = 96
-_PNG_HEADER = 33  # bytes: the signature and the IHDR chunk
 
 
 def _edges(centres: Sequence[float] | None, count: int) -> np.ndarray:
@@ -59,9 +58,8 @@ def _with_size(content: bytes, kind: str, inches: Sequence[float], dpi: int) -> 
         size = 'width="{:.4f}in" height="{:.4f}in"'.format(*inches).encode()
         return re.sub(rb'width="[\d.]+" height="[\d.]+"', size, content, count=1)
     if kind == "png":
-        chunk = b"pHYs" + struct.pack(">IIB", *[round(dpi / 0.0254)] * 2, 1)
-        chunk = struct.pack(">I", 9) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        return content[:_PNG_HEADER] + chunk + content[_PNG_HEADER:]
+        Image.open(io.BytesIO(content)).save(stamped := io.BytesIO(), "png", dpi=(dpi, dpi))
+        return stamped.getvalue()
     return content
 
 

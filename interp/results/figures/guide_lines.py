@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from interp.results.figures import style
 from interp.results.figures.axes import Axis, hover_text, title
-from interp.results.presentation import View
+from interp.results.views import Chart
 
 _DASHES = ("dash", "dot", "dashdot")
 _LEGEND = "#555555"
@@ -22,7 +22,7 @@ def _cross(colour: str) -> dict[str, Any]:
     return {"mode": "markers", "marker": {"symbol": "x-thin", "size": 8, "line": {"color": colour, "width": 2}}}
 
 
-def guides(view: View, rows: pd.DataFrame, colours: Mapping[str, str]) -> list[go.Scatter]:
+def guides(view: Chart, rows: pd.DataFrame, colours: Mapping[str, str]) -> list[go.Scatter]:
     """One panel's. A guide that is the same for every colour is drawn once, in grey."""
     traces = []
     for index, column in enumerate(view.guides):
@@ -34,17 +34,17 @@ def guides(view: View, rows: pd.DataFrame, colours: Mapping[str, str]) -> list[g
     return [trace.update(showlegend=False) for trace in traces]
 
 
-def crosses(view: View, rows: pd.DataFrame, up: Axis, colour: str, slot: int) -> list[go.Scatter]:
+def crosses(view: Chart, rows: pd.DataFrame, up: Axis, colour: str, slot: int) -> list[go.Scatter]:
     """A run that diverged has no value, so it is marked above every run that has one. Each trace has its own `slot`."""
     if not view.diverged or (lost := rows[rows[view.diverged] > 0]).empty:
         return []
     lift = 0.1 + 0.07 * slot
     y = up.high * (up.high / up.low) ** lift if up.log else up.high + lift * ((up.high - up.low) or 1)
     place = {"x": lost[view.x].tolist(), "y": [y] * len(lost), "hoverinfo": "x+text"}
-    return [go.Scatter(hovertext=hover_text(view, lost), **place, **_cross(colour))]
+    return [go.Scatter(hovertext=hover_text(view.hover, lost), **place, **_cross(colour))]
 
 
-def legend(view: View, table: pd.DataFrame) -> list[tuple[str, dict[str, Any]]]:
+def legend(view: Chart, table: pd.DataFrame) -> list[tuple[str, dict[str, Any]]]:
     drawn = [(index, column) for index, column in enumerate(view.guides) if table[column].notna().any()]
     entries = [(title(view, column), _guide(index, _LEGEND)) for index, column in drawn]
     lost = view.diverged and (table[view.diverged] > 0).any()

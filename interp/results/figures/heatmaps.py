@@ -9,7 +9,7 @@ from interp.results.figures.axes import SMALL, axis, title
 from interp.results.figures.canvas import Canvas, PanelShape
 from interp.results.figures.grid import Panel, refs
 from interp.results.figures.style import literal
-from interp.results.presentation import View, listed
+from interp.results.views import Heatmap, listed
 
 _BESIDE = 115  # About the pixels that the y axis and the colour bar take.
 _BARE = {"showgrid": False, "zeroline": False}
@@ -21,9 +21,9 @@ def _ends(cells: pd.Index) -> list[float]:
     return [float(cells[0] - first / 2), float(cells[-1] + last / 2)]
 
 
-def heatmaps(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
+def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """One map for each checkpoint, panel and value column."""
-    (y,), values = listed(view.y), listed(view.value)
+    y, values = view.y, listed(view.value)
     cells = table[values].to_numpy(float, na_value=np.nan)
     finite = cells[np.isfinite(cells)]
     # Without a floor, a map of rounding errors would be stretched over the whole colour scale.

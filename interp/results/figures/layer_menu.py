@@ -6,10 +6,8 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results.figures.axes import title
 from interp.results.figures.canvas import Canvas
 from interp.results.figures.style import literal
-from interp.results.presentation import View
 
 #: For one choice: each changing attribute's value in each of the first traces, and changes to the layout.
 State = tuple[dict[str, list[Any]], dict[str, Any]]
@@ -20,23 +18,22 @@ def detail(choice: str, present: bool) -> str:
     return f", {'' if present else 'no '}{choice}"
 
 
-def longest_detail(view: View, table: pd.DataFrame) -> str:
-    choices = table.groupby(str(view.picker))["checkpoint"].nunique()
-    return detail(f"{title(view, str(view.picker)).lower()} {choices.index[-1]}", choices.nunique() == 1)
+def longest_detail(table: pd.DataFrame) -> str:
+    choices = table.groupby("layer")["checkpoint"].nunique()
+    return detail(f"layer {choices.index[-1]}", choices.nunique() == 1)
 
 
-def add_picker(
-    figure: go.Figure, view: View, table: pd.DataFrame, state: Callable[[pd.DataFrame, str], State], canvas: Canvas
+def add_layer_menu(
+    figure: go.Figure, table: pd.DataFrame, state: Callable[[pd.DataFrame, str], State], canvas: Canvas
 ) -> go.Figure:
     """`state` is given one choice's rows and its name. The figure opens on the middle choice that all panels have."""
-    column = str(view.picker)
-    coverage = table.groupby(column)["checkpoint"].nunique()
+    coverage = table.groupby("layer")["checkpoint"].nunique()
     common = coverage.index[coverage == coverage.max()]
     opening = common[(len(common) - 1) // 2]
     buttons = {}
-    for choice, rows in table.groupby(column):
+    for choice, rows in table.groupby("layer"):
         if canvas.size.on_screen or choice == opening:
-            label = f"{title(view, column)} {choice}"
+            label = f"Layer {choice}"
             data, layout = state(rows, label.lower())
             traces = list(range(len(next(iter(data.values())))))
             buttons[choice] = {"label": literal(label), "method": "update", "args": [data, layout, traces]}

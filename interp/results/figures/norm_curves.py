@@ -10,25 +10,25 @@ from interp.results.figures import style, text_fitting
 from interp.results.figures.axes import SMALL, axis, hover_text
 from interp.results.figures.canvas import Canvas, PanelShape
 from interp.results.figures.grid import Panel, note, refs
-from interp.results.presentation import View, listed
+from interp.results.views import NormCloud
 
 _REST = {"mode": "markers", "marker": {"color": "#b5b5b5", "size": 3}}
 _FIT = {"mode": "lines", "line": {"color": style.INK, "width": 1.2, "simplify": False}}
 
 
-def _points(view: View, rows: pd.DataFrame, look: dict[str, Any]) -> go.Scatter:
-    x, y = ([float(f"{value:.4g}") for value in rows[column]] for column in (view.x, *listed(view.y)))
-    return go.Scatter(x=x, y=y, hovertext=hover_text(view, rows), showlegend=False, name="", **look)
+def _points(view: NormCloud, rows: pd.DataFrame, look: dict[str, Any]) -> go.Scatter:
+    x, y = ([float(f"{value:.4g}") for value in rows[column]] for column in (view.x, view.y))
+    return go.Scatter(x=x, y=y, hovertext=hover_text(view.hover, rows), showlegend=False, name="", **look)
 
 
-def curves(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
-    """`series` names a point's group, or is empty. `value` gives the columns of A and α. Panels share no scale."""
-    (y,), series = listed(view.y), str(view.series)
+def curves(view: NormCloud, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
+    """A panel for each checkpoint and norm. Panels share no scale."""
+    y, series = view.y, view.series
     panels: list[Panel] = []
     traces, keys = [], []
-    for (checkpoint, norm), rows in table.groupby(["checkpoint", str(view.panel)], sort=False):
+    for (checkpoint, norm), rows in table.groupby(["checkpoint", view.panel], sort=False):
         across, place = axis(view, view.x, rows), refs(len(panels))
-        x, (height, alpha) = np.linspace(across.low, across.high, 120), rows[listed(view.value)].iloc[0]
+        x, (height, alpha) = np.linspace(across.low, across.high, 120), rows[list(view.value)].iloc[0]
         own = [_points(view, rows[rows[series] == ""], _REST)]
         own.append(go.Scatter(x=x.tolist(), y=(height * np.tanh(alpha * x)).tolist(), hoverinfo="skip", **_FIT))
         reach = rows[rows[series] != ""].groupby(series, sort=False)[view.x].agg(lambda x: x.abs().max())

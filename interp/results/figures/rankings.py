@@ -1,4 +1,4 @@
-"""Ranked lists as bars, one for each checkpoint, with a picker."""
+"""Ranked lists as bars, one for each checkpoint, with a menu of layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,18 +10,17 @@ from interp.results.figures import style, text_fitting
 from interp.results.figures.axes import SMALL, Axis, axis, hover_text
 from interp.results.figures.canvas import Canvas, PanelShape
 from interp.results.figures.grid import Panel, refs
-from interp.results.figures.layer_menu import State, add_picker, detail, longest_detail
+from interp.results.figures.layer_menu import State, add_layer_menu, detail, longest_detail
 from interp.results.figures.style import literal
-from interp.results.presentation import View, listed
+from interp.results.views import Ranking
 
 _SHOWN = 20
 _LONGEST = 130  # pixels of a label
 _REST = "other"  # Drawn in grey, so that the named series stand out.
 
 
-def rankings(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
-    """`y` is the rank, from 1, and `series` colours the bars."""
-    (rank,), series = listed(view.y), str(view.series)
+def rankings(view: Ranking, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
+    rank, series = view.y, view.series
     table = table[table[rank] <= _SHOWN]
     checkpoints, shown = list(table["checkpoint"].unique()), int(table[rank].max())
     named = sorted(set(table[series]) - {_REST})
@@ -37,7 +36,7 @@ def rankings(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         labels = dict.fromkeys(range(1, shown + 1), max(rows[view.ticks[rank]].unique(), key=text_fitting.width))
         ranks = Axis("", low=index, labels={**labels}, longest=_LONGEST, settings=settings)
         across = replace(lengths, settings=lengths.settings | ({"matches": "x"} if index else {}))
-        panels.append(Panel(across, ranks, str(checkpoint), longest_detail(view, table)))
+        panels.append(Panel(across, ranks, str(checkpoint), longest_detail(table)))
     bars = [go.Bar(orientation="h", showlegend=False, **refs(index)) for index in range(len(panels))]
     legend = [
         (name, {"mode": "markers", "marker": {"color": colour, "symbol": "square", "size": 11}})
@@ -59,8 +58,8 @@ def rankings(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
             "x": [rows[view.x].tolist() for rows in lists],
             "y": [rows[rank].tolist() for rows in lists],
             "marker.color": [rows[series].map(colours).tolist() for rows in lists],
-            "hovertext": [hover_text(view, rows) for rows in lists],
+            "hovertext": [hover_text(view.hover, rows) for rows in lists],
         }
         return data, layout
 
-    return add_picker(figure, view, table, state, canvas)
+    return add_layer_menu(figure, table, state, canvas)

@@ -8,7 +8,8 @@ import pandas as pd
 from interp.errors import check_choice
 from interp.results.figures import text_fitting
 from interp.results.figures.axes import SMALL
-from interp.results.presentation import Presentation, View
+from interp.results.presentation import Presentation
+from interp.results.views import Lines, View
 
 NAME = "series"
 _STEP = re.compile(r"(?<![a-z])(step|checkpoint|ckpt|epoch|iter)[-_ =]?(\d+)(?![\da-z]|[.,]\d)|^()(\d+)$", re.I)
@@ -64,14 +65,13 @@ def view(
     for column, metric in columns.items():
         rows = summary[summary["metric"] == metric].set_index("checkpoint")[["value", "low", "high"]]
         table = table.join(rows.set_axis([column, f"{column}_low", f"{column}_high"], axis=1), on="checkpoint")
-    return View(
-        name,
-        "line",
-        NAME,
-        f"{presentation.title} across checkpoints",
-        "step",
-        list(columns),
-        {"step": title} | {column: titles.get(metric, metric) for column, metric in columns.items()},
+    return Lines(
+        name=name,
+        table=NAME,
+        title=f"{presentation.title} across checkpoints",
+        x="step",
+        y=list(columns),
+        labels={"step": title} | {column: titles.get(metric, metric) for column, metric in columns.items()},
         ticks={"step": "tick"} if "tick" in table else {},
         hover=["checkpoint"],
         log=["step"] * log,

@@ -1,4 +1,4 @@
-"""Token-by-token maps of shares, on one logarithmic colour scale, with a picker."""
+"""Token-by-token maps of shares, on one logarithmic colour scale, with a menu of layers."""
 
 import math
 from typing import Any
@@ -12,10 +12,10 @@ from interp.results.figures import style
 from interp.results.figures.axes import Axis, title
 from interp.results.figures.canvas import Canvas, PanelShape
 from interp.results.figures.grid import Panel, refs
-from interp.results.figures.layer_menu import State, add_picker, detail, longest_detail
+from interp.results.figures.layer_menu import State, add_layer_menu, detail, longest_detail
 from interp.results.figures.style import literal
 from interp.results.intervals import filtered
-from interp.results.presentation import View, listed
+from interp.results.views import TokenMaps
 
 _DECADES = 3  # A token's own part is often a hundred times any other, so a linear scale would show only the diagonal.
 
@@ -24,20 +24,20 @@ def _cells(values: Float[np.ndarray, "row column"], digits: int) -> list[list[fl
     return [[float(f"{x:.{digits}g}") if math.isfinite(x) else None for x in row] for row in values.tolist()]
 
 
-def _tokens(view: View, column: str, rows: pd.DataFrame, direction: int) -> Axis:
+def _tokens(view: TokenMaps, column: str, rows: pd.DataFrame, direction: int) -> Axis:
     tokens = rows.drop_duplicates(column).sort_values(column)[view.ticks[column]]
     settings = {"range": [-0.5, len(tokens) - 0.5][::direction], "ticklen": 2, "showgrid": False, "zeroline": False}
     labels: dict[float, str] = {at: token.strip(" ") or "␣" for at, token in enumerate(tokens)}
     return Axis(title(view, column), labels=labels, longest=65, settings=settings)
 
 
-def token_maps(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
+def token_maps(view: TokenMaps, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """One map for each checkpoint and panel."""
-    (y,), (value,), (exact,), panel = listed(view.y), listed(view.value), view.hover, str(view.panel)
+    y, value, (exact,), panel = view.y, view.value, view.hover, view.panel
     groups = dict(list(table.groupby(["checkpoint", panel], sort=False)))
     widest = int(table.groupby("checkpoint")[panel].nunique().max())
     panels = [
-        Panel(_tokens(view, view.x, rows, 1), _tokens(view, y, rows, -1), name, longest_detail(view, table), scope)
+        Panel(_tokens(view, view.x, rows, 1), _tokens(view, y, rows, -1), name, longest_detail(table), scope)
         for (name, scope), rows in groups.items()
     ]
     least = max(100, *(panel.x.least for panel in panels))
@@ -65,4 +65,4 @@ def token_maps(view: View, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
             headings[f"annotations[{index}].text"] = grid.heading(index, detail(name, not rows.empty))
         return data, headings
 
-    return add_picker(figure, view, table, state, canvas)
+    return add_layer_menu(figure, table, state, canvas)

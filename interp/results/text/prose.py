@@ -2,16 +2,14 @@
 
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from interp.results.contents import ResultContents
 from interp.results.presentation import Metric
-
-if TYPE_CHECKING:
-    from interp.results.result import Result
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
@@ -19,29 +17,6 @@ _CONTROLS = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 16
 def visible(text: object) -> str:
     """Spell out newlines, NUL and other control characters."""
     return str(text).translate(_CONTROLS)
-
-
-def twin_notice(twin: Mapping[str, Any]) -> str:
-    gaps = " and ".join(f"{row['gap']:+.2f} nats at {row['length']:,} tokens" for row in twin["held_out"])
-    kind = "Dynamic Tanh" if twin["recipe"].get("tanh") else "LN-free"
-    reused = {layer: len(neurons) for layer, neurons in twin.get("reused_neurons", {}).items() if neurons}
-    neurons = f" {sum(reused.values()):,} neurons (layers: {', '.join(reused)}) do the norms' work, not their old one."
-    clamps = " What its blocks read is clamped at fixed limits, channel by channel." * bool(twin.get("clamped"))
-    return (
-        f"normscope's {kind} twin of {twin['source']['name']} (recipe {twin['recipe']['name']}), not the paper's "
-        f"checkpoint. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
-        "imperfect imitation as well as from the missing norms." + neurons * bool(reused) + clamps
-    )
-
-
-def checkpoint_notes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """A note that holds for every checkpoint is given once."""
-    notes = [f"{label} is {twin_notice(entry['twin'])}" for label, entry in provenance.items() if entry.get("twin")]
-    for label, entry in provenance.items():
-        for note in entry["notes"]:
-            everywhere = all(note in other["notes"] for other in provenance.values())
-            notes.append(note if everywhere else f"{label}: {note}")
-    return list(dict.fromkeys(notes))
 
 
 @dataclass(frozen=True)
@@ -65,7 +40,7 @@ class ComparisonTable:
         return len(self.checkpoints) > 4
 
 
-def comparison_table(results: Sequence["Result"], *, headline: bool = False) -> ComparisonTable:
+def comparison_table(results: Sequence[ResultContents], *, headline: bool = False) -> ComparisonTable:
     lines = []
     for result in results:
         metrics = {metric.name: metric for metric in result._presentation.metrics}
@@ -86,7 +61,7 @@ def _cells(metric: Metric, rows: pd.DataFrame, *, signed: bool = False) -> dict[
     return {row.checkpoint: metric.interval(row.value, row.low, row.high, signed=signed) for row in rows.itertuples()}
 
 
-def findings(result: "Result") -> list[str]:
+def findings(result: ResultContents) -> list[str]:
     sentences = []
     for line in comparison_table([result], headline=True).lines:
         unit = f" {line.metric.unit}" if line.metric.unit not in ("", "%") else ""
@@ -101,7 +76,7 @@ def findings(result: "Result") -> list[str]:
     return sentences + agreement(result)
 
 
-def agreement(result: "Result") -> list[str]:
+def agreement(result: ResultContents) -> list[str]:
     labels = {metric.name: metric.label for metric in result._presentation.components}
 
     def ranks(row: Any) -> str:
@@ -116,7 +91,7 @@ def agreement(result: "Result") -> list[str]:
     ] + _improvement(result)
 
 
-def _improvement(result: "Result") -> list[str]:
+def _improvement(result: ResultContents) -> list[str]:
     """The first series of each checkpoint. The table has the rest."""
     labels = {metric.name: metric.label for metric in result._presentation.improvements}
     table = result.tables.get("improvement_summary")
@@ -144,7 +119,7 @@ def _rows(table: ComparisonTable, headline: bool) -> list[list[str]]:
     return rows
 
 
-def as_text(results: Sequence["Result"], *, headline: bool = False, extra: Sequence[str] = ()) -> str:
+def as_text(results: Sequence[ResultContents], *, headline: bool = False, extra: Sequence[str] = ()) -> str:
     table = comparison_table(results, headline=headline)
     rows = [[visible(cell) for cell in row] for row in _rows(table, headline)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

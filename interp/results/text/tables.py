@@ -4,15 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from interp.errors import NormscopeError, check_choice
+from interp.results.contents import ResultContents
 from interp.results.text import prose
-
-if TYPE_CHECKING:
-    from interp.results.result import Result
 
 KINDS = (".tex", ".md", ".csv")
 MOST_ROWS = 10_000  # In a table for reading.
@@ -58,7 +56,7 @@ def rounded(value: float, low: float, high: float, *, signed: bool = False, perc
     return Number(format(value, "+" * signed + form), [format(bound, form) for bound in bounds])
 
 
-def _summary(result: "Result", differences: bool) -> list[list[Cell]]:
+def _summary(result: ResultContents, differences: bool) -> list[list[Cell]]:
     """A row for each metric and a column for each checkpoint. With more than two, the other way round if narrower."""
     table = prose.comparison_table([result])
     labels = table.paired if differences else table.checkpoints
@@ -144,7 +142,7 @@ def _spreadsheet(table: pd.DataFrame) -> bytes:
     return table.map(guard).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
 
 
-def render(result: "Result", name: str, kind: str) -> bytes:
+def render(result: ResultContents, name: str, kind: str) -> bytes:
     tables = {"summary": result.summary, "differences": result.differences, **result.tables}
     check_choice("table", name, tables)
     if kind == ".csv":

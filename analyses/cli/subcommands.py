@@ -1,0 +1,90 @@
+"""A subcommand for each analysis, with flags that follow from the parameters of its declaration."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from inspect import Parameter as Declared
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from cyclopts import Parameter
+
+from analyses.cli.inputs import INPUT_FLAGS, SAMPLE
+from analyses.cli.output import OutputFlags
+from analyses.declaration import Declaration
+from analyses.options import SHARED, Flag
+from interp.validation import parts_of
+
+_MODELS = Flag(list[str], "Hub names or folders, as in gpt2 gpt2:ln-free. The first is the baseline.", name="MODEL")
+#: Does a subcommand's work, given the function's arguments, the output flags and a name for the input.
+Run = Callable[[dict[str, Any], OutputFlags, str], None]
+
+
+def _spelling(parameter: Declared) -> Flag:
+    """The option's own `Flag`, or else the first type in its annotation that a command line can parse."""
+    parts = list(parts_of(parameter.annotation))
+    if own := [part for part in parts if isinstance(part, Flag)] + [_MODELS] * (parameter.name == "models"):
+        return own[0]
+    kind = next((part for part in parts if get_origin(part) is Literal or part in (int, float, bool)), str)
+    return Flag(list[kind] if any(get_origin(part) is list for part in parts) else kind)  # type: ignore[valid-type]
+
+
+def _flag(parameter: Declared, first: bool) -> Declared:
+    if flags := INPUT_FLAGS.get(parameter.name):
+        return Declared(parameter.name, Declared.KEYWORD_ONLY, default=flags(), annotation=flags)
+    flag, default = _spelling(parameter), parameter.default
+    settings: dict[str, Any] = {key: text for key, text in (("name", flag.name), ("help", flag.help)) if text}
+    settings |= {"group": "Input and output"} if parameter.name in SHARED else {}
+    settings |= {"negative": ()} if default is False else {}
+    if get_origin(flag.kind) is list and not first:
+        settings |= {"consume_multiple": True, "json_list": False}
+        default = default if default is None else [default]
+    kind = flag.kind | None if NoneType in get_args(parameter.annotation) else flag.kind
+    place = Declared.POSITIONAL_ONLY if first else Declared.KEYWORD_ONLY
+    return Declared(parameter.name, place, default=default, annotation=Annotated[kind, Parameter(**settings)])
+
+
+def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run) -> Callable[..., None]:
+    """A function for cyclopts. The first parameter is positional, and the others become flags."""
+    declared = {parameter.name: parameter for parameter in parameters}
+    flags = [_flag(parameter, not index) for index, parameter in enumerate(declared.values())]
+    signature = inspect.Signature(
+        [*flags, Declared("output", Declared.KEYWORD_ONLY, default=OutputFlags(), annotation=OutputFlags)]
+    )
+
+    def call(*positional: Any, **keywords: Any) -> None:
+        given = signature.bind(*positional, **keywords).arguments
+        output, sources = given.pop("output", OutputFlags()), []
+        for key, value in given.items():
+            if key in INPUT_FLAGS:
+                given[key] = value.read(given.get("seed", 0))
+                sources.append(value.source)
+            elif value is not None:
+                given[key] = _spelling(declared[key]).read(value)
+                sources += [value.name] if isinstance(value, Path) else []
+        default = SAMPLE if "texts" in declared else "IOI prompts" if "pairs" in declared else "lm-eval's tasks"
+        run(given, output, " and ".join(filter(None, sources)) or default)
+
+    annotations = {flag.name: flag.annotation for flag in signature.parameters.values()}
+    call.__name__, call.__doc__, call.__annotations__, vars(call)["__signature__"] = name, doc, annotations, signature
+    return call
+
+
+def subcommand(declaration: Declaration) -> Callable[..., None]:
+    """It runs the analysis, prints the summary and writes the files."""
+    function, parameters = declaration.function, dict(declaration.parameters)
+    keeps_runs = parameters.pop("out", None)  # Such an analysis fills --out itself, and its result goes inside.
+
+    def run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
+        from interp import processes
+
+        if keeps_runs and output.out:
+            arguments["out"], output = output.out, replace(output, out=output.out / "result")
+        output.check()
+        result = function(**arguments)
+        if processes.is_main():
+            print(result)
+        output.write({"": result}, source, {})
+
+    return command(function.__name__, function.__doc__, parameters.values(), run)

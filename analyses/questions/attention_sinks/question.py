@@ -1,0 +1,121 @@
+"""How `attention_sinks` is measured and presented."""
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.data.batches import Batch
+from interp.models.lens.model import Activations, Tap
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import Heatmap, Lines
+from interp.runner import Context, Probe, Question, Rows
+
+_THRESHOLDS = [step / 20 for step in range(20)]
+_RATES = {"sink_rate": "sink_rate", "sink_rate_per_query": "sink_rate_per_query"}
+_LABELS = {
+    "attention": "Mean attention to position 0",
+    "sink_rate": "Sink rate (fraction of heads)",
+    "sink_rate_per_query": "Sink rate per query (fraction)",
+    "threshold": "Threshold on attention to position 0",
+}
+
+
+class AttentionSinks(Question):
+    sharded = True
+
+    @property
+    def presentation(self) -> Presentation:
+        return Presentation(
+            name="attention_sinks",
+            title="Attention sinks",
+            measures="A head counts as a sink when its attention to the first token is above "
+            f"{self.options.threshold:g}, either on average over a document or query by query.",
+            reading="A high rate means that many heads rest on the first token; it falls as documents get longer, so "
+            "compare rates only at one length.",
+            metrics=[
+                Metric("sink_rate", "Sink rate", stats="heads", top="sink_rate"),
+                Metric("sink_rate_per_query", "Sink rate per query", stats="heads", top="sink_rate_per_query"),
+            ],
+            headline=["sink_rate"],
+            components=[
+                Metric(
+                    "attention", "Heads' attention to position 0", stats="heads", top="attention", by=["layer", "head"]
+                )
+            ],
+            views=[
+                Heatmap(
+                    name="heads",
+                    table="heads",
+                    title="Attention to the first token",
+                    x="head",
+                    y="layer",
+                    labels=_LABELS,
+                    value="attention",
+                    floor=1,
+                ),
+                Lines(
+                    name="layers",
+                    table="layers",
+                    title="Sink rate by layer",
+                    x="layer",
+                    y=list(_RATES),
+                    labels=_LABELS,
+                    same_scale=True,
+                ),
+                Lines(
+                    name="thresholds",
+                    table="thresholds",
+                    title="Sink rate against the threshold",
+                    x="threshold",
+                    y=list(_RATES),
+                    labels=_LABELS,
+                    same_scale=True,
+                ),
+            ],
+            published="Baroni et al. give 55.3% with LayerNorm and 45.3% without, per query, on 512-token rows of the "
+            "Pile. They name no model size, and their script compares GPT-2 Medium fine-tunes.",
+        )
+
+    def probe(self, context: Context) -> Probe:
+        if (context.model.origin.twin or {}).get("silenced_neurons"):
+            context.notes.append("This twin's recipe rebuilds the original's sink, so its sinks are built in.")
+        return _Sinks(self.options.threshold)
+
+
+def _above(attention: Float[Tensor, "*shape"], threshold: float) -> Float[Tensor, "*shape"]:
+    """NaN stays NaN. A plain comparison would count an overflowed head as one that is no sink."""
+    return torch.where(attention.isnan(), attention, attention > threshold)
+
+
+class _Sinks(Probe):
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+        self.taps = {"first": Tap("pattern", keep=lambda pattern: pattern[..., 0])}
+
+    def observe(self, batch: Batch, activations: Activations) -> Rows:
+        first = torch.stack(activations["first"], 1).permute(0, 3, 1, 2)[batch.real]  # token, layer, head
+
+        def mean(values: Float[Tensor, "token layer head"]) -> Float[Tensor, "row layer head"]:
+            return batch.sum_rows(values, batch.real) / batch.lengths.cpu()[:, None, None]
+
+        attention = mean(first)
+
+        def rates(threshold: float) -> dict[str, Float[Tensor, "row layer head"]]:
+            return {"sink_rate": _above(attention, threshold), "sink_rate_per_query": mean(_above(first, threshold))}
+
+        swept = [rates(threshold) for threshold in _THRESHOLDS]
+        curves = {name: torch.stack([at[name].mean((1, 2)) for at in swept], 1) for name in _RATES}
+        heads = {"layer": range(first.shape[1]), "head": range(first.shape[2])}
+        return {
+            "heads": batch.frame(heads, {"attention": attention, **rates(self.threshold)}),
+            "thresholds": batch.frame({"threshold": _THRESHOLDS}, curves),
+        }
+
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
+        return {
+            "heads": sample.table("heads", ["layer", "head"], attention="attention", **_RATES),
+            "layers": sample.table("heads", ["layer"], attention="attention", **_RATES),
+            "thresholds": sample.table("thresholds", ["threshold"], **_RATES),
+        }

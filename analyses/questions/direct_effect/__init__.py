@@ -1,0 +1,57 @@
+"""How wrong is direct logit attribution (DLA)?
+
+DLA projects a component's output c onto a logit direction u and divides by the final norm's scale. The direct
+effect takes c out of the final residual r and applies the final norm again, which changes that scale:
+
+    DLA = u·c / σ(r)        direct effect = u·r / σ(r) − u·(r − c) / σ(r − c)
+    NMAE = 100 · Σ |DLA − direct effect| / Σ |direct effect|
+
+The two agree exactly when σ is a constant (Baroni et al., arXiv 2507.02559).
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from analyses.declaration import Section, analysis, ask
+from analyses.options import Device, DType, Models, Pairs, Result, Texts
+from interp.validation import Count, Whole
+
+
+@analysis("DirectEffect", report=Section(2))
+def direct_effect(
+    models: Models,
+    texts: Texts | None = None,
+    *,
+    target: Literal["next", "current"] = "next",
+    positions: Literal["all", "last"] = "all",
+    pairs: Pairs | None = None,
+    max_tokens: Count = 512,
+    max_docs: Count | None = None,
+    pack: bool = False,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    seed: Whole = 0,
+    device: Device = None,
+    dtype: DType = None,
+    tokenizer: Any = None,
+) -> Result:
+    """Direct logit attribution (DLA) and the true direct effect of every head and MLP, and the error between them.
+
+    Args:
+        target: Whose logit to explain: the next token's, or the current token's, as the paper's code does.
+        positions: Every position that has a target, or only the last that does.
+        pairs: In place of `texts`, prompts with `clean`, `answer` and `wrong`. The logit is then answer minus wrong, at
+            each prompt's last token.
+
+    Returns:
+        The metric `nmae`, DLA's error in %, and the tables `heads`, `mlps`, `layers` and `parts`, whose rows add up to
+        the logit.
+
+    Example:
+        >>> result = analyses.direct_effect(["gpt2", "gpt2:ln-free"], max_docs=4)
+        >>> errors = result.summary.set_index(["metric", "checkpoint"])["value"]["nmae"]
+        >>> float(errors["gpt2:ln-free"].round(2))
+        0.0
+    """
+    return ask(direct_effect, locals())

@@ -1,0 +1,151 @@
+"""How `first_token_norms` is measured and presented."""
+
+import pandas as pd
+import torch
+
+from interp.data.batches import Batch
+from interp.models.lens.model import Activations, Model, Tap
+from interp.results.intervals import UnitStatistics, ratio
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import Lines, View
+from interp.runner import Context, Probe, Question, Rows
+
+_BUILT_IN = "A twin's recipe takes the huge first-token vector out, so its first-token norms are built in."
+_GROUPS = {"first": "position 0", "rest": "later positions"}
+_AFTER_SUBLAYERS = {"kind": ["attention", "mlp"]}
+_LABELS = {
+    "depth": "Depth (layers completed)",
+    "norm": "Mean residual norm (L2)",
+    "growth": "Norm ÷ norm at the previous site",
+    "cosine": "Cosine with the previous site",
+}
+
+
+class FirstTokenNorms(Question):
+    sharded = True
+
+    @property
+    def presentation(self) -> Presentation:
+        def peak(name: str, label: str, top: list[str], bottom: list[str]) -> Metric:
+            return Metric(
+                name, label, stats="sites", top=top, bottom=bottom, by=["index"], across="max", where=_AFTER_SUBLAYERS
+            )
+
+        def view(column: str, title: str, kinds: list[str]) -> View:
+            log = [column] if column != "cosine" else []
+            return Lines(
+                name=column,
+                table="sites",
+                title=title,
+                x="depth",
+                y=column,
+                labels=_LABELS,
+                panel="positions",
+                where={"kind": kinds},
+                hover=["site"],
+                log=log,
+                twin_caveat=_BUILT_IN,
+            )
+
+        return Presentation(
+            name="first_token_norms",
+            title="First-token norms",
+            measures="The length of the residual stream after every attention and MLP, at position 0 and at later "
+            "positions.",
+            reading="A first token far longer than the rest is a landmark that LayerNorm shrinks before anything reads "
+            "it.",
+            metrics=[
+                peak("first_norm_peak", "Peak first-token norm", ["first_norm"], ["first_count"]),
+                peak(
+                    "first_to_rest_peak",
+                    "Peak ratio of first-token norm to the rest",
+                    ["first_norm", "rest_count"],
+                    ["rest_norm", "first_count"],
+                ),
+            ],
+            headline=["first_to_rest_peak"],
+            components=[
+                Metric(
+                    "first_norm",
+                    "Sites' first-token norm",
+                    stats="sites",
+                    top="first_norm",
+                    by=["index"],
+                    where=_AFTER_SUBLAYERS,
+                )
+            ],
+            views=[
+                view("norm", "Residual norm through the model", ["embedding", "attention", "mlp"]),
+                view("growth", "Growth of the residual at each sublayer", ["attention", "mlp"]),
+                view("cosine", "How far each sublayer turns the residual", ["attention", "mlp"]),
+            ],
+            published="In Baroni et al.'s plots for GPT-2 small, position 0 peaks near 3,110 with LayerNorm, and stays "
+            "under about 300, like the other positions, in their LN-free fine-tune.",
+        )
+
+    def probe(self, context: Context) -> Probe:
+        if context.model.origin.twin:
+            context.notes.append(f"{_BUILT_IN} They are no evidence about training without LayerNorm.")
+        return _Norms(context.model)
+
+
+def _sites(model: Model) -> pd.DataFrame:
+    """In the order of the stream. A parallel block has no residual between its attention and its MLP."""
+    rows: list[tuple[str, str, int | None, float]] = [("embedding", "embedding", None, 0)]
+    for layer in range(model.n_layers):
+        if "resid_mid" in model.architecture.sites:
+            rows.append((f"attention {layer}", "attention", layer, layer + 0.5))
+        rows.append((f"mlp {layer}", "mlp", layer, layer + 1))
+    if not model.architecture.post_norm:
+        rows.append(("final norm", "final norm", None, model.n_layers + 0.5))
+    sites = pd.DataFrame(rows, columns=["site", "kind", "layer", "depth"])
+    return sites.astype({"layer": "Int64", "depth": float}).reset_index()
+
+
+class _Norms(Probe):
+    def __init__(self, model: Model) -> None:
+        self.sites = _sites(model)
+        self.final = model.norms["ln_final"] if not model.architecture.post_norm else None
+        self.taps = {"embedding": Tap("resid_pre", [0]), "mlp": Tap("resid_post")}
+        if "resid_mid" in model.architecture.sites:
+            self.taps = {**self.taps, "attention": Tap("resid_mid")}
+
+    def observe(self, batch: Batch, activations: Activations) -> Rows:
+        measures, previous = [], None
+        for kind, layer in zip(self.sites["kind"], self.sites["layer"].fillna(0), strict=True):
+            if kind != "final norm":
+                residual = activations[kind][layer]
+            if self.final:  # In a post-norm model the skip connection does carry the mean.
+                residual = self.final.normalise(residual) if kind == "final norm" else self.final.centre(residual)
+            previous = residual if previous is None else previous
+            norm, before = residual.norm(dim=-1), previous.norm(dim=-1)
+            measures.append(torch.stack([norm, norm / before, (residual * previous).sum(-1) / (norm * before)]))
+            previous = residual
+
+        columns = {}
+        first = batch.real & (batch.positions == 0)
+        for group, where in (("first", first), ("rest", batch.real & ~first)):
+            columns[f"{group}_count"] = where.sum(1, keepdim=True)
+            for name, values in zip(("norm", "growth", "cosine"), torch.stack(measures, -1), strict=True):
+                values = values[where].cpu().double()
+                columns[f"{group}_{name}"] = batch.sum_rows(values, where)
+                columns[f"{group}_{name}_squared"] = batch.sum_rows(values.square(), where)
+        frame = batch.frame({"index": self.sites["index"].tolist()}, columns)
+        return {"sites": frame.merge(self.sites[["index", "kind"]])}
+
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
+        tables = []
+        for group, label in _GROUPS.items():
+            sums = sample["sites"].groupby("index").sum(numeric_only=True, skipna=False)
+            if not sums[f"{group}_count"].any():
+                continue
+            names = ("norm", "growth", "cosine")
+            table = sample.table(
+                "sites", ["index"], **{name: ratio(f"{group}_{name}", f"{group}_count") for name in names}
+            )
+            for name in names:
+                variance = sums[f"{group}_{name}_squared"] / sums[f"{group}_count"] - table[name] ** 2
+                table[f"{name}_sd"] = variance.clip(lower=0) ** 0.5
+            table.loc[0, table.columns.str.startswith(("growth", "cosine"))] = float("nan")  # No site comes before.
+            tables.append(self.sites.assign(positions=label).merge(table))
+        return {"sites": pd.concat(tables, ignore_index=True)}

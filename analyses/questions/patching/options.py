@@ -1,0 +1,81 @@
+"""What follows from the options of `patching`, and the combinations of them that have no meaning."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from interp.errors import NormscopeError, UnsupportedError
+from interp.models.architecture.description import Architecture
+from interp.patching.estimators import DIRECTIONS, PatchingSetup
+from interp.patching.patcher import HEAD_SITES, parts_of
+from interp.runner import Options
+
+
+class PatchingOptions(Options):
+    @cached_property
+    def setup(self) -> PatchingSetup:
+        return PatchingSetup(
+            sites=self.site,
+            directions=list(DIRECTIONS) if self.direction == "both" else [self.direction],
+            metric=self.metric,
+            by_position=self.by_position,
+            estimators=self.estimator or [],
+            steps=self.steps,
+            linearised=self.causes,
+        )
+
+    def refuse_conflicts(self) -> None:
+        setup = self.setup
+        conflicts = {
+            "exact=False and estimator=None leave nothing to measure.": not (self.exact or setup.estimators),
+            "screen= ranks cells by an estimate and patches the best, so it needs an estimator and exact=True.": (
+                self.screen and not self.has_errors
+            ),
+            "causes=True explains the plain gradient's error, so it needs estimator='gradient' and exact=True.": (
+                setup.linearised and not (self.exact and "gradient" in setup.estimators)
+            ),
+            "atp_star differs from the gradient only at q and k. Add one of those sites.": (
+                "atp_star" in setup.estimators and not {"q", "k"} & {*setup.sites}
+            ),
+            "together= patches heads, so it needs one of the sites z, q, k and v.": (
+                self.together and not self.head_sites
+            ),
+            "together= patches whole heads, so leave out by_position.": self.together and setup.by_position,
+            f"together names a head twice: {self.together}.": (
+                isinstance(self.together, list) and len(set(self.together)) < len(self.together)
+            ),
+        }
+        for message in (message for message, holds in conflicts.items() if holds):
+            raise NormscopeError(message)
+
+    def check(self, architecture: Architecture) -> None:
+        if "resid_mid" in self.setup.sites and "resid_mid" not in architecture.sites:
+            raise UnsupportedError(
+                f"resid_mid has no meaning: this {architecture.name} model runs attention and the MLP side by side."
+            )
+        for site in self.head_sites:
+            layers, heads = architecture.n_layers, parts_of(site, architecture)
+            shape = f"{site} has {layers} layers of {heads} heads"
+            if isinstance(self.together, int) and self.together > layers * heads:
+                raise UnsupportedError(f"together={self.together} is too many: {shape}.")
+            for layer, head in self.together if isinstance(self.together, Sequence) else ():
+                if layer >= layers or head >= heads:
+                    raise UnsupportedError(f"There is no head {layer}.{head}: {shape}, counted from 0.")
+
+    @property
+    def head_sites(self) -> list[str]:
+        return [site for site in self.setup.sites if site in HEAD_SITES]
+
+    @property
+    def has_errors(self) -> bool:
+        return self.exact and bool(self.setup.estimators)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every cell's exact effect is known."""
+        return self.exact and not self.screen
+
+    @property
+    def cause_names(self) -> list[str]:
+        """The kinds of nonlinear step. A logit difference is linear in the logits, and the other metrics are not."""
+        metric = [] if self.setup.metric == "logit_difference" else ["metric"]
+        return ["norms", "attention", "activation", *metric] if self.setup.linearised else []

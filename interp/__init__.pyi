@@ -1,0 +1,15 @@
+from .data.pairs import read_pairs as read_pairs
+from .data.tasks.ioi import ioi as ioi
+from .data.texts import read_texts as read_texts
+from .errors import NormscopeError as NormscopeError
+from .layer_plans.plan import Plan as Plan
+from .loading.checkpoints import load as load
+from .loading.converted import save_converted as save_converted
+from .loading.describe import describe as describe
+from .loading.remove import fold_norms as fold_norms
+from .loading.remove import remove_norm as remove_norm
+from .models.architecture.dyt import DyT as DyT
+from .models.architecture.to_dyt import to_dyt as to_dyt
+from .results.result import Result as Result
+from .results.result import compare as compare
+from .results.result import load_result as load_result

@@ -1,0 +1,82 @@
+"""Attention as plain tensor operations, with its mask, its rotary angles and its key-value cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+Flat = Float[Tensor, "row position heads_times_d_head"]
+Heads = Float[Tensor, "row head position d_head"]
+
+
+@dataclass
+class KeyValues:
+    """One block call's keys and values. Extending them makes new tensors, so a shallow copy shares a prefix safely."""
+
+    keys: Float[Tensor, "row kv_head position d_head"] | None = None
+    values: Float[Tensor, "row kv_head position d_head"] | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """The part of transformers' cache interface that the bridge's attention calls."""
+        if self.keys is not None and self.values is not None:
+            keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """The attention mask and rotary angles for a batch. The queries are the last of each row's keys."""
+
+    hidden: Bool[Tensor, "#row 1 query key"]  # True where a query may not see a key.
+    rotary: Sequence[Float[Tensor, "#row query d_rotary"]]  # Cosines and sines, or nothing.
+
+    def part(self, rows: Tensor | slice, queries: int) -> "AttentionInputs":
+        """For some of the rows, and their last `queries` tokens."""
+        return AttentionInputs(self.hidden[rows, :, -queries:], [angles[rows, -queries:] for angles in self.rotary])
+
+    def within(self, window: int | None) -> "AttentionInputs":
+        """With the keys hidden that lie outside a sliding window."""
+        if window is None:
+            return self
+        keys = torch.arange(self.hidden.shape[3], device=self.hidden.device)
+        return AttentionInputs(self.hidden | (keys <= keys[-self.hidden.shape[2] :, None] - window), self.rotary)
+
+    def rotate(self, x: Heads) -> Heads:
+        if not self.rotary:
+            return x
+        cos, sin = (angles[:, None, -x.shape[2] :] for angles in self.rotary)
+        turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        first, second = turned.chunk(2, -1)
+        return torch.cat([turned * cos + torch.cat([-second, first], -1) * sin, rest], -1)
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Softmax and its two products. It extends `past` with the keys and values that it is given."""
+
+    inputs: AttentionInputs
+    past: KeyValues
+    d_head: int
+    scale: float
+    kind = "attention"
+
+    def heads(self, x: Flat) -> Heads:
+        return rearrange(x, "row position (head d) -> row head position d", d=self.d_head)
+
+    def scores(self, q: Flat, keys: Heads) -> Float[Tensor, "row head query key"]:
+        queries = self.inputs.rotate(self.heads(q))
+        grouped = rearrange(queries, "row (kv group) query d -> row kv (group query) d", kv=keys.shape[1])
+        scores = (grouped @ keys.mT).view(*queries.shape[:3], -1) * self.scale
+        return scores.masked_fill(self.inputs.hidden[:, :, -q.shape[1] :], torch.finfo(scores.dtype).min)
+
+    def __call__(self, q: Flat, k: Flat, v: Flat) -> Flat:
+        keys, values = self.past.update(self.inputs.rotate(self.heads(k)), self.heads(v))
+        z = self.scores(q, keys).softmax(-1).view(*keys.shape[:2], -1, keys.shape[2]) @ values
+        return rearrange(z, "row kv (group query) d -> row query (kv group d)", query=q.shape[1])
+
+    relevance = __call__  # RelP leaves attention's gradient as it is.

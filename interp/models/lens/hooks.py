@@ -1,0 +1,53 @@
+"""Hooks on a bridge: adding normscope's own for a while, and finding or suspending the user's."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from interp.models.lens.bridge import TransformerBridge
+
+Hook = Callable[[Tensor], Tensor | None]
+_TORCH_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+@contextmanager
+def hooked(point: Any, function: Hook) -> Iterator[None]:
+    """Call `function` at a hook point, after the user's own hooks. What it returns replaces the activation."""
+    handle = point.add_hook(lambda tensor, hook: function(tensor))
+    try:
+        yield
+    finally:
+        # TransformerLens's own clean-up removes hooks by level, which can take the user's with it.
+        handle.hook.remove()
+        point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+
+
+def _is_users(hook: object) -> bool:
+    """These packages install hooks of their own, as the bridge does in every BERT block."""
+    return not str(getattr(hook, "__module__", "")).startswith(("transformer_lens.", "transformers.", "interp."))
+
+
+def user_hook_names(bridge: TransformerBridge) -> list[str]:
+    """Where the user has a forward hook, of TransformerLens's kind or of PyTorch's."""
+    points = bridge.hook_dict.values()
+    names = {point.name for point in points if any(_is_users(handle.user_hook) for handle in point.fwd_hooks)}
+    for name, module in bridge.named_modules():
+        if any(_is_users(hook) for kind in _TORCH_HOOKS for hook in vars(module)[kind].values()):
+            names.add(name.replace("._original_component", ""))
+    return sorted(names)
+
+
+@contextmanager
+def without_user_hooks(bridge: TransformerBridge) -> Iterator[None]:
+    """For a pass on tokens of normscope's own, which the user's hooks must neither change nor see."""
+    with ExitStack() as restore:
+        for module in {*bridge.modules(), *bridge.original_model.modules()}:
+            state: dict[str, Any] = vars(module)
+            wrapped = {handle.hook.id for handle in state.get("fwd_hooks", ()) if _is_users(handle.user_hook)}
+            for kind in filter(state.get, _TORCH_HOOKS):
+                restore.callback(state.__setitem__, kind, hooks := state[kind])
+                state[kind] = OrderedDict((n, x) for n, x in hooks.items() if n not in wrapped and not _is_users(x))
+        yield

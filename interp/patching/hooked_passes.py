@@ -1,0 +1,96 @@
+"""Patching through the bridge's own blocks, for a model with the user's hooks or swapped modules."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.data.pairs import Pair
+from interp.errors import NormscopeError
+from interp.models.architecture.block import Residual
+from interp.models.lens.model import Model, differ
+from interp.patching.patcher import Final, Key, Patcher, Patches, Run
+
+
+def user_hooks(model: Model) -> list[str]:
+    """Where the user has a hook, forward or backward. Refuses one on a module that patching never calls."""
+    bridge, inner = model.bridge, model.bridge.original_model
+    names = sorted({*model.hooked, *(point.name for point in bridge.hook_dict.values() if point.bwd_hooks)})
+    whole = any(module._forward_hooks or module._forward_pre_hooks for module in (bridge, inner, inner.base_model))
+    if whole or any(name.startswith("unembed") for name in names):
+        raise NormscopeError(
+            f"Patching runs the blocks and the unembedding itself, so your hook on the "
+            f"{'whole model' if whole else 'unembedding'} would be ignored. Make it a part of your own metric."
+        )
+    return names
+
+
+class HookedPatcher(Patcher):
+    """For prompts of one length. A hook may index positions or mix them, so every pass has all of them."""
+
+    causal = False
+
+    def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
+        super().__init__(model, pairs)
+        embedded = {name: self.runner.embed(tokens) for name, tokens in self.tokens.items()}
+        self.embedded, self.attention = {name: x for name, (x, _) in embedded.items()}, embedded["clean"][1]
+        self.width, self.first = self.tokens["clean"].shape[1], torch.zeros_like(self.tokens["clean"][:, 0])
+
+    def _finish(self, x: Residual, start: int, inputs: list[Residual] | None = None) -> Final:
+        for layer in range(start, self.model.n_layers):
+            if inputs is not None:
+                inputs.append(x.detach().clone())  # Before any hook, which a resumed pass will apply again.
+            x = self.runner.block(layer, x, self.attention)
+        return self.model.bridge.ln_final(x)[:, -1]
+
+    def check(self) -> None:
+        """Patched passes have other rows than the unpatched ones, so the hooks must treat every row alike."""
+        tokens = self.tokens["clean"][:1]
+        alone, among = (self._finish(self.runner.embed(tokens.repeat(rows, 1))[0], 0) for rows in (1, 3))
+        if differ(among, alone, self.model.dtype):
+            raise NormscopeError(
+                "Your hooks give different outputs for equal rows: they are random, or depend on the row's place in "
+                "the batch. That difference would be counted as the effect of a patch."
+            )
+
+    def run(self, embedded: Residual, sites: Collection[str], *, relevance: bool = False, steps: bool = False) -> Run:
+        run, layers = Run(), range(self.model.n_layers)
+
+        def read(key: Key, x: Tensor) -> Tensor | None:
+            run.sites[key] = x.detach().flatten(2).clone()
+            if not torch.is_grad_enabled():
+                return None
+            run.handles[key] = torch.zeros_like(x, requires_grad=True)
+            return x + run.handles[key]
+
+        # The bridge's resid_mid is only the MLP's input. The stream itself is reached through attn_out.
+        indirect = "resid_mid" in sites and not self.model.architecture.post_norm
+        wanted = {*sites, "resid_pre", "attn_out"} - {"resid_mid"} if indirect else set(sites)
+        with ExitStack() as hooks:
+            for key in ((site, layer) for site in wanted for layer in layers):
+                hooks.enter_context(self.model.hook(*key, partial(read, key)))
+            run.final = self._finish(embedded.clone(), 0, run.inputs)
+        for layer in layers if indirect else ():
+            run.sites["resid_mid", layer] = run.sites["resid_pre", layer] + run.sites["attn_out", layer]
+            if run.handles:
+                run.handles["resid_mid", layer] = run.handles["attn_out", layer]
+        return run
+
+    def patched(
+        self, base: Run, source: Run, patches: Patches, linear: Collection[str] = ()
+    ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
+        site, first = patches.site, patches.first_layer
+        for start in first.unique().tolist():
+            for rows in (first == start).nonzero()[:, 0].split(max(1, self.budget // self.width)):
+                chosen = patches[rows]
+                with ExitStack() as hooks:
+                    for layer in chosen.parts.any(2).any(0).nonzero()[:, 0].tolist():
+                        point, value = site, source.sites[site, layer]
+                        if site == "resid_mid" and not self.model.architecture.post_norm:
+                            point, value = "attn_out", value - base.sites["resid_pre", layer]
+                        hooks.enter_context(self.model.hook(point, layer, partial(chosen.apply, layer, value)))
+                    final = self._finish(base.inputs[start][chosen.pair], start)
+                yield rows, final

@@ -1,0 +1,48 @@
+"""What a result holds. Storage, prose and tables read this, and `Result` adds the methods that call them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from interp.results.comparison import Comparison, Measurements, compare_checkpoints
+from interp.results.intervals import filtered
+from interp.results.notes import checkpoint_notes
+from interp.results.presentation import Presentation
+from interp.results.views import View
+
+
+def stack(by_checkpoint: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[str, pd.DataFrame]:
+    """Join the checkpoints' tables of each name, under a `checkpoint` column."""
+    joined = {}
+    for name in dict.fromkeys(name for tables in by_checkpoint.values() for name in tables):
+        frames = {label: tables[name] for label, tables in by_checkpoint.items() if name in tables}
+        joined[name] = pd.concat(frames, names=["checkpoint"]).reset_index("checkpoint").reset_index(drop=True)
+    return joined
+
+
+class ResultContents:
+    def __init__(
+        self,
+        presentation: Presentation,
+        options: Mapping[str, Any],
+        parts: Mapping[str, Measurements],
+        derived: Comparison | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`defaults` gives each option the value that it has in a result from before the option was added."""
+        self._presentation, self._parts = presentation, dict(parts)
+        self._derived = derived or compare_checkpoints(presentation, parts, options["seed"])
+        self.analysis = presentation.name
+        self.options, self._defaults = dict(options), dict(defaults or {})
+        self.summary, self.differences = self._derived.summary, self._derived.differences
+        own = {label: part.tables | {"inputs": part.units} for label, part in parts.items()}
+        self.tables = stack(own) | self._derived.tables
+        self.provenance = {label: part.provenance for label, part in parts.items()}
+        self.notes = checkpoint_notes(self.provenance) + self._derived.notes
+
+    @property
+    def _views(self) -> dict[str, View]:
+        views = [*self._presentation.views, *self._derived.views]
+        present = [view for view in views if view.table in self.tables]
+        return {view.name: view for view in present if len(filtered(self.tables[view.table], view.where))}

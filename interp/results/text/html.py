@@ -1,0 +1,23 @@
+"""The HTML templates, and a result's summary as a fragment for a notebook."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from interp.results.contents import ResultContents
+from interp.results.text import prose
+
+TEMPLATES = Environment(
+    loader=PackageLoader("interp.results"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters["visible"] = prose.visible
+
+
+def fragment(result: ResultContents) -> str:
+    remarks = prose.agreement(result) + result.notes
+    table = prose.comparison_table([result])
+    return TEMPLATES.get_template("fragment.html").render(
+        title=result._presentation.title, table=table, remarks=remarks
+    )

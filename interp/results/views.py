@@ -1,0 +1,106 @@
+"""A view is one figure as data: which table it draws, and what each column becomes. Each kind of figure has a type.
+
+Views are saved with a result, so give every new field a default, and never rename one without a migration in `storage`.
+A column `c` is drawn with an interval when the table has `c_low` and `c_high`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+#: A column's name, or several whose sums are multiplied.
+Columns = str | list[str]
+
+
+def listed(columns: Columns | None) -> list[str]:
+    return [] if columns is None else [columns] if isinstance(columns, str) else list(columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """What every kind of figure has."""
+
+    name: str
+    table: str
+    title: str
+    x: str
+    labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, by column.
+    ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.
+    where: dict[str, list[Any]] = field(default_factory=dict)  # Draw only the rows that have these values.
+    twin_caveat: str = ""  # Printed on the figure when it shows a twin.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart(View):
+    """Values on two axes, with a colour for each checkpoint. Several `y` columns, or a `panel` column, make panels."""
+
+    y: Columns
+    panel: str | None = None
+    series: str | None = None  # Tells one checkpoint's traces apart, by dash or marker.
+    colour: str = "checkpoint"  # The column that picks the colours. With another, make checkpoints the panels.
+    hover: Sequence[str] = ()
+    log: Sequence[str] = ()  # The columns on a logarithmic axis.
+    same_scale: bool = False  # For several `y` columns in one unit.
+    diagonal: bool = False  # Draw the line y = x.
+    guides: Sequence[str] = ()  # Columns to draw as thin lines, such as a theory's prediction.
+    diverged: str | None = None  # The column that counts runs that diverged, which are marked above the rest.
+
+
+class Lines(Chart):
+    """Points joined in the order of `x`, with a band for the interval."""
+
+
+class Points(Chart):
+    """Estimates with error bars, at whole-numbered places along `x`."""
+
+
+class Scatter(Chart):
+    """One measurement against another."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heatmap(View):
+    """A map for each checkpoint, panel and `value` column, all on one colour scale."""
+
+    y: str
+    value: Columns
+    panel: str | None = None
+    diverging: bool = False  # Centre the colour scale on zero.
+    floor: float = 0.0  # The colour scale reaches at least this far.
+    clip: bool = False  # Print the few cells that would wash out the rest, and leave them off the colour scale.
+    grey_gaps: bool = False  # For a map whose missing cells could be taken for zeros.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenMaps(View):
+    """Token-by-token maps of the share `value`, on a logarithmic colour scale, with a menu of layers."""
+
+    y: str
+    value: str
+    panel: str
+    hover: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(View):
+    """Bars of length `x` in the order of the rank `y`, coloured by `series`, with a menu of layers."""
+
+    y: str
+    series: str
+    hover: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormCloud(View):
+    """A norm's outputs `y` against its inputs `x`, under the fitted A·tanh(αx)."""
+
+    y: str
+    value: Sequence[str]  # The columns of A and α.
+    series: str  # Names a point's group, or is empty.
+    panel: str
+    hover: Sequence[str] = ()
+
+
+#: Each type under the name that a saved result gives it.
+KINDS: dict[str, type[View]] = {"line": Lines, "points": Points, "scatter": Scatter, "heatmap": Heatmap}
+KINDS |= {"token_maps": TokenMaps, "ranking": Ranking, "curves": NormCloud}

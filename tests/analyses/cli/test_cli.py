@@ -1,0 +1,131 @@
+"""The `normscope` command."""
+
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import tiny
+from paths import FORMATS
+
+import analyses
+import interp
+from analyses.cli import main
+
+FIRST_FIVE = ["confidence", "direct_effect", "first_token_norms", "attention_sinks", "entropy_neurons"]
+
+
+@pytest.fixture
+def text(tmp_path):
+    pd.DataFrame({"Text": tiny.TEXTS}).to_csv(tmp_path / "docs.csv", sep=";")
+    return tmp_path / "docs.csv"
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return command
+
+
+@pytest.mark.parametrize("name", FIRST_FIVE)
+def test_a_subcommand_equals_its_function(run, folder, text, tmp_path, name):
+    models = [folder(), folder("gpt2-ln-free")]
+    status, out, _ = run(
+        name.replace("_", "-"), *models, "--text", text, "--max-docs", 4, "--bos", "--out", tmp_path / "out"
+    )
+    expected = getattr(analyses, name)(models, tiny.TEXTS, max_docs=4, bos=True)
+    assert (status, out) == (0, f"{expected}\n")
+    pd.testing.assert_frame_equal(interp.load_result(tmp_path / "out").summary, expected.summary)
+
+
+def test_own_options_reach_the_analysis(run, folder, text, tmp_path):
+    run("entropy-neurons", folder(), "--text", text, "--neurons", 3, 1, "--controls", 0, "--out", tmp_path / "out")
+    assert interp.load_result(tmp_path / "out").tables["neurons"]["neuron"].tolist() == [3, 1]
+    pd.DataFrame(tiny.PAIRS).to_csv(tmp_path / "pairs.csv")
+    assert "logit_difference" in run("direct-effect", folder(), "--pairs", tmp_path / "pairs.csv")[1]
+
+
+def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
+    models = [str(folder()), f"{folder()}:ln-free"]
+    status, out, _ = run("report", *models, "--text", text, "--out", tmp_path / "out")
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert status == 0
+    assert "0.00% [0.00, 0.00]" in out
+    assert "not the paper&#39;s checkpoint" in page
+    assert page.index("<table") < page.index("<h2>")
+    for name in FIRST_FIVE:  # Sharing one forward pass changes nothing.
+        alone = getattr(analyses, name)(models, tiny.TEXTS)
+        pd.testing.assert_frame_equal(interp.load_result(tmp_path / "out" / name).summary, alone.summary)
+        assert f'<section id="{name}">' in page
+    assert page.count("<section id=") == len(list((tmp_path / "out").glob("*/result.json"))) + 1 > 7
+    assert (
+        f"Loss: {tiny.value(interp.load_result(tmp_path / 'out' / 'confidence'), 'loss', models[0]):.3f} nats" in page
+    )
+
+
+def test_the_report_skips_what_has_no_meaning_and_says_why(run, folder, text, tmp_path):
+    assert run("report", folder("bert"), "--text", text, "--out", tmp_path / "alone")[0] == 0
+    assert "Skipped. Direct logit attribution needs" in (tmp_path / "alone" / "report.html").read_text(encoding="utf-8")
+    assert run("report", folder("bert"), folder(), "--brief", "--text", text, "--out", tmp_path / "mixed")[0] == 0
+    result = interp.load_result(tmp_path / "mixed" / "confidence")
+    assert list(result.provenance) == [str(folder())]
+    assert len(list((tmp_path / "mixed").glob("*/result.json"))) == 5
+    assert "BERT is a masked language model" in result.notes[-1]
+
+
+def test_remove_norm_and_describe(run, folder, tmp_path):
+    (tmp_path / "own.txt").write_text("\n".join(f"{tiny.P} number {i}" for i in range(40)))
+    status, out, err = run("remove-norm", folder(), "--text", tmp_path / "own.txt", "--out", tmp_path / "twin")
+    assert (status, "loss gap" in out, "left" in err) == (0, True, True)
+    assert "with frozen (LN-free) norms" in run("describe", tmp_path / "twin")[1]
+
+
+def test_without_chrome_the_result_and_page_are_still_written(run, folder, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("choreographer.browsers.chromium.Chromium.find_browser", classmethod(lambda *_, **__: None))
+    status, _, err = run("confidence", folder(), "--text", text, "--out", tmp_path / "out", "--figures", "pdf")
+    assert (status, "kaleido_get_chrome" in err) == (1, True)
+    assert (tmp_path / "out" / "report.html").exists()
+    assert interp.load_result(tmp_path / "out").analysis == "confidence"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["report", "./nowhere"], "There is no folder './nowhere'"),
+        (["confidence", "./nowhere", "--text", "missing.txt"], "There is no file missing.txt"),
+        (["confidence", "./nowhere", "--out", "."], "is the current folder"),
+        (["confidence", "./nowhere", "--out", "docs.csv"], "is not a saved result"),
+        (["confidence", "./nowhere", "--figures", "pdf"], "Add --out"),
+        (["plot", "nowhere", "--to", "a.pdf"], "nowhere is not a saved result"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_failing_status(run, text, monkeypatch, arguments, message):
+    monkeypatch.chdir(text.parent)
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_help_and_plot_never_import_torch(tmp_path):
+    saved = FORMATS / "result-1"
+    script = f"""
+import sys
+from analyses.cli import main
+for arguments in (["--help"], ["report", "--help"], ["plot", {str(saved)!r}, "--to", {str(tmp_path / "f.html")!r}]):
+    assert main(arguments) == 0
+assert "torch" not in sys.modules
+"""
+    out = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert "direct-effect" in out
+    assert "--max-tokens" in out
+    assert (tmp_path / "f.html").exists()
+
+
+def test_importing_a_module_does_not_shadow_its_function():
+    import analyses.questions.direct_effect
+
+    assert callable(analyses.direct_effect)
+    assert all(getattr(package, name) for package in (interp, analyses) for name in package.__all__)

@@ -1,0 +1,139 @@
+"""What every analysis promises, on a tiny random model of every family."""
+
+from inspect import Parameter
+
+import pandas as pd
+import pytest
+import tiny
+import tiny_tasks
+import torch
+from same import assert_same
+
+import analyses
+import interp
+from analyses.declaration import declarations
+from analyses.options import SHARED
+
+
+def sizes(model, tokens):
+    names = [f"blocks.{layer}.hook_out" for layer in range(model.cfg.n_layers)]
+    _, cache = model.run_with_cache(tokens, names_filter=names)
+    return {"size": torch.stack([cache[name].abs().mean() for name in names])}
+
+
+#: Every analysis that takes checkpoints is tested. These need more than `texts` or `pairs`, or are slow without it.
+OPTIONS = {
+    "benchmarks": {"tasks": {"lambada": tiny_tasks.BENCHMARKS["lambada"]}, "plans": [0, 2]},
+    "custom": {"measure": sizes},
+    # A hook on an MLP's output belongs to no source token, so the layer that is hooked below is left out.
+    "ff_maps": {"layers": [1, 2]},
+    "layer_finetuning": {"train": tiny_tasks.TRAIN[:8], "validation": tiny_tasks.VALIDATION, "head_only": True},
+    "layer_order": {"variants": ["reverse", "looped_parallel"], "loops": [1, 2]},
+}
+#: The analyses that must answer for a masked language model too. The others must refuse one.
+ANSWER_MASKED = {"attention_sinks", "custom", "ff_maps", "first_token_norms", "layer_finetuning", "layer_order"}
+ANSWER_MASKED |= {"layer_similarity", "norm_curves", "norm_placement"}
+PARAMETERS = {name: declared.parameters for name, declared in declarations().items() if "models" in declared.parameters}
+every_analysis = pytest.mark.parametrize("name", PARAMETERS)
+
+
+def ask(name, models, **options):
+    inputs = [{key: value} for key, value in (("texts", tiny.TEXTS), ("pairs", tiny.PAIRS)) if key in PARAMETERS[name]]
+    return getattr(analyses, name)(models, **next(iter(inputs), {}) | OPTIONS.get(name, {}), **options)
+
+
+def hooks_on(model):
+    return {name: len(point._forward_hooks) for name, point in model.hook_dict.items() if point._forward_hooks}
+
+
+@every_analysis
+def test_it_takes_every_shared_option_as_a_keyword(name):
+    assert [key for key in PARAMETERS[name] if key in SHARED] == list(SHARED)
+    assert all(PARAMETERS[name][key].kind is Parameter.KEYWORD_ONLY for key in SHARED)
+
+
+@every_analysis
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_it_answers_or_says_why_not(bridge, tmp_path, name, family):
+    models = {"a": bridge(family), "b": bridge(family, seed=1)}
+    if family in tiny.MASKED and name not in ANSWER_MASKED:
+        with pytest.raises(interp.NormscopeError, match=r"^a: .* (needs|has no meaning)"):
+            ask(name, models)
+        return
+    before = hooks_on(models["a"])
+    weights = {key: tensor.clone() for key, tensor in models["a"].state_dict().items()}
+    with torch.enable_grad():
+        result = ask(name, models)
+
+    assert list(result.summary.columns) == ["checkpoint", "metric", "value", "low", "high", "n"]
+    assert list(result.differences.columns) == [*result.summary.columns, "baseline"]
+    assert set(result.summary["checkpoint"]) == {"a", "b"}
+    assert set(result.differences["baseline"]) == {"a"}
+    assert result.summary["value"].notna().all()
+    assert all("checkpoint" in table for table in result.tables.values())
+    torch.testing.assert_close(dict(models["a"].state_dict()), weights, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in models["a"].parameters())
+    assert hooks_on(models["a"]) == before
+    assert result.provenance["a"]["hooks"] == []
+
+    # One row at a time has no padding. Some families round to float32 inside softmax or the norm.
+    assert_same(result, ask(name, models, batch_size=1), 1e-4)
+
+    loaded = interp.load_result(result.save(tmp_path / "saved"))
+    assert_same(result, loaded, 0)
+    assert (loaded.notes, loaded.options, loaded.provenance) == (result.notes, result.options, result.provenance)
+    assert_same(result, interp.compare(loaded), 0)
+    assert loaded.views == result.views
+    for view in result.views if family in ("gpt2", "neox", "bert") else result.views[:1]:
+        assert loaded.plot(view).data
+
+
+@every_analysis
+def test_train_mode_and_the_users_hook_are_left_as_found(folder, name):
+    model = interp.load(folder(), dtype="float64")
+    fresh, calls = ask(name, model), []
+    model.add_hook("blocks.1.hook_mlp_out", lambda tensor, hook: calls.append(1))
+    model.train()
+    before = hooks_on(model)
+    assert_same(ask(name, model), fresh)
+    assert calls
+    assert hooks_on(model) == before
+    assert all(module.training for module in model.original_model.modules())
+
+
+@every_analysis
+def test_the_users_hook_changes_the_answer_as_the_same_edit_to_the_weights_does(folder, name):
+    hooked, edited = (interp.load(folder(), dtype="float64") for _ in range(2))
+    # Halving a matrix doubles its own gradient, and `norm_placement` measures the MLP's.
+    site, writer = ("attn", edited.blocks[0].attn.o) if name == "norm_placement" else ("mlp", edited.blocks[0].mlp.out)
+    hooked.add_hook(f"blocks.0.hook_{site}_out", lambda tensor, hook: tensor * 0.5)
+    with torch.no_grad():
+        for parameter in writer.parameters():
+            parameter *= 0.5
+    pd.testing.assert_frame_equal(ask(name, hooked).summary, ask(name, edited).summary)
+
+
+@every_analysis
+def test_an_interrupt_leaves_the_same_logits_and_only_the_users_hook(folder, name):
+    model, tokens, armed = interp.load(folder()), tiny.ids(tiny.P), []
+
+    def interrupt(tensor, hook):
+        if armed:
+            raise KeyboardInterrupt
+
+    model.add_hook("blocks.1.hook_resid_post", interrupt)
+    logits, before = model(tokens), hooks_on(model)
+    armed.append(True)
+    with pytest.raises(KeyboardInterrupt):
+        ask(name, model)
+    armed.clear()
+    assert hooks_on(model) == before
+    torch.testing.assert_close(model(tokens), logits, rtol=0, atol=0)
+
+
+@every_analysis
+def test_compatibility_mode_is_refused(folder, name):
+    model = interp.load(folder())
+    model.enable_compatibility_mode(disable_warnings=True)
+    with pytest.raises(interp.NormscopeError, match="compatibility mode"):
+        ask(name, model)

@@ -1,0 +1,187 @@
+"""The closed-form stage, on a tiny GPT-2 that is given a first token like the real one's."""
+
+import copy
+import json
+
+import pytest
+import tiny
+import torch
+import transformers
+
+import analyses
+import interp
+from interp.models.architecture.block import Normalise
+from interp.models.architecture.linear import matrix
+from interp.models.formats.checkpoint import read_model
+from interp.models.lens.model import Model
+from interp.models.module_hooks import watching
+from interp.removal.divergence import divergence, fisher_noise
+from interp.removal.editable_model import EditableModel
+from interp.removal.fold import Head, attach, fold
+from interp.removal.rebuild import neurons
+from interp.removal.rebuild.closed_form import rebuild
+from interp.removal.rebuild.ridge import ridge
+from interp.removal.rebuild.sink_wiring import wire_sink
+from interp.removal.rebuild.survey import Survey
+
+TOKENS = tiny.ids(tiny.P)
+
+
+@torch.no_grad()
+def with_a_sink():
+    """One neuron fires at position 0 alone, and writes a huge vector."""
+    model = tiny.plain(n_inner=128)
+    body, mark = model.transformer, torch.tensor([1.0, -1] + [0] * (tiny.WIDTH - 2))
+    body.wpe.weight[0] += 6 * mark
+    body.h[0].ln_2.reset_parameters()
+    mlp = body.h[0].mlp
+    mlp.c_fc.weight[:, 0], mlp.c_fc.bias[0] = 10 * mark, -52
+    mlp.c_proj.weight[0] = 4 * torch.randn(tiny.WIDTH)
+    return model
+
+
+def rebuilt(rotary):
+    """With `rotary`, the model is treated as one that has no position embedding to set the flag."""
+    teacher = EditableModel(with_a_sink().requires_grad_(False))
+    head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
+    student.architecture.rotary = rotary
+    batches, first = torch.randint(tiny.VOCAB, (4, 8, 64)), torch.arange(tiny.VOCAB)[:, None]
+    return teacher, student, head, first, rebuild(teacher, student, head, list(batches), first, False, 0, lambda: None)
+
+
+def first_is_sink(tokens):
+    return (torch.arange(tokens.shape[1]) == 0).expand_as(tokens)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "neox-sequential", "llama"])
+@torch.no_grad()
+def test_folding_and_attaching_the_head_change_no_prediction(family):
+    model = EditableModel(tiny.plain(family).double())
+    expected = model.module(TOKENS).logits.log_softmax(-1)
+    attach(model, fold(model))
+    torch.testing.assert_close(model.module(TOKENS).logits.log_softmax(-1), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_streamed_ridge_is_the_penalised_least_squares_solution():
+    torch.manual_seed(0)
+    x, y = torch.randn(50, 5) + 3, torch.randn(50, 2)
+    weight, bias = ridge(zip(x.split(16), y.split(16), strict=True), 0.1)
+    error, penalty = x @ weight + bias - y, 0.1 * (x - x.mean(0)).square().sum(0).median()
+    assert (x.T @ error + penalty * weight).abs().max() < 1e-2
+    assert error.mean(0).abs().max() < 1e-5
+
+
+def test_the_chunked_divergence_is_the_literal_one_and_the_sampled_one_is_near_it():
+    torch.manual_seed(0)
+    theirs, head = torch.randn(300, 8), Head(torch.randn(5000, 8), 3 * torch.randn(5000))
+    ours = (theirs + 0.1 * torch.randn(300, 8)).requires_grad_()
+    log_p, log_q = ((x @ head.weight.T + head.bias).log_softmax(-1) for x in (theirs, ours))
+    literal, fast = (log_p.exp() * (log_p - log_q)).sum(-1).mean(), divergence(theirs, ours, head)
+    torch.testing.assert_close([fast, *torch.autograd.grad(fast, ours)], [literal, *torch.autograd.grad(literal, ours)])
+    assert literal.item() != divergence(theirs, ours, head, 16).item() == pytest.approx(literal.item(), rel=0.1)
+
+
+def test_the_noise_has_the_curvature_of_the_divergence():
+    torch.manual_seed(0)
+    state, head = torch.randn(1, 3), Head(torch.randn(20, 3), torch.randn(20))
+    hessian = torch.func.hessian(lambda x: (head.weight @ x + head.bias).logsumexp(0))(state[0])
+    torch.testing.assert_close(fisher_noise(state.expand(20_000, 3), head, 0).T.cov(), hessian, rtol=0.05, atol=0.02)
+
+
+@torch.no_grad()
+def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
+    mlp, x = EditableModel(tiny.plain()).branches[1], torch.randn(2000, tiny.WIDTH)
+    matrix(mlp.readers[0])[:, 7], mlp.readers[0].bias[7] = matrix(mlp.readers[0])[:, 3], mlp.readers[0].bias[3]
+    before, lost = mlp.writer(mlp.hidden(x)), mlp.hidden(x)[:, 7:8] * matrix(mlp.writer)[7]
+    assert neurons.free(mlp, neurons.activity(mlp, [x]), 1).item() in (3, 7)
+    assert (mlp.writer(mlp.hidden(x)) - before).norm() < 0.2 * lost.norm()
+
+
+@pytest.mark.parametrize("rotary", [False, True])
+@torch.no_grad()
+def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
+    teacher, student, head, first, made = rebuilt(rotary)
+    assert made.seen.has_sinks and (made.sink.detecting is not None) == rotary
+    assert 0 in made.sink.silenced[0]
+    tokens = torch.randint(tiny.VOCAB, (8, 32))
+    with made.sink.standing_in(student, first_is_sink(tokens)):
+        trained = made.last(student.final(tokens))
+    wire_sink(student, made.last, made.sink, first, [(rows, first_is_sink(rows)) for rows in (tokens, first)])
+    with watching(student.norms) as (residuals, _):
+        wired = made.last(student.final(tokens))
+    assert divergence(trained[:, 1:].flatten(0, 1), wired[:, 1:].flatten(0, 1), head) < 0.02
+    late = residuals[student.norms[5]]
+    assert late[:, 0].std(0).norm() < 0.02 * late[:, 1].std(0).norm()  # The content is erased.
+    assert late[:, 0].norm(dim=-1).max() < 3 * late[:, 1:].norm(dim=-1).median()
+    assert (late[:, 1:] @ made.sink.flag).abs().max() < 1e-3
+    torch.testing.assert_close(wired[:, 0].mean(0), made.sink.final, rtol=0, atol=0.05)
+
+    constant = EditableModel(copy.deepcopy(teacher.module))
+    for norm, scale in zip(constant.norms, made.seen.scales, strict=True):
+        constant.freeze(norm, scale)
+    theirs = teacher.final(tokens)[:, 1:].flatten(0, 1)
+    ours, naive = (divergence(theirs, x[:, 1:].flatten(0, 1), head) for x in (wired, constant.final(tokens)))
+    assert ours < min(0.25 if rotary else 0.1, naive / 10)  # A classifier sets the flag a layer later.
+
+
+@pytest.mark.parametrize("recipe", ["ln-free", "dyt"])
+def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp_path, recipe):
+    source = tiny.save(with_a_sink(), tmp_path / "model")
+    made = interp.remove_norm(source, out=tmp_path / "twin", recipe=recipe, tokens=64 * 16, precision="float32")
+    description = interp.describe(made)
+    assert description.norm_state == {"ln-free": "frozen", "dyt": "dyt"}[recipe]
+    assert set(description.twin["reused_neurons"]) == {"0", "1", "2"}
+    assert tiny.value(description.fidelity, "kl_64", "twin") < 0.2
+    notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
+    assert "built in" in notes
+    if recipe == "ln-free":
+        interp.load(made, dtype="bfloat16")
+        (made / "normscope.json").write_text(json.dumps(description.twin | {"sink_classifier": True}))
+        with pytest.raises(interp.NormscopeError, match="half precision"):
+            interp.load(made, dtype="bfloat16")
+    else:
+        assert "Dynamic Tanh twin" in notes
+        with pytest.raises(ValueError, match="normscope_custom"):
+            transformers.AutoModelForCausalLM.from_pretrained(made)
+
+
+def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a_while_is_set_aside():
+    model = EditableModel(tiny.plain("llama"))
+    seen = Survey([1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], torch.zeros(tiny.WIDTH), {})
+    sizes = [[1, 1, 2, 2, 1, 2, 2], seen.ratios, [1, 1, 9, 9, 1, 1, 1], [1, 1, 1, 1, 1, 50, 50], [1, 5, 1, 1, 1, 1, 1]]
+    residuals = torch.tensor(sizes).T[:, None, :, None] * torch.ones(tiny.WIDTH)
+    sinks, ordinary = seen.kinds(model, dict(zip(model.norms, residuals, strict=True)))
+    assert sinks.tolist() == [[True, True, False, False, False]]
+    assert ordinary.tolist() == [[False, False, False, False, True]]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@torch.no_grad()
+def test_gated_mlps_that_would_run_away_get_clamps_and_exact_attribution(folder, tmp_path, precision):
+    source = folder("llama", num_hidden_layers=8)
+    made = interp.remove_norm(source, out=tmp_path / "out", tokens=64 * 8, precision=precision)
+    bridge, plain = interp.load(made, dtype="float64"), read_model(made, "twin", torch.float64)[0]
+    description, result = interp.describe(bridge), analyses.direct_effect(bridge, tiny.TEXTS)
+    assert description.norm_state == "clamped"
+    assert description.norms["state"].tolist() == ["clamped"] * 16 + ["frozen"]
+    assert tiny.value(result, "nmae") < 5e-3 and "is clamped" in " ".join(result.notes)
+    torch.testing.assert_close(bridge(TOKENS), plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+    # The analyses' own reading of a clamp is the module's, within its limits and beyond them.
+    module, x = plain.model.layers[3].input_layernorm, torch.randn(50, tiny.WIDTH).double()
+    x *= module.high.median()
+    assert 0.05 < ((x < module.low) | (x > module.high)).float().mean() < 0.95
+    step = Normalise(Model(bridge).norms["blocks.3.ln1"])
+    torch.testing.assert_close([step(x), step.relevance(x)], [module(x)] * 2)
+    with pytest.raises(interp.NormscopeError, match="cannot be folded"):
+        interp.fold_norms(made, out=tmp_path / "folded")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"), [("ln-free", "times its size"), ("paper-small", "worse than a uniform guess|not finite")]
+)
+def test_a_model_that_still_runs_away_gets_an_error_and_no_twin(folder, tmp_path, monkeypatch, recipe, message):
+    monkeypatch.setattr("interp.removal.rebuild.closed_form._REACH", torch.inf)
+    with pytest.raises(interp.NormscopeError, match=message):
+        interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, recipe=recipe)
+    assert not (tmp_path / "out").exists()

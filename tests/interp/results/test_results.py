@@ -1,0 +1,166 @@
+"""Intervals, comparison and storage."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from paths import FORMATS
+from same import assert_same
+
+import analyses
+import interp
+from interp.data.texts import SAMPLE
+from interp.results.intervals import UnitStatistics
+from interp.results.presentation import Metric
+
+TEXTS = [text[:60] for text in interp.read_texts(SAMPLE)]
+SAVED = FORMATS / "result-1"
+
+
+@pytest.fixture(scope="module")
+def models(bridge):
+    return {"a": bridge(), "b": bridge(seed=1), "c": bridge("gpt2-ln-free")}
+
+
+@pytest.fixture(scope="module")
+def joint(models):
+    return analyses.direct_effect(models, TEXTS)
+
+
+def sample(**columns):
+    frame = pd.DataFrame(columns)
+    units = frame["unit"].unique()
+    return UnitStatistics({"stats": frame}, pd.Series([f"h{unit}" for unit in units], units), seed=0)
+
+
+def test_a_ratios_interval_is_scipys_paired_percentile_bootstrap():
+    random = np.random.default_rng(0)
+    bottom = random.exponential(size=200)
+    top = bottom * random.normal(1, 0.2, 200)
+    found = (
+        sample(unit=range(200), top=top, bottom=bottom)
+        .draw(Metric("m", "", stats="stats", top="top", bottom="bottom"))
+        .table()
+    )
+    low, high = scipy.stats.bootstrap(
+        (top, bottom), lambda a, b, axis: a.sum(axis) / b.sum(axis), paired=True, method="percentile", rng=random
+    ).confidence_interval
+    assert found.iloc[0].tolist() == pytest.approx([top.sum() / bottom.sum(), low, high], abs=0.07 * (high - low))
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.floats(-1e6, 1e6)), min_size=1, max_size=12))
+def test_the_median_is_numpys(rows):
+    units, values = zip(*rows, strict=True)
+    draws = sample(unit=units, x=values).draw(Metric("m", "", stats="stats", top="x", across="median"))
+    assert draws.values[0, 0] == pytest.approx(np.median(values))
+
+
+def test_one_document_has_no_interval(models):
+    assert analyses.confidence(models["a"], TEXTS[:1]).summary[["low", "high"]].isna().all(axis=None)
+
+
+def test_differences_are_paired(models, joint):
+    same = analyses.confidence({"a": models["a"], "again": models["a"]}, TEXTS)
+    assert (same.summary.query("metric == 'loss'").eval("high - low") > 0.01).all()
+    assert (same.differences[["value", "low", "high"]] == 0).all(axis=None)
+    row = joint.differences.set_index(["checkpoint", "metric"]).loc["c", "nmae"]
+    assert row["value"] == pytest.approx(tiny.value(joint, "nmae", "c") - tiny.value(joint, "nmae", "a"))
+
+
+def test_agreement_between_heads(joint):
+    heads = joint.tables["heads"].pivot(index=["layer", "head"], columns="checkpoint", values="direct_effect")
+    row = joint.tables["agreement"].set_index(["checkpoint", "metric"]).loc["b", "direct_effect"]
+    tops = [set(heads[label].abs().nlargest(row["top_k"]).index) for label in "ab"]
+    assert row["rank_correlation"] == pytest.approx(scipy.stats.spearmanr(heads["a"], heads["b"]).statistic)
+    assert row["top_k_overlap"] == len(tops[0] & tops[1]) / row["top_k"]
+    differences = joint.tables["component_differences"].query("checkpoint == 'b' and metric == 'direct_effect'")
+    np.testing.assert_allclose(differences["difference"], heads["b"] - heads["a"])
+
+
+def test_comparing_saved_results_equals_a_joint_call(models, joint, tmp_path):
+    apart = [analyses.direct_effect({label: model}, TEXTS).save(tmp_path / label) for label, model in models.items()]
+    assert_same(interp.compare(*map(interp.load_result, apart)), joint, 0)
+
+
+def test_only_identical_documents_are_paired(models):
+    a, b = (
+        analyses.direct_effect({"a": models["a"]}, TEXTS[:9]),
+        analyses.direct_effect({"b": models["b"]}, TEXTS[:3:-1]),
+    )
+    shared = analyses.direct_effect({label: models[label] for label in "ab"}, TEXTS[4:9])
+    pd.testing.assert_frame_equal(interp.compare(a, b).differences, shared.differences)
+    assert "only the 5 inputs" in interp.compare(a, b).notes[0]
+
+
+def test_conflicts_are_refused(models, joint):
+    with pytest.raises(interp.NormscopeError, match="target='next' and another target='current'"):
+        interp.compare(joint, analyses.direct_effect(models["a"], TEXTS, target="current"))
+    with pytest.raises(interp.NormscopeError, match="direct_effect with one of confidence"):
+        interp.compare(joint, analyses.confidence(models["a"], TEXTS))
+
+
+def test_a_kl_stays_tied_to_its_baseline(models):
+    def ask(labels):
+        return analyses.confidence({label: models[label] for label in labels}, TEXTS[:4])
+
+    assert_same(interp.compare(ask("ab"), ask("ac")), ask("abc"))
+    mixed = interp.compare(ask("a"), ask("bc"))
+    assert mixed.summary.query("metric.str.startswith('kl')")[["checkpoint", "metric"]].values.tolist() == [
+        ["c", "kl from b"]
+    ]
+    assert tiny.value(mixed, "kl from b") == tiny.value(ask("bc"), "kl", "c")
+    assert "kl" not in set(mixed.differences["metric"])
+    assert "kl from b" in repr(mixed)
+
+
+def test_different_neurons_are_not_paired(models):
+    result = interp.compare(*(analyses.entropy_neurons({label: models[label]}, TEXTS[:2]) for label in "ab"))
+    assert result.differences.empty
+    assert "so they are not paired" in result.notes[0]
+
+
+def test_saving_again_replaces_the_result_and_keeps_other_files(models, joint, tmp_path):
+    joint.save(tmp_path / "out")
+    (tmp_path / "out" / "figure.pdf").write_text("mine")
+    analyses.confidence(models["a"], TEXTS).save(tmp_path / "out")
+    assert interp.load_result(tmp_path / "out").analysis == "confidence"
+    assert (tmp_path / "out" / "figure.pdf").read_text() == "mine"
+    assert not (tmp_path / "out" / "heads.parquet").exists()
+    with pytest.raises(interp.NormscopeError, match="is not a saved result"):
+        joint.save(tmp_path)
+
+
+def test_an_interrupted_save_keeps_the_earlier_result(joint, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    joint.save(tmp_path / "out")
+    monkeypatch.setattr(pd.DataFrame, "to_parquet", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        joint.save(tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert_same(interp.load_result(tmp_path / "out"), joint, 0)
+
+
+def test_a_format_1_result_opens_compares_and_plots():
+    result = interp.load_result(SAVED)
+    assert list(result.provenance) == ["live", "frozen"]
+    assert tiny.value(result, "nmae", "live") > 1 > tiny.value(result, "nmae", "frozen")
+    assert_same(interp.compare(result), result, 1e-9)
+    assert [bool(result.plot(view).data) for view in result.views] == [True] * 6
+
+
+def test_a_damaged_or_later_result_is_named(tmp_path):
+    folder = shutil.copytree(SAVED, tmp_path / "copy")
+    (folder / "heads.parquet").unlink()
+    with pytest.raises(interp.NormscopeError, match=r"damaged.*heads\.parquet"):
+        interp.load_result(folder)
+    (folder / "result.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(interp.NormscopeError, match="format 3"):
+        interp.load_result(folder)

@@ -1,0 +1,96 @@
+"""An interrupted report goes on from its finished parts, and from no part whose inputs changed."""
+
+import shutil
+
+import pytest
+import tiny
+from questions import question
+from same import assert_same
+
+import interp
+from analyses.cli import main
+from analyses.cli.report import UNFINISHED
+from interp.runner import answer_all, resume
+from interp.runner.resume import Store
+
+
+class Watch(list):
+    """The parts that were computed. The run is interrupted as it finishes the one called `stop`."""
+
+    stop = None
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    seen, put = Watch(), Store.put
+
+    def watched(store, analysis, index, finished):
+        if (analysis, index) == seen.stop:
+            raise KeyboardInterrupt
+        seen.append((analysis, index))
+        put(store, analysis, index, finished)
+
+    monkeypatch.setattr(Store, "put", watched)
+    return seen
+
+
+def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_path, computed, capsys):
+    (tmp_path / "docs.txt").write_text("\n".join(tiny.TEXTS))
+    models = [str(folder()), str(folder(seed=1))]
+    command = ["report", *models, "--text", str(tmp_path / "docs.txt"), "--out"]
+
+    def run(stop):
+        computed.clear()
+        computed.stop = stop
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("interp.results.page.write_page", lambda *_: None)
+            return main([*command, str(tmp_path / ("whole" if stop == "never" else "out"))])
+
+    assert run("never") == 0
+    whole = list(computed)
+    with pytest.raises(SystemExit, match="130"):
+        run(("confidence", 1))
+    assert computed == whole[:5]
+    with pytest.raises(SystemExit, match="130"):
+        run(whole[-1])
+    # The KL needs the baseline's residuals again. The entropy neurons need only its choice of neurons.
+    assert computed == [("confidence", 0), *whole[5:-1]]
+    assert run(None) == 0
+    assert computed == whole[-1:]
+    assert "Finished parts reused: 10" in capsys.readouterr().err
+    assert not (tmp_path / "out" / UNFINISHED).exists()
+    for name in {analysis for analysis, _ in whole}:
+        resumed, straight = (interp.load_result(tmp_path / where / name) for where in ("out", "whole"))
+        assert_same(resumed, straight, 0)
+        assert (resumed.notes, resumed.provenance) == (straight.notes, straight.provenance)
+
+
+def test_no_part_is_reused_once_anything_that_made_it_has_changed(folder, bridge, tmp_path, computed, monkeypatch):
+    first = {"models": {"a": bridge(), "b": bridge(seed=1)}, "texts": tiny.TEXTS}
+
+    def run(store, **options):
+        computed.clear()
+        answer_all([question("attention_sinks", **options)], store=Store(store))
+        return [index for _, index in computed]
+
+    def again(**changes):
+        shutil.copytree(tmp_path / "first", tmp_path / "again", dirs_exist_ok=True)
+        return run(tmp_path / "again", **first | changes)
+
+    assert run(tmp_path / "first", **first) == [0, 1]
+    assert again() == []
+    assert again(texts=[*tiny.TEXTS[:-1], "Another."]) == again(texts=tiny.TEXTS[::-1]) == [0, 1]
+    assert again(threshold=0.4) == [0, 1]
+    for change in ({"seed": 1}, {"max_tokens": 5}, {"bos": True}, {"batch_size": 1}):
+        assert again(**change) == [0, 1]
+    assert again(models={"a": bridge(), "b": bridge()}) == [1]
+    assert again(models={"a": bridge(seed=1), "b": bridge(seed=1)}) == [0, 1]
+    assert again(models={"a": bridge(), "b": bridge(seed=1, activation_function="relu")}) == [1]  # The same weights.
+    hooked = interp.load(folder("gpt2", 1), dtype="float64")
+    assert again(models={"a": bridge(), "b": hooked}) == []
+    hooked.add_hook("blocks.0.hook_mlp_out", lambda tensor, hook: tensor * 0.5)
+    assert again(models={"a": bridge(), "b": hooked}) == [1]
+    (tmp_path / "first" / "attention_sinks-1" / "1.parquet").write_bytes(b"cut short")
+    assert again() == [1]
+    monkeypatch.setattr(resume, "_code", lambda: "edited")
+    assert again() == [0, 1]
