@@ -49,7 +49,6 @@ def views(presentation: Presentation, baseline: str) -> list[View]:
     return [
         Lines(
             name="improvement",
-            table="improvement",
             title=f"Improvement on {baseline}, by layer: above 0 means less error",
             x=first.by[-1],
             y="improvement",

@@ -5,7 +5,7 @@ Give every new field a default, so that results saved without it still open.
 """
 
 import math
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from interp.results.views import Columns, View
@@ -71,3 +71,7 @@ class Presentation:
     published: str = ""  # The paper's own figure, with how its protocol differs.
     #: Errors by layer, the last column of their `by`. Each is reported as the baseline's minus another checkpoint's.
     improvements: list[Metric] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, that all the views share.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "views", [replace(view, labels=self.labels | view.labels) for view in self.views])

@@ -21,13 +21,16 @@ class View:
     """What every kind of figure has."""
 
     name: str
-    table: str
     title: str
     x: str
+    table: str = ""  # By default, the table that has the view's name.
     labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, by column.
     ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.
     where: dict[str, list[Any]] = field(default_factory=dict)  # Draw only the rows that have these values.
     twin_caveat: str = ""  # Printed on the figure when it shows a twin.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "table", self.table or self.name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -136,18 +136,9 @@ def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
             for y in scores
         ),
         Lines(name="by_variant", table="curves", title=title, x="layers", y=main, panel="line", **shared),
-        Lines(
-            name="single_layers",
-            table="single_layers",
-            title="Changing one layer",
-            x="start",
-            y=main,
-            panel="line",
-            **shared,
-        ),
+        Lines(name="single_layers", title="Changing one layer", x="start", y=main, panel="line", **shared),
         Heatmap(
             name="loops",
-            table="loops",
             title="Looping the parallel layers",
             x="layers",
             y="loops",
@@ -155,7 +146,7 @@ def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
             ticks=ticks,
             labels=labels,
         ),
-        Points(name="custom", table="custom", title="Your plans", x="number", y=main, **shared),
+        Points(name="custom", title="Your plans", x="number", y=main, **shared),
     ]
 
 

@@ -44,33 +44,17 @@ class AttentionSinks(Question):
                     "attention", "Heads' attention to position 0", stats="heads", top="attention", by=["layer", "head"]
                 )
             ],
+            labels=_LABELS,
             views=[
                 Heatmap(
-                    name="heads",
-                    table="heads",
-                    title="Attention to the first token",
-                    x="head",
-                    y="layer",
-                    labels=_LABELS,
-                    value="attention",
-                    floor=1,
+                    name="heads", title="Attention to the first token", x="head", y="layer", value="attention", floor=1
                 ),
-                Lines(
-                    name="layers",
-                    table="layers",
-                    title="Sink rate by layer",
-                    x="layer",
-                    y=list(_RATES),
-                    labels=_LABELS,
-                    same_scale=True,
-                ),
+                Lines(name="layers", title="Sink rate by layer", x="layer", y=list(_RATES), same_scale=True),
                 Lines(
                     name="thresholds",
-                    table="thresholds",
                     title="Sink rate against the threshold",
                     x="threshold",
                     y=list(_RATES),
-                    labels=_LABELS,
                     same_scale=True,
                 ),
             ],

@@ -60,9 +60,7 @@ class Benchmarks(Question):
             name, label = f"{group.name}_normalised", f"Normalised median, {group.label}"
             metrics.append(replace(_MEDIAN, name=name, label=label, where=group.where))
         labels = {"number": "Task", "score": "Accuracy (fraction)"}
-        unmodified = Points(
-            name="tasks", table="tasks", title="The unmodified models", x="number", y="score", labels=labels
-        )
+        unmodified = Points(name="tasks", title="The unmodified models", x="number", y="score", labels=labels)
         return Presentation(
             name="benchmarks",
             title="Benchmarks",

@@ -75,25 +75,18 @@ class Confidence(Question):
                 ),
             ],
             headline=["loss", "entropy", "ece", "kl"],
+            labels=labels,
             views=[
                 Lines(
                     name="calibration",
-                    table="calibration",
                     title="Reliability of the top prediction",
                     x="confidence",
                     y="accuracy",
-                    labels=labels,
                     hover=["count"],
                     diagonal=True,
                 ),
                 Scatter(
-                    name="documents",
-                    table="documents",
-                    title="Loss on each document",
-                    x="unit",
-                    y="loss",
-                    labels=labels,
-                    hover=["text", "worst_token"],
+                    name="documents", title="Loss on each document", x="unit", y="loss", hover=["text", "worst_token"]
                 ),
             ],
             published="On filtered Pile text, Baroni et al.'s GPT-2 small has loss 2.96, entropy 3.05 and ECE 0.019, "

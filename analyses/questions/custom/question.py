@@ -49,23 +49,12 @@ class Custom(Question):
         def view(name: str, rank: int) -> View:
             if rank == 2:
                 return Heatmap(
-                    name=name,
-                    table=name,
-                    title=f"{name}, by head",
-                    x="head",
-                    y="layer",
-                    labels={name: name},
-                    value=name,
+                    name=name, title=f"{name}, by head", x="head", y="layer", labels={name: name}, value=name
                 )
             if rank == 1:
-                return Lines(name=name, table=name, title=f"{name}, by layer", x="layer", y=name, labels={name: name})
+                return Lines(name=name, title=f"{name}, by layer", x="layer", y=name, labels={name: name})
             return Scatter(
-                name=name,
-                table=name,
-                title=f"{name}, by document",
-                x="unit",
-                y=name,
-                labels={name: name, "unit": "Document"},
+                name=name, title=f"{name}, by document", x="unit", y=name, labels={name: name, "unit": "Document"}
             )
 
         return Presentation(

@@ -64,7 +64,6 @@ class DirectEffect(Question):
             title="Error of direct logit attribution, by head",
             x="head",
             y="layer",
-            labels=labels,
             value="nmae",
             floor=1,
         )
@@ -74,7 +73,6 @@ class DirectEffect(Question):
             title="What each head adds to the logit",
             x="head",
             y="layer",
-            labels=labels,
             value=["dla", "direct_effect"],
             diverging=True,
             clip=not self.on_pairs,
@@ -106,15 +104,14 @@ class DirectEffect(Question):
                 ),
                 Metric("dla", "Heads' DLA", stats="heads", top="dla", bottom="count", by=_HEADS, unit="logits"),
             ],
+            labels=labels,
             views=[
                 *([effects, error] if self.on_pairs else [error, effects]),
                 Lines(
                     name="layers",
-                    table="layers",
                     title="Error of direct logit attribution, by layer",
                     x="layer",
                     y="nmae",
-                    labels=labels,
                     panel="component",
                 ),
                 Scatter(
@@ -123,7 +120,6 @@ class DirectEffect(Question):
                     title="Each head's DLA against its direct effect",
                     x="direct_effect",
                     y="dla",
-                    labels=labels,
                     hover=_HEADS,
                     diagonal=True,
                 ),

@@ -33,13 +33,11 @@ _CHANGES = {
 def _maps(name: str, title: str, shown: list[str]) -> View:
     ticks = {"query": "query_token", "key": "key_token"}
     rest: dict[str, Any] = {"panel": "scope", "where": {"scope": shown}, "hover": ["norm"]}
-    return TokenMaps(
-        name=name, table="sentence", title=title, x="key", y="query", labels=_LABELS, value="share", ticks=ticks, **rest
-    )
+    return TokenMaps(name=name, table="sentence", title=title, x="key", y="query", value="share", ticks=ticks, **rest)
 
 
 def _by_layer(name: str, table: str, title: str, y: Columns, **rest: Any) -> Lines:
-    return Lines(name=name, table=table, title=title, x="layer", y=y, labels=_LABELS, **rest)
+    return Lines(name=name, table=table, title=title, x="layer", y=y, **rest)
 
 
 def _views(categories: list[str]) -> list[View]:
@@ -49,11 +47,9 @@ def _views(categories: list[str]) -> list[View]:
         replace(changes, panel="step", where={"step": scopes.FF_STEPS}),
         Ranking(
             name="top_pairs",
-            table="top_pairs",
             title="The token pairs that the FF network strengthens most (target ← source)",
             x="amplification",
             y="rank",
-            labels=_LABELS,
             series="category",
             ticks={"rank": "pair"},
             hover=["count", "documents"],
@@ -159,6 +155,7 @@ def presentation(by_layer: bool, categories: list[str]) -> Presentation:
         ],
         headline=["change_ff_with_norm", "change_ff_block"],
         components=[replace(metric, by=["layer"]) for metric in changes[-2:] if by_layer],
+        labels=_LABELS,
         views=[
             replace(view, twin_caveat=_FOLDED * (not view.name.startswith("attention"))) for view in _views(categories)
         ],

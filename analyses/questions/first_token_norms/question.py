@@ -39,7 +39,6 @@ class FirstTokenNorms(Question):
                 title=title,
                 x="depth",
                 y=column,
-                labels=_LABELS,
                 panel="positions",
                 where={"kind": kinds},
                 hover=["site"],
@@ -74,6 +73,7 @@ class FirstTokenNorms(Question):
                     where=_AFTER_SUBLAYERS,
                 )
             ],
+            labels=_LABELS,
             views=[
                 view("norm", "Residual norm through the model", ["embedding", "attention", "mlp"]),
                 view("growth", "Growth of the residual at each sublayer", ["attention", "mlp"]),

@@ -56,14 +56,13 @@ class LayerGradients(Question):
                 ),
             ],
             headline=["last_to_first"],
+            labels=labels,
             views=[
                 Lines(
                     name="gradients",
-                    table="gradients",
                     title="Gradients by layer",
                     x="layer",
                     y="gradient",
-                    labels=labels,
                     panel="matrix",
                     log=["gradient"],
                 )

@@ -39,7 +39,7 @@ def _presentation(depths: list[int]) -> Presentation:
     last = deepest | {"blocks": depths[-1:]}
 
     def view(name: str, table: str, title: str, x: str, y: str, **more: object) -> View:
-        return Lines(name=name, table=table, title=title, x=x, y=y, labels=_LABELS, **more)  # type: ignore[arg-type]
+        return Lines(name=name, table=table, title=title, x=x, y=y, **more)  # type: ignore[arg-type]
 
     return Presentation(
         name="norm_placement",
@@ -65,6 +65,7 @@ def _presentation(depths: list[int]) -> Presentation:
             ),
         ],
         headline=["gradient_slope", "last_to_first"],
+        labels=_LABELS,
         views=[
             view(
                 "depths",
@@ -88,11 +89,9 @@ def _presentation(depths: list[int]) -> Presentation:
             ),
             Scatter(
                 name="jacobians",
-                table="jacobians",
                 title="The Jacobian of the norm after each MLP",
                 x="blocks",
                 y="jacobian",
-                labels=_LABELS,
                 guides=["predicted"],
             ),
             view(

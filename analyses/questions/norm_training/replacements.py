@@ -20,6 +20,7 @@ _PRESENTATION = Presentation(
     "training.",
     metrics=[Metric("loss", "Test loss at the best learning rate", stats="runs", top="loss", unit="nats")],
     headline=["loss"],
+    labels=_LABELS,
     views=[
         Points(
             name="loss",
@@ -27,7 +28,6 @@ _PRESENTATION = Presentation(
             title="Held-out loss, each at its best learning rate",
             x="place",
             y="loss",
-            labels=_LABELS,
             ticks={"place": "checkpoint"},
             hover=["rate", "seeds"],
             colour="kind",
@@ -35,11 +35,9 @@ _PRESENTATION = Presentation(
         ),
         Lines(
             name="rates",
-            table="rates",
             title="The search for each learning rate, on the first seed",
             x="rate",
             y="validation",
-            labels=_LABELS,
             panel="checkpoint",
             log=["rate"],
             colour="kind",
@@ -48,11 +46,9 @@ _PRESENTATION = Presentation(
         ),
         Lines(
             name="curves",
-            table="curves",
             title="Training loss at the best learning rate",
             x="step",
             y="training",
-            labels=_LABELS,
             panel="checkpoint",
             colour="kind",
             guides=["layernorm"],

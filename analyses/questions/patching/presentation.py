@@ -96,31 +96,18 @@ def _charts(options: PatchingOptions) -> Iterator[View]:
         cells: dict[str, Any] = {"where": {"live": [True]}, "hover": ["cell"], "diagonal": True} | series | shared
         title = "Each cell's estimate against its exact effect"
         yield Scatter(name="scatter", table="cells", title=title, x="exact", y="attribution", **cells)
-        yield Lines(
-            name="layers",
-            table="layers",
-            title="Error of the estimate, by layer",
-            x="layer",
-            y="nmae",
-            **shared | series,
-        )
+        yield Lines(name="layers", title="Error of the estimate, by layer", x="layer", y="nmae", **shared | series)
     if options.cause_names:
         title = "What causes the gradient's error"
-        yield Points(
-            name="causes", table="causes", title=title, x="order", y="share", ticks={"order": "cause"}, **shared
-        )
+        yield Points(name="causes", title=title, x="order", y="share", ticks={"order": "cause"}, **shared)
         table, y = "causes_by_layer", "nmae_points"
         if len(options.setup.sites) * len(options.setup.directions) == 1:
-            yield Lines(
-                name=table, table=table, title=f"{title}, by layer", x="layer", y=y, labels=labels, panel="cause"
-            )
+            yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, labels=labels, panel="cause")
         else:
-            yield Lines(name=table, table=table, title=f"{title}, by layer", x="layer", y=y, series="cause", **shared)
+            yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, series="cause", **shared)
     if options.together:
         title, hover = "Heads patched together (exact), and the sum of their separate effects", ["layer", "head"]
-        yield Lines(
-            name="recovery", table="recovery", title=title, x="k", y="recovery", series="method", hover=hover, **shared
-        )
+        yield Lines(name="recovery", title=title, x="k", y="recovery", series="method", hover=hover, **shared)
 
 
 def _improvements(options: PatchingOptions) -> list[Metric]:

@@ -53,17 +53,8 @@ def _presentation(short: int, long: int) -> Presentation:
         measures="How closely the twin follows its original, on text held out from its fitting and on IOI prompts.",
         reading="The difference in loss is the gap. Trust a circuit in the twin as far as the heads' effects agree.",
         metrics=metrics,
-        views=[
-            Lines(
-                name="positions",
-                table="positions",
-                title=title,
-                x="position",
-                y=["gap", "kl", "agree"],
-                labels=_LABELS,
-                log=["position"],
-            )
-        ],
+        labels=_LABELS,
+        views=[Lines(name="positions", title=title, x="position", y=["gap", "kl", "agree"], log=["position"])],
         headline=[metric.name for metric in metrics],
         components=[
             Metric(
@@ -144,6 +135,7 @@ def training_curve(histories: Mapping[str, History], models: Mapping[str, Model]
         metrics=[
             Metric("final_loss", "Mean loss over the last tenth of the steps", stats="last", top="loss", unit="nats")
         ],
+        labels=_LABELS,
         views=[
             Lines(
                 name="curve",
@@ -151,7 +143,6 @@ def training_curve(histories: Mapping[str, History], models: Mapping[str, Model]
                 title="Training",
                 x="step",
                 y=["loss", "gradient_norm"],
-                labels=_LABELS,
                 log=["gradient_norm"],
             )
         ],
