@@ -21,5 +21,5 @@ jobs:
         uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface/hub
-          key: checkpoints-${{ hashFiles('tests/gpt2-expected.json') }}
+          key: checkpoints-${{ hashFiles('tests/support/gpt2-expected.json') }}
       - run: make test

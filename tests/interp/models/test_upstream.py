@@ -33,7 +33,7 @@ def test_a_head_that_booting_filled_at_random_is_never_used(tmp_path):
 
 
 def test_bert_aliases_name_other_tensors(bridge):
-    """families.POST_NORM_SITES"""
+    """Architecture.sites"""
     _, cache = bridge("bert").run_with_cache(TOKENS)
     assert cache["blocks.0.hook_attn_out"].equal(cache["blocks.0.ln1.hook_out"])
     assert not cache["blocks.0.hook_resid_mid"].allclose(cache["blocks.0.ln1.hook_out"])
@@ -74,7 +74,7 @@ def test_booting_takes_the_model_over():
 
 
 def test_starting_at_a_layer_saves_no_work_and_stopping_skips_the_head(folder):
-    """Executor and Model.capture"""
+    """BlockRunner and Model.capture"""
     model, ran = interp.load(folder()), []
     model.blocks[0].mlp.register_forward_hook(lambda *_: ran.append("block 0"))
     model.unembed.register_forward_hook(lambda *_: ran.append("head"))
