@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from inspect import Parameter as Declared
 from pathlib import Path
-from types import NoneType
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 from cyclopts import Parameter
 
@@ -40,7 +39,7 @@ def _flag(parameter: Declared, first: bool) -> Declared:
     if get_origin(flag.kind) is list and not first:
         settings |= {"consume_multiple": True, "json_list": False}
         default = default if default is None else [default]
-    kind = flag.kind | None if NoneType in get_args(parameter.annotation) else flag.kind
+    kind = flag.kind | None if default is None else flag.kind
     place = Declared.POSITIONAL_ONLY if first else Declared.KEYWORD_ONLY
     return Declared(parameter.name, place, default=default, annotation=Annotated[kind, Parameter(**settings)])
 

@@ -18,9 +18,7 @@ from interp import processes
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 from interp.files import is_vacant, staged
-from interp.models.architecture.clamp import Clamp
 from interp.models.architecture.description import Architecture
-from interp.models.architecture.dyt import DyT
 from interp.models.formats.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_model
 from interp.models.formats.converted import write_converted
 from interp.models.lens.bridge import Origin, boot
@@ -82,8 +80,11 @@ def _train(
 
 
 def _write(module: Any, tokenizer: Any, folder: Path) -> None:
+    """In the stock format if that has a place for every weight: it has none for a DyT, a clamp or some biases."""
+    with torch.device("meta"):
+        stock = model_class(module.config).from_config(copy.deepcopy(module.config))
     with quiet():
-        if any(isinstance(part, DyT | Clamp) for part in module.modules()):
+        if module.state_dict().keys() - stock.state_dict().keys():
             write_converted(module.cpu(), model_class(module.config), folder)
         else:
             module.cpu().save_pretrained(folder)

@@ -5,41 +5,12 @@ from inspect import Parameter
 import pandas as pd
 import pytest
 import tiny
-import tiny_tasks
 import torch
+from contract import ANSWER_MASKED, PARAMETERS, ask, every_analysis
 from same import assert_same
 
-import analyses
 import interp
-from analyses.declaration import declarations
 from analyses.options import SHARED
-
-
-def sizes(model, tokens):
-    names = [f"blocks.{layer}.hook_out" for layer in range(model.cfg.n_layers)]
-    _, cache = model.run_with_cache(tokens, names_filter=names)
-    return {"size": torch.stack([cache[name].abs().mean() for name in names])}
-
-
-#: Every analysis that takes checkpoints is tested. These need more than `texts` or `pairs`, or are slow without it.
-OPTIONS = {
-    "benchmarks": {"tasks": {"lambada": tiny_tasks.BENCHMARKS["lambada"]}, "plans": [0, 2]},
-    "custom": {"measure": sizes},
-    # A hook on an MLP's output belongs to no source token, so the layer that is hooked below is left out.
-    "ff_maps": {"layers": [1, 2]},
-    "layer_finetuning": {"train": tiny_tasks.TRAIN[:8], "validation": tiny_tasks.VALIDATION, "head_only": True},
-    "layer_order": {"variants": ["reverse", "looped_parallel"], "loops": [1, 2]},
-}
-#: The analyses that must answer for a masked language model too. The others must refuse one.
-ANSWER_MASKED = {"attention_sinks", "custom", "ff_maps", "first_token_norms", "layer_finetuning", "layer_order"}
-ANSWER_MASKED |= {"layer_similarity", "norm_curves", "norm_placement"}
-PARAMETERS = {name: declared.parameters for name, declared in declarations().items() if "models" in declared.parameters}
-every_analysis = pytest.mark.parametrize("name", PARAMETERS)
-
-
-def ask(name, models, **options):
-    inputs = [{key: value} for key, value in (("texts", tiny.TEXTS), ("pairs", tiny.PAIRS)) if key in PARAMETERS[name]]
-    return getattr(analyses, name)(models, **next(iter(inputs), {}) | OPTIONS.get(name, {}), **options)
 
 
 def hooks_on(model):

@@ -3,14 +3,15 @@
 import pandas as pd
 import pytest
 import tiny
+from contract import OPTIONS, PARAMETERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_contract import CONTRACTS, assert_same
+from same import assert_same
 
 import analyses
 import interp
 
-READ_TEXT = [name for name, (given_to_it, _) in CONTRACTS.items() if "texts" in given_to_it]
+READ_TEXT = [name for name, parameters in PARAMETERS.items() if "texts" in parameters]
 words = st.lists(st.sampled_from(" ".join(tiny.TEXTS).split()), min_size=2, max_size=9).map(" ".join)
 documents = st.lists(words, min_size=2, max_size=4).map(lambda drawn: [*drawn, tiny.P])  # The last makes padding.
 
@@ -19,7 +20,7 @@ documents = st.lists(words, min_size=2, max_size=4).map(lambda drawn: [*drawn, t
 @settings(max_examples=3)
 @given(texts=documents, batch_size=st.integers(1, 3), data=st.data())
 def test_order_padding_and_batch_size_change_neither_values_nor_intervals(bridge, name, texts, batch_size, data):
-    ask, own = getattr(analyses, name), CONTRACTS[name][0]
+    ask, own = getattr(analyses, name), OPTIONS.get(name, {})
     whole = ask(bridge(), **own | {"texts": texts})
     other = ask(bridge(), **own | {"texts": data.draw(st.permutations(texts[::-1]))}, batch_size=batch_size)
     pd.testing.assert_frame_equal(other.summary, whole.summary, rtol=1e-6, atol=1e-8)

@@ -25,7 +25,7 @@ class Averaged(torch.nn.Module):
 def rebuilt(plain, steps):
     """`steps` is a list such as [0, [1, 2]]. The copy has no key-value cache, which transformers keeps by layer."""
     model = copy.deepcopy(plain)
-    path = BLOCKS[model.config.model_type]
+    path = BLOCKS.get(model.config.model_type, BLOCKS["llama"])
     old = model.get_submodule(path)
     new = [Averaged([old[layer] for layer in step]) if isinstance(step, list) else old[step] for step in steps]
     model.set_submodule(path, torch.nn.ModuleList(new))

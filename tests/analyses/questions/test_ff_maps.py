@@ -36,7 +36,7 @@ def answered(bridge):
 
 def close(found, expected, family="gpt2"):
     """transformers rounds the softmax or the norm of a rotary model to float32, even in a float64 run."""
-    tolerance = 2e-5 if family.startswith(("llama", "neox")) else 1e-9
+    tolerance = 1e-9 if family.startswith(("gpt2", *tiny.MASKED)) else 2e-5
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 

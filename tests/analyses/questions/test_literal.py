@@ -32,7 +32,7 @@ def _no_grad():
 class Literal:
     def __init__(self, family, text, seed=0):
         self.model, self.tokens = tiny.plain(family, seed).double(), tiny.ids(text)[0]
-        blocks, attention, mlp, norm = PATHS[self.model.config.model_type]
+        blocks, attention, mlp, norm = PATHS.get(self.model.config.model_type, PATHS["llama"])
         self.norm = self.model.get_submodule(norm)
         self.writers = [
             (block.get_submodule(attention), block.get_submodule(mlp)) for block in self.model.get_submodule(blocks)

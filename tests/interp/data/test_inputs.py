@@ -75,7 +75,7 @@ def test_packing_equals_the_rows_cut_by_hand(bridge):
     [
         ({"max_tokens": 0}, "max_tokens must be a whole number"),
         ({"max_docs": 1.5}, "max_docs must be a whole number"),
-        ({"max_token": 5}, "Unknown option 'max_token'. Choose from: 'max_tokens'"),
+        ({"pack": "rows"}, "pack must be True or False"),
         ({"target": "previous"}, "Choose from: 'next', 'current'"),
         ({"texts": []}, "holds no text"),
         ({"texts": [P, 3]}, "Document 1: 'text' must be text"),

@@ -11,7 +11,6 @@ from questions import question
 
 import analyses
 import interp
-from interp.models.architecture.linear import LinearMap
 from interp.models.lens.model import Model
 from interp.patching.estimators import Experiment, PatchingSetup
 from interp.patching.partial_passes import PartialPassPatcher
@@ -76,7 +75,7 @@ def experiment(model, pairs, **design):
     view = Model(model)
     units = question().options.prompts(pairs).tokenise(view.encoder).units
     return Experiment(
-        PartialPassPatcher(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design), LinearMap.of(view)
+        PartialPassPatcher(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design), view.unembed
     )
 
 
