@@ -45,6 +45,8 @@ def parts_of(annotation: Any) -> Iterator[Any]:
 @cache
 def _adapter(annotation: Any) -> TypeAdapter | None:
     """None for a type that says nothing to check, such as `Any`, or a class whose user gives a better message."""
+    if annotation is bool:  # pydantic would take "yes" and 1.
+        return TypeAdapter(Annotated[bool, Field(strict=True), SCALAR])
     if any(part is bool or get_origin(part) in (Annotated, Literal) for part in parts_of(annotation)):
         return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
     return None
@@ -62,10 +64,10 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     meanings = [part.__metadata__[-1] for part in parts if get_origin(part) is Annotated]
     meaning = next((text for text in meanings if isinstance(text, str)), "True or False" * (bool in parts))
     choices = [repr(choice) for part in parts if get_origin(part) is Literal for choice in get_args(part)]
-    if choices and not meaning:
-        raise NormscopeError(f"Unknown {name} {problems[0]['input']!r:.80}. Choose from: {', '.join(choices)}.")
     if problems[0]["type"] == "too_short" and not problems[0]["loc"]:
         raise NormscopeError(f"{name} is empty. Give at least one.")
+    if choices and not meaning:
+        raise NormscopeError(f"Unknown {name} {problems[0]['input']!r:.80}. Choose from: {', '.join(choices)}.")
     raise NormscopeError(f"{name} must be {meaning}, not {value!r:.80}.")
 
 

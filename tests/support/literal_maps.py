@@ -57,7 +57,7 @@ def integrated_gradients(activation, inputs):
 def literal_parts(model, tokens, layer):
     """For each scope, the parts as [query, key + 1, width]. Weights are parts of width 1."""
     kind, heads, size = model.config.model_type, model.config.num_attention_heads, tokens.shape[1]
-    blocks, value, out, first, readers, activation, writer, second = _PLACES[kind]
+    blocks, value, out, first, readers, activation, writer, second = _PLACES.get(kind, _PLACES["llama"])
     block, seen = model.base_model.get_submodule(blocks)[layer], {}
     at = block.get_submodule
     with (

@@ -29,5 +29,7 @@ def rebuilt(plain, steps):
     old = model.get_submodule(path)
     new = [Averaged([old[layer] for layer in step]) if isinstance(step, list) else old[step] for step in steps]
     model.set_submodule(path, torch.nn.ModuleList(new))
+    if kinds := getattr(model.config, "layer_types", None):  # Each step keeps its own layer's sliding window.
+        model.config.layer_types = [kinds[step[0] if isinstance(step, list) else step] for step in steps]
     model.config.num_hidden_layers, model.config.use_cache = len(new), False
     return model

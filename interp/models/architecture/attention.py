@@ -40,11 +40,12 @@ class AttentionInputs:
         return AttentionInputs(self.hidden[rows, :, -queries:], [angles[rows, -queries:] for angles in self.rotary])
 
     def within(self, window: int | None) -> "AttentionInputs":
-        """With the keys hidden that lie outside a sliding window."""
+        """With the keys hidden that lie outside a sliding window. Padding still sees itself, or it would be NaN."""
         if window is None:
             return self
         keys = torch.arange(self.hidden.shape[3], device=self.hidden.device)
-        return AttentionInputs(self.hidden | (keys <= keys[-self.hidden.shape[2] :, None] - window), self.rotary)
+        queries = keys[-self.hidden.shape[2] :, None]
+        return AttentionInputs((self.hidden | (keys <= queries - window)) & (keys != queries), self.rotary)
 
     def rotate(self, x: Heads) -> Heads:
         if not self.rotary:

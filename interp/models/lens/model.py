@@ -208,6 +208,10 @@ class Model:
         with hooked(linear.hook_in, before), hooked(linear.hook_out, after):
             yield
 
+    def _pass_options(self, batch: Batch) -> dict[str, Any]:
+        """Padding is on the right, so a causal model needs no mask. With one, a sliding window can hide every key."""
+        return {"use_cache": False} | ({} if self.architecture.causal else {"attention_mask": batch.real.long()})
+
     def capture(self, batch: Batch, taps: Sequence[Mapping[str, Tap]]) -> list[Activations]:
         """Run the blocks once, without the unembedding, and read each group of taps."""
         found: list[dict[str, list[Tensor]]] = [{name: [] for name in group} for group in taps]
@@ -216,13 +220,13 @@ class Model:
                 for name, tap in group.items():
                     for layer in range(self.n_layers) if tap.layers is None else tap.layers:
                         hooks.enter_context(self.hook(tap.site, layer, _reader(tensors[name], tap.keep)))
-            self.bridge(batch.tokens, attention_mask=batch.real.long(), stop_at_layer=self.n_layers, use_cache=False)
+            self.bridge(batch.tokens, stop_at_layer=self.n_layers, **self._pass_options(batch))
         return list(found)
 
     def norm_inputs(self, batch: Batch) -> dict[str, Float[Tensor, "row position d_model"]]:
         """What each norm reads. The pass stops before the unembedding, or in a model with no head at its last block."""
         found: dict[str, list[Tensor]] = {name: [] for name in self.norms}
-        options = {"attention_mask": batch.real.long(), "use_cache": False}
+        options = self._pass_options(batch)
         with ExitStack() as hooks:
             for name, into in found.items():
                 hooks.enter_context(hooked(self.bridge.get_submodule(name).hook_in, _reader(into)))

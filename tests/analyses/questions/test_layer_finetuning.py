@@ -45,7 +45,7 @@ def test_training_equals_that_of_a_rebuilt_model(bridge, family, head_only):
     if family == "bert":
         rows = [row | {"segments": [int(k > 3) for k in range(len(row["tokens"]))]} for row in rows]
     found = fine_tuned_outputs(model, Plan(steps), rows, rows, 2, schedule, 0, 5)
-    literal = Literal(rebuilt(tiny.plain(family, **changes).double(), steps), model.family.causal)
+    literal = Literal(rebuilt(tiny.plain(family, **changes).double(), steps), model.architecture.causal)
     literal.body.requires_grad_(not head_only)
     train(literal, rows, schedule, 0, torch.device("cpu"))
     torch.testing.assert_close(found, literal.eval()(**collate(rows))["logits"].detach(), rtol=0, atol=1e-5)

@@ -181,7 +181,7 @@ def test_alphas_path_ends_at_the_saved_models_values(tmp_path, capsys):
         ("warmup", {"accumulate": 3}, "multiple of"),
         ("replacements", {"arms": ["dyt"]}, "Unknown arm 'dyt'"),
         ("replacements", {"architecture": {"norm": "dyt"}}, "sets norm itself"),
-        ("alpha", {"sizes": [64, 4]}, r"a pair \(width, depth\)"),
+        ("alpha", {"sizes": [64, 4]}, r"pairs \(width, depth\)"),
     ],
 )
 def test_a_mistake_is_refused_before_any_training(tmp_path, preset, options, message):

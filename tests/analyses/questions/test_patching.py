@@ -158,7 +158,7 @@ def test_screening_patches_the_top_cells_and_a_weighted_sample(bridge):
 
 
 def test_estimating_alone_makes_no_patched_pass(bridge, monkeypatch):
-    monkeypatch.setattr("interp.patching.partial_passes.SuffixPatcher.patched", None)
+    monkeypatch.setattr("interp.patching.partial_passes.PartialPassPatcher.patched", None)
     with torch.inference_mode():
         result = analyses.patching(bridge(), SHORT, exact=False)
     assert table(result).isna().all()

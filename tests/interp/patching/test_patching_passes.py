@@ -11,6 +11,7 @@ from questions import question
 
 import analyses
 import interp
+from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Model
 from interp.patching.estimators import Experiment, PatchingSetup
 from interp.patching.partial_passes import PartialPassPatcher
@@ -20,8 +21,8 @@ KINDS = ["norms", "attention", "activation"]
 
 
 def tolerance(family):
-    """Even in float64, transformers' Llama rounds to float32 in its norm and its softmax."""
-    return 2e-5 if family == "llama" else 1e-10
+    """Even in float64, transformers' Llama and its kin round to float32 in their norms and their softmax."""
+    return 1e-10 if family.startswith(("gpt2", "neox")) else 2e-5
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_with_every_step_linearised_the_exact_effect_is_the_estimate(bridge, fam
     for site, estimate in run.estimates("clean_to_corrupt")["gradient"].items():
         number, layer, column, part = run.differs(site).nonzero().T
         parts = torch.zeros(
-            len(number), tiny.LAYERS, parts_of(site, model.original_model.architecture), dtype=torch.bool
+            len(number), tiny.LAYERS, parts_of(site, Architecture(model.original_model.config)), dtype=torch.bool
         )
         parts[torch.arange(len(number)), layer, part] = True
         patches, expected = Patches(site, number, column, parts), estimate[number, layer, column, part]
