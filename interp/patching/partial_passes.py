@@ -16,9 +16,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.pairs import Pair
-from interp.layer_plans.steps import Step
 from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
-from interp.models.architecture.block import Normalise, Residual, Visitor
+from interp.models.architecture.block import Normalise, Residual, Step, Visitor
 from interp.models.architecture.linear import LinearMap
 from interp.models.lens.model import Model
 from interp.patching.patcher import Final, Patcher, Patches, Run
