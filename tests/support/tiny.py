@@ -11,7 +11,7 @@ from interp.data.texts import SAMPLE
 
 VOCAB, WIDTH, LAYERS, HEADS, CONTEXT = 400, 32, 3, 4, 64
 END = "<|endoftext|>"
-CAUSAL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama"]
+CAUSAL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", "qwen2"]
 MASKED = ["bert", "roberta"]
 FAMILIES = CAUSAL + MASKED
 
@@ -77,11 +77,13 @@ SIZES = {
 
 def config(family, **changes):
     wide = {"intermediate_size": 48}
+    windowed = {"num_key_value_heads": 2, "sliding_window": 3}
     kind, own = {
         "gpt2": (transformers.GPT2Config, {}),
         "neox": (transformers.GPTNeoXConfig, wide),
         "neox-sequential": (transformers.GPTNeoXConfig, wide | {"use_parallel_residual": False}),
         "llama": (transformers.LlamaConfig, wide | {"num_key_value_heads": 2}),
+        "qwen2": (transformers.Qwen2Config, wide | windowed | {"use_sliding_window": True, "max_window_layers": 1}),
         "bert": (transformers.BertConfig, wide | {"pad_token_id": 1}),
         "roberta": (transformers.RobertaConfig, wide | {"pad_token_id": 1, "type_vocab_size": 1}),
     }[family.removesuffix("-ln-free")]

@@ -91,6 +91,7 @@ FAMILIES = {
     "gpt2": _GPT2,
     "gpt_neox": _NEOX,
     "llama": _LLAMA,
+    "qwen2": replace(_LLAMA, name="Qwen2", bias_fields=()),
     "bert": _BERT,
     "roberta": replace(_BERT, name="RoBERTa", positions_follow_padding=True, masked_head="lm_head"),
 }
