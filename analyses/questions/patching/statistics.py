@@ -41,7 +41,7 @@ def _agreement(rows: pd.DataFrame, keys: list[str], top_k: int) -> pd.DataFrame:
     effects = rows[["exact", "attribution"]]
     group = rows.groupby(keys, sort=False).ngroup()
     # An effect that is zero but for rounding, as outside a sliding window, ties with the other zeros.
-    effects = effects.mask(effects.abs() < 1e-7 * effects.abs().groupby(group).transform("max"), 0.0)
+    effects = effects.mask(effects.abs() < 1e-12 + 1e-7 * effects.abs().groupby(group).transform("max"), 0.0)
     count = group.map(group.value_counts())
     a, b = (rank - (count + 1) / 2 for _, rank in effects.groupby(group).rank().items())
     k = (count // 2).clip(1, top_k)
