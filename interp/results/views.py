@@ -28,6 +28,10 @@ class View:
     ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.
     where: dict[str, list[Any]] = field(default_factory=dict)  # Draw only the rows that have these values.
     twin_caveat: str = ""  # Printed on the figure when it shows a twin.
+    #: Why the figure is zero for a checkpoint with no live norms, such as "DLA equals the direct effect". It is printed
+    #: for such a checkpoint if none of its values is larger than `rounding`.
+    zero_by_algebra: str = ""
+    rounding: float = 0.0  # In the values' own unit.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "table", self.table or self.name)
@@ -47,6 +51,13 @@ class Chart(View):
     diagonal: bool = False  # Draw the line y = x.
     guides: Sequence[str] = ()  # Columns to draw as thin lines, such as a theory's prediction.
     diverged: str | None = None  # The column that counts runs that diverged, which are marked above the rest.
+    #: The column that names each point, such as "L9H9". The `most_named` points of largest |y| in each panel have their
+    #: names printed. With `hover=["layer", "head"]`, a scatter plot's points are named as heads without this.
+    point_names: str | None = None
+    most_named: int = 5
+    controls: dict[str, list[Any]] = field(default_factory=dict)  # Rows with these values are drawn apart, as controls.
+    controls_label: str = "Random controls"
+    clip: bool = False  # Fit the y axis to the bulk of the values, and draw outliers at its edge with their values.
 
 
 class Lines(Chart):
@@ -61,6 +72,10 @@ class Scatter(Chart):
     """One measurement against another."""
 
 
+class Bars(Chart):
+    """Bars from zero to `y`, with error bars, at whole-numbered places along `x`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Heatmap(View):
     """A map for each checkpoint, panel and `value` column, all on one colour scale."""
@@ -72,6 +87,7 @@ class Heatmap(View):
     floor: float = 0.0  # The colour scale reaches at least this far.
     clip: bool = False  # Print the few cells that would wash out the rest, and leave them off the colour scale.
     grey_gaps: bool = False  # For a map whose missing cells could be taken for zeros.
+    difference: bool = True  # With two checkpoints, add a map of the second minus the first.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,4 +122,4 @@ class NormCloud(View):
 
 #: Each type under the name that a saved result gives it.
 KINDS: dict[str, type[View]] = {"line": Lines, "points": Points, "scatter": Scatter, "heatmap": Heatmap}
-KINDS |= {"token_maps": TokenMaps, "ranking": Ranking, "curves": NormCloud}
+KINDS |= {"token_maps": TokenMaps, "ranking": Ranking, "curves": NormCloud, "bars": Bars}

@@ -13,11 +13,12 @@ from interp.results.figures.heatmaps import heatmaps
 from interp.results.figures.norm_curves import curves
 from interp.results.figures.rankings import rankings
 from interp.results.figures.sizes import SCREEN, FigureSize
+from interp.results.figures.styling import Styling
 from interp.results.figures.token_maps import token_maps
 from interp.results.intervals import filtered
 
 _DRAWERS: dict[type, Callable[[Any, pd.DataFrame, Canvas], go.Figure]] = {
-    **dict.fromkeys([views.Lines, views.Points, views.Scatter], charts),
+    **dict.fromkeys([views.Lines, views.Points, views.Scatter, views.Bars], charts),
     views.Heatmap: heatmaps,
     views.TokenMaps: token_maps,
     views.Ranking: rankings,
@@ -26,7 +27,11 @@ _DRAWERS: dict[type, Callable[[Any, pd.DataFrame, Canvas], go.Figure]] = {
 
 
 def draw(
-    view: views.View, table: pd.DataFrame, provenance: Mapping[str, Mapping[str, Any]], size: FigureSize = SCREEN
+    view: views.View,
+    table: pd.DataFrame,
+    provenance: Mapping[str, Mapping[str, Any]],
+    size: FigureSize = SCREEN,
+    styling: Styling | None = None,
 ) -> go.Figure:
     twins = [label for label, entry in provenance.items() if entry.get("twin")]
     footnote = f"{', '.join(twins)}: normscope's twin, not the paper's checkpoint. {view.twin_caveat}" if twins else ""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,15 @@ class Number:
 
 
 Cell = str | Number | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows and columns of a table that the user asked for."""
+
+    top: int | None = None
+    by: str | None = None
+    columns: Sequence[str] | Mapping[str, str] | None = None
 
 
 def rounded(value: float, low: float, high: float, *, signed: bool = False, percent: bool = False) -> Number:
