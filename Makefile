@@ -1,14 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install browser report notebooks test lint
+.PHONY: install browser report lab docs notebooks lint quick test
 
-install: .venv/installed
+install: .venv/with-dev
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+
+# Each target installs only what it needs: the package alone, or with one of its extras.
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
+
+.venv/with-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@ .venv/installed
 
 # Figures are exported through Chrome or Chromium. Without one, the tests that draw are skipped.
 browser: install
@@ -17,8 +25,15 @@ browser: install
 	|| $(BIN)/kaleido_get_chrome \
 	|| echo "No browser could be installed, so the tests that draw will be skipped." >&2
 
-report: install
+report: .venv/installed
 	$(BIN)/normscope report gpt2 gpt2:ln-free --max-tokens 128 --out out/report
+
+lab: .venv/with-lab
+	$(BIN)/jupyter lab notebooks
+
+# The manual as a site, in out/manual. A broken link is an error.
+docs: .venv/with-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
 # Store every notebook's outputs, or some: make notebooks ONLY=notebooks/01-compare.ipynb
 notebooks: browser
@@ -30,5 +45,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+quick: install
+	HF_HUB_OFFLINE=1 $(PYTEST) -m 'not slow'
+
+test: lint docs browser
+	$(PYTEST)

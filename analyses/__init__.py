@@ -1,6 +1,6 @@
 """One question of several checkpoints, in one call. Each function returns an `interp.Result`.
 
-The names in `__all__` are the public interface. Submodules are internal, and may change.
+Only these names are public. Submodules are internal, and may change.
 """
 
 import lazy_loader

@@ -1,6 +1,6 @@
 """Load checkpoints with and without LayerNorm, read text, and open saved results.
 
-The names in `__all__` are the public interface. Submodules are internal, and may change.
+Only these names are public. Submodules are internal, and may change.
 """
 
 import lazy_loader

@@ -16,6 +16,14 @@ transformers.logging.disable_progress_bar()
 THREADS = torch.get_num_threads()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test of the real GPT-2 downloads it, so `make quick` leaves it out."""
+    for item in items:
+        if "_gpt2" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     """Twins go to a cache of their own. Tiny models run faster on one thread."""

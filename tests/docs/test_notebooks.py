@@ -2,12 +2,14 @@
 
 import base64
 import json
+import os
 import re
 import runpy
 
 import nbformat
 import pytest
 from browser import needs_browser
+from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from paths import ROOT
@@ -18,15 +20,29 @@ FOLDER = ROOT / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 
 
+@pytest.fixture(scope="session")
+def kernel():
+    """One kernel runs all the notebooks, because importing torch takes longer than most of them."""
+    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+    manager.start_kernel(env=os.environ | {"OMP_NUM_THREADS": "1"})
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_shows_a_figure(folder, tmp_path, monkeypatch, path):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_it_runs_and_shows_a_figure(folder, tmp_path, kernel, path):
     notebook = nbformat.read(path, 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\nMODELS = {[str(folder()), str(folder('gpt2-ln-free'))]!r}"
     parameters.source += "\nTHEORY, TRAINING = dict(width=8, depths=[1, 2], seeds=2), dict(steps=2, seeds=1)"
     parameters.source += "\nTOKENS = 512" * (path.stem == "05-twins")
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})"))
+    client = NotebookClient(notebook, km=kernel)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"text/html", "application/vnd.plotly.v1+json"} <= shown
 
@@ -38,6 +54,7 @@ def test_stored_outputs_are_small_and_static(path):
     assert path.stat().st_size < 1.5e6
 
 
+@pytest.mark.slow
 @needs_browser
 def test_execute_stores_pictures_and_leaves_a_failing_notebook_alone(tmp_path):
     execute, path = runpy.run_path(str(FOLDER / "execute.py"))["execute"], tmp_path / "a.ipynb"
