@@ -10,16 +10,21 @@ A final DyT, f, has no σ. DLA then holds each channel's factor f(r)/r fixed, as
 still add up to the logit. The direct effect needs the component's whole vector:
 
     DLA = u·(c ⊙ f(r)/r)        direct effect = u·(f(r) − f(r − c))
+
+A soft cap on the logits is treated alike: DLA holds fixed the factor by which it shrinks the logit, and the direct
+effect goes through the cap itself.
 """
 
 from dataclasses import dataclass
 
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.models.architecture.linear import soft_cap
 from interp.models.architecture.norms import Norm
+from interp.models.architecture.readout import Readout
 
 Effects = tuple[Float[Tensor, "token component"], Float[Tensor, "token component"]]
 
@@ -53,7 +58,7 @@ class Logit:
 
     @property
     def value(self) -> Float[Tensor, " token"]:
-        """Without the unembedding's bias."""
+        """The logit, without the unembedding's bias."""
         return (self._ur / self._scale)[:, 0]
 
     def _effects(self, uc: Tensor, rc: Tensor, cc: Tensor) -> Effects:
@@ -75,7 +80,7 @@ class Logit:
 
 
 class SquashedLogit:
-    """`Logit`, for a final DyT."""
+    """One logit direction for each token, in a model whose final norm is a DyT."""
 
     def __init__(self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]) -> None:
         self.norm, self.r, self.u = norm, _exact(r), _exact(u)
@@ -99,3 +104,47 @@ def logit_under(
     norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]
 ) -> Logit | SquashedLogit:
     return (SquashedLogit if norm.saturates else Logit)(norm, r, u)
+
+
+class CappedLogit:
+    """One token's soft-capped logit at each position, or the first of two tokens' minus the second's."""
+
+    def __init__(self, readout: Readout, r: Float[Tensor, "token d_model"], *tokens: Int[Tensor, " token"]) -> None:
+        self.cap = readout.cap
+        self._logits = [logit_under(readout.norm, r, readout.directions[ids]) for ids in tokens]
+        biases = torch.stack([_exact(readout.bias[ids]) for ids in tokens])
+        values = torch.stack([logit.value for logit in self._logits])
+        self._uncapped = (values + biases)[..., None]
+        self._signs = torch.tensor([1.0, -1.0], dtype=torch.float64)[: len(tokens), None, None]
+        self._factors = self._signs * (soft_cap(self._uncapped, self.cap) / self._uncapped).where(
+            self._uncapped != 0, 1
+        )
+        #: As in `Logit`, `value` leaves out the bias. The two add up to the capped logit.
+        self.value, self.bias = ((x * self._factors[..., 0]).sum(0) for x in (values, biases))
+
+    def _through_cap(self, effects: list[Effects]) -> Effects:
+        dla, effect = (torch.stack(kind) for kind in zip(*effects, strict=True))
+        change = soft_cap(self._uncapped, self.cap) - soft_cap(self._uncapped - effect, self.cap)
+        return (dla * self._factors).sum(0), (change * self._signs).sum(0)
+
+    def of_vector(self, c: Float[Tensor, "#token d_model"]) -> Effects:
+        return self._through_cap([logit.of_vector(c) for logit in self._logits])
+
+    def of_heads(self, z: Float[Tensor, "token head d_head"], writer: HeadWriter) -> Effects:
+        return self._through_cap([logit.of_heads(z, writer) for logit in self._logits])
+
+
+def logit_of(
+    readout: Readout,
+    r: Float[Tensor, "token d_model"],
+    tokens: Int[Tensor, " token"],
+    wrong: Int[Tensor, " token"] | None = None,
+) -> tuple[Logit | SquashedLogit | CappedLogit, Float[Tensor, " token"]]:
+    """The logit of `tokens`, minus that of `wrong`, at each final residual. Its bias is returned apart, on the CPU."""
+    if readout.cap:
+        capped = CappedLogit(readout, r, tokens, *([] if wrong is None else [wrong]))
+        return capped, capped.bias
+    direction, bias = readout.directions[tokens], readout.bias[tokens]
+    if wrong is not None:
+        direction, bias = direction - readout.directions[wrong], bias - readout.bias[wrong]
+    return logit_under(readout.norm, r, direction), _exact(bias)

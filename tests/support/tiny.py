@@ -14,6 +14,8 @@ END = "<|endoftext|>"
 CAUSAL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", "qwen2"]
 MASKED = ["bert", "roberta"]
 FAMILIES = CAUSAL + MASKED
+#: Variations on Llama's block. They are kept apart so that they do not multiply every test that takes a family.
+VARIANTS = ["llama-head-dim", "mistral", "qwen3", "gemma2", "gemma3", "olmo2"]
 
 P = "When Mary and John went to the store, John gave a drink to"
 TEXTS = [
@@ -78,12 +80,24 @@ SIZES = {
 def config(family, **changes):
     wide = {"intermediate_size": 48}
     windowed = {"num_key_value_heads": 2, "sliding_window": 3}
+    late_windows = windowed | {"use_sliding_window": True, "max_window_layers": 1}
+    gemma = wide | windowed | {"head_dim": 6, "query_pre_attn_scalar": 3, "pad_token_id": 1}
+    layer_types = ["sliding_attention", "full_attention", "sliding_attention"]
+    layer_types = (layer_types * 9)[: changes.get("num_hidden_layers", LAYERS)]
+    angles = {"sliding_attention": 10.0, "full_attention": 1000.0}
+    angles = {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in angles.items()}
     kind, own = {
         "gpt2": (transformers.GPT2Config, {}),
         "neox": (transformers.GPTNeoXConfig, wide),
         "neox-sequential": (transformers.GPTNeoXConfig, wide | {"use_parallel_residual": False}),
         "llama": (transformers.LlamaConfig, wide | {"num_key_value_heads": 2}),
-        "qwen2": (transformers.Qwen2Config, wide | windowed | {"use_sliding_window": True, "max_window_layers": 1}),
+        "qwen2": (transformers.Qwen2Config, wide | late_windows),
+        "llama-head-dim": (transformers.LlamaConfig, wide | {"num_key_value_heads": 2, "head_dim": 6}),
+        "mistral": (transformers.MistralConfig, wide | windowed | {"head_dim": 6}),
+        "qwen3": (transformers.Qwen3Config, wide | late_windows | {"head_dim": 12}),
+        "gemma2": (transformers.Gemma2Config, gemma | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}),
+        "gemma3": (transformers.Gemma3TextConfig, gemma | {"layer_types": layer_types, "rope_parameters": angles}),
+        "olmo2": (transformers.Olmo2Config, wide | {"num_key_value_heads": 2, "attention_bias": True}),
         "bert": (transformers.BertConfig, wide | {"pad_token_id": 1}),
         "roberta": (transformers.RobertaConfig, wide | {"pad_token_id": 1, "type_vocab_size": 1}),
     }[family.removesuffix("-ln-free")]
@@ -102,7 +116,7 @@ def plain(family="gpt2", seed=0, **changes):
         if name.endswith("bias"):
             parameter.normal_(0, 0.2)
         elif parameter.ndim == 1:
-            parameter.uniform_(0.5, 1.5).mul_(1e6 / 2 if frozen else 1)
+            parameter.uniform_(0.5, 1.5).mul_(1e6 / 2 if frozen else 1).sub_(1 if "gemma" in family else 0)
     return model
 
 

@@ -7,20 +7,26 @@ hooks, so they serve only a model that has none, and only once `Model.blocks_mat
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
+from interp.errors import UnsupportedError
 from interp.models.architecture.attention import Attend, AttentionInputs, KeyValues
 from interp.models.architecture.description import Architecture
+from interp.models.architecture.families import Place
 from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm, precise
 
 Residual = Float[Tensor, "row position d_model"]
+Z = Float[Tensor, "*tokens head d_head"]
 
 
 @dataclass(frozen=True)
 class Normalise:
+    """A norm as a step of a pass. It acts on the last axis, which is d_head for a norm on each head's q or k."""
+
     norm: Norm
     kind = "norms"
 
@@ -77,7 +83,7 @@ class Block:
 
     architecture: Architecture
     layer: int
-    norms: dict[str, Norm]  # By their names in the bridge's block: ln1 is attention's, and ln2 the MLP's.
+    norms: dict[str, Norm]  # By their names in the bridge's block, which `Architecture.norm_at` gives.
     q: LinearMap
     k: LinearMap
     v: LinearMap
@@ -88,32 +94,80 @@ class Block:
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        """A head's output, as it lands in the stream, is its z times this. `o.bias` belongs to no head."""
+        """Attention's output matrix as stored. A norm may follow it: `head_outputs` gives what reaches the stream."""
         return precise(self.o.weight).unflatten(0, (self.architecture.n_heads, -1))
 
+    def head_outputs(self, z: Z) -> Float[Tensor, "*tokens head d_model"]:
+        """Each head's output as it lands in the stream. With `attention_bias`, the heads add up to `attn_out`.
+
+        That is z · W_O. Where a norm follows attention, each head then takes that norm's gain, and is divided by the σ
+        of all the heads' sum.
+        """
+        return einsum(self.landed_z(z), self.landed_W_O, "... head d, head d model -> ... head model")
+
+    def attention_bias(self, z: Z) -> Float[Tensor, "*tokens d_model"]:
+        """The part of `attn_out` that belongs to no head."""
+        bias, norm = precise(self.o.bias), self._norm_after_attention
+        if norm:
+            return norm.centre(bias) * norm.gain / self._output_scale(norm, z) + norm.bias
+        return bias.expand(*z.shape[:-2], -1)
+
+    def landed_z(self, z: Z) -> Z:
+        """The factor of `head_outputs` that depends on the token: z, over the σ of a norm that follows attention."""
+        z, norm = z.to(precise(self.o.bias).dtype), self._norm_after_attention
+        return z / self._output_scale(norm, z)[..., None] if norm else z
+
+    @property
+    def landed_W_O(self) -> Float[Tensor, "head d_head d_model"]:
+        """The constant factor of `head_outputs`: W_O, times the gain of a norm that follows attention."""
+        norm = self._norm_after_attention
+        return norm.centre(self.W_O) * norm.gain if norm else self.W_O
+
+    @property
+    def _norm_after_attention(self) -> Norm | None:
+        name = self.architecture.norm_at("attention", "after")
+        if name and self.norms[name].saturates:
+            raise UnsupportedError("A DyT follows this model's attention, so its heads have no outputs of their own.")
+        return self.norms[name] if name else None
+
+    def _output_scale(self, norm: Norm, z: Z) -> Float[Tensor, "*tokens 1"]:
+        return norm.scale(self.o.precise()(z.flatten(-2).to(norm.weight.dtype)))
+
     def attend(self, inputs: AttentionInputs, past: KeyValues) -> Attend:
-        model = self.architecture
-        return Attend(inputs.within(model.window(self.layer)), past, model.d_head, model.score_scale(self.layer))
+        model, layer = self.architecture, self.layer
+        return Attend(inputs.of_layer(model, layer), past, model.d_head, model.score_scale(layer), model.score_cap)
+
+    def norm(self, branch: str, place: Place, x: Float[Tensor, "*shape"], visitor: Visitor) -> Float[Tensor, "*shape"]:
+        """Apply the norm at one place of `attention` or `mlp`, as a step of the visitor's. With none there, return x.
+
+        A norm on each head's q or k takes them flat, and its step sees them as [row, position, head, d_head].
+        """
+        if not (name := self.architecture.norm_at(branch, place)):
+            return x
+        step, width = Normalise(self.norms[name]), len(self.norms[name].weight)
+        if width == x.shape[-1]:
+            return visitor.step(name, self.layer, step, x)
+        return visitor.step(name, self.layer, step, x.unflatten(-1, (-1, width))).flatten(-2)
 
     def __call__(
-        self, x: Residual, inputs: AttentionInputs, past: KeyValues, visitor: Visitor, last_only: bool = False
+        self, x: Residual, inputs: AttentionInputs, past: KeyValues, visitor: Visitor, last_only: int = 0
     ) -> Residual:
-        """With `last_only`, the other positions give their keys and values and nothing more."""
+        """Run the block. With `last_only`, only that many last positions have an output."""
         layer, site, step, project = self.layer, visitor.site, visitor.step, visitor.project
-        branches = {"ln1": self.architecture.family.attention, "ln2": self.architecture.family.mlp}
 
-        def norm(name: str, place: str, x: Residual) -> Residual:
-            return step(name, layer, Normalise(self.norms[name]), x) if place in branches[name].norms else x
+        def norm(branch: str, place: Place, x: Tensor) -> Tensor:
+            return self.norm(branch, place, x, visitor)
 
         x = site("resid_pre", layer, x)
-        read = norm("ln1", "before", x)
+        read = norm("attention", "before", x)
         k, v = site("k", layer, project(self.k, read)), site("v", layer, project(self.v, read))
         if last_only:
-            x, read = x[:, -1:], read[:, -1:]
-        z = step("attention", layer, self.attend(inputs, past), site("q", layer, project(self.q, read)), k, v)
-        mid = x + site("attn_out", layer, project(self.o, site("z", layer, z)))
-        mid = site("resid_mid", layer, norm("ln1", "sum", mid))
-        read = norm("ln2", "before", x if self.architecture.parallel else mid)
+            x, read = x[:, -last_only:], read[:, -last_only:]
+        q = norm("attention", "q", site("q", layer, project(self.q, read)))
+        z = site("z", layer, step("attention", layer, self.attend(inputs, past), q, norm("attention", "k", k), v))
+        mid = x + site("attn_out", layer, norm("attention", "after", project(self.o, z)))
+        mid = site("resid_mid", layer, norm("attention", "sum", mid))
+        read = norm("mlp", "before", x if self.architecture.parallel else mid)
         neurons = step("activation", layer, self.activate, *(project(reader, read) for reader in self.mlp_readers))
-        post = mid + site("mlp_out", layer, project(self.mlp_writer, neurons))
-        return site("resid_post", layer, norm("ln2", "sum", post))
+        post = mid + site("mlp_out", layer, norm("mlp", "after", project(self.mlp_writer, neurons)))
+        return site("resid_post", layer, norm("mlp", "sum", post))

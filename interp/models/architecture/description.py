@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from interp.errors import NormscopeError, UnsupportedError
-from interp.models.architecture.families import family_named
+from interp.models.architecture.families import Place, family_named
 
 #: The attribute in which a configuration says how a model in one of normscope's formats departs from its family.
 CHANGES = "normscope_custom"
@@ -27,6 +27,20 @@ _HOOKS = {
 }
 #: TransformerLens's aliases name other tensors in a post-norm block: its `hook_attn_out` is the first norm's output.
 _POST_NORM_HOOKS = {"attn_out": "attn.o.hook_out", "resid_mid": "ln1.hook_out", "mlp_out": "mlp.out.hook_out"}
+#: `attn_out` and `mlp_out` are what is added to the stream, so they follow a norm that comes after the branch.
+_NORMED_OUTPUT_HOOKS = {"attn_out": "ln1_post.hook_out", "resid_mid": "mlp.hook_in", "mlp_out": "ln2_post.hook_out"}
+#: Each norm that a block can have, in the order of the computation: its name in the bridge, its branch and place, and
+#: the share of the block that is complete at its input. The shares inside a branch only put those norms in order.
+_BLOCK_NORMS: list[tuple[str, str, Place, float]] = [
+    ("ln1", "attention", "before", 0.0),
+    ("attn.q_norm", "attention", "q", 0.1),
+    ("attn.k_norm", "attention", "k", 0.2),
+    ("ln1_post", "attention", "after", 0.4),
+    ("ln1", "attention", "sum", 0.5),
+    ("ln2", "mlp", "before", 0.5),
+    ("ln2_post", "mlp", "after", 0.9),
+    ("ln2", "mlp", "sum", 1.0),
+]
 
 
 class Architecture:
@@ -35,7 +49,7 @@ class Architecture:
     def __init__(self, config: Any) -> None:
         family, changes = family_named(config.model_type), getattr(config, CHANGES, None) or {}
         for name, value in family.assumes.items():
-            if getattr(config, name, value) != value:
+            if (getattr(config, name, value) or None) != (value or None):
                 raise NormscopeError(
                     f"This {family.name} model has {name}={getattr(config, name)}, "
                     "which TransformerLens does not reproduce, so its numbers would be wrong."
@@ -47,6 +61,10 @@ class Architecture:
         self.causal, self.rotary, self.gated = not family.masked_head, family.rotary, len(family.mlp.readers) > 1
         #: Whether the stream itself is normalised after each branch, so that it is no sum of the branches' outputs.
         self.post_norm = "sum" in family.mlp.norms
+        #: Whether each branch's output is normalised before it joins the stream, so that heads and neurons interact.
+        self.normed_outputs = "after" in family.mlp.norms
+        #: Whether queries and keys are normalised, between their matrices and the rotation.
+        self.normed_qk = "q" in family.attention.norms
         #: Whether attention and the MLP read the same residual.
         self.parallel: bool = getattr(config, "use_parallel_residual", False)
         self.n_layers, self.d_model = config.num_hidden_layers, config.hidden_size
@@ -55,18 +73,36 @@ class Architecture:
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
         unused_positions = config.pad_token_id + 1 if family.positions_follow_padding else 0
         self.context: int = config.max_position_embeddings - unused_positions
-        self.activation: str = getattr(config, "activation_function", None) or config.hidden_act
+        self.activation: str = getattr(config, family.activation_field)
+        self.embedding_scale: float = self.d_model**0.5 if family.scales_embedding else 1.0
+        #: A soft cap c turns x into c·tanh(x/c). None is no cap.
+        self.score_cap: float | None = getattr(config, family.score_cap_field, None)
+        self.logit_cap: float | None = getattr(config, family.logit_cap_field, None)
+        #: The types of layer that have rotary angles of their own. Empty if all layers share theirs.
+        self.rotary_types: list[str] = sorted(set(config.layer_types)) if family.rotary_by_layer_type else []
         self.ln_free: bool = getattr(config, family.epsilon_field) > CONSTANT_ABOVE
         #: For each site that the model has, its hook. A parallel block has no residual between its two branches.
         self.sites = _HOOKS | (_POST_NORM_HOOKS if self.post_norm else {})
+        if self.normed_outputs:
+            self.sites |= _NORMED_OUTPUT_HOOKS | ({"resid_mid": "ln2.hook_in"} if "before" in family.mlp.norms else {})
         self.sites = {site: hook for site, hook in self.sites.items() if not (self.parallel and site == "resid_mid")}
 
     @property
     def traits(self) -> dict[str, Any]:
         """What `interp.describe` shows."""
         sizes = {"layers": self.n_layers, "heads": self.n_heads, "d_model": self.d_model, "context": self.context}
-        block = {"norm_first": not self.post_norm, "parallel": self.parallel, "gated_mlp": self.gated}
-        return sizes | {"causal": self.causal} | block
+        block = {"norm_first": "before" in self.family.mlp.norms, "parallel": self.parallel, "gated_mlp": self.gated}
+        rarer = {
+            "d_head": self.d_head * self.n_heads != self.d_model and self.d_head,
+            "key_value_heads": self.n_kv_heads != self.n_heads and self.n_kv_heads,
+            "norm_after_branch": self.normed_outputs,
+            "norm_on_q_and_k": self.normed_qk,
+            "window": next(filter(None, map(self.window, range(self.n_layers))), None),
+            "embedding_scale": self.embedding_scale != 1 and round(self.embedding_scale, 3),
+            "score_cap": self.score_cap,
+            "logit_cap": self.logit_cap,
+        }
+        return sizes | {"causal": self.causal} | block | {name: value for name, value in rarer.items() if value}
 
     @property
     def has_head(self) -> bool:
@@ -79,22 +115,35 @@ class Architecture:
 
     def score_scale(self, layer: int) -> float:
         """The factor on a layer's attention scores."""
-        return self.d_head**-0.5 / (layer + 1 if getattr(self.config, "scale_attn_by_inverse_layer_idx", False) else 1)
+        scale = getattr(self.config, self.family.score_scale_field, self.d_head) ** -0.5
+        return scale / (layer + 1 if getattr(self.config, "scale_attn_by_inverse_layer_idx", False) else 1)
 
     def window(self, layer: int) -> int | None:
         """How many of the latest tokens a query sees in this layer, or None for all of them."""
-        kinds = getattr(self.config, "layer_types", None)
-        return getattr(self.config, "sliding_window", None) if not kinds or "sliding" in kinds[layer] else None
+        windows = self.family.windows
+        slides = "sliding" in self.config.layer_types[layer] if windows == "by layer type" else windows == "all"
+        return self.config.sliding_window if slides else None
+
+    def rotary_index(self, layer: int) -> int:
+        """Which set of rotary angles a layer uses, in the order of `rotary_types`."""
+        return self.rotary_types.index(self.config.layer_types[layer]) if self.rotary_types else 0
+
+    def norm_at(self, branch: str, place: Place) -> str | None:
+        """The bridge's name, within a block, of the norm at one place of `attention` or `mlp`. None if it has none."""
+        names = (name for name, of, at, _ in _BLOCK_NORMS if (of, at) == (branch, place))
+        return next(names) if place in getattr(self.family, branch).norms else None
 
     def norm_depths(self, has_head: bool) -> dict[str, float]:
         """Each norm's name in the bridge, in the order of the stream, and how many layers are complete at its input."""
-        done, second = 0.5 * self.post_norm, 0.5 * (not self.parallel)
+        shares = {name: share for name, branch, place, share in _BLOCK_NORMS if self.norm_at(branch, place)}
+        if self.parallel:
+            shares["ln2"] = 0.0
         depths = {} if self.causal else {"embed_ln": 0.0}
         for layer in range(self.n_layers):
-            depths |= {f"blocks.{layer}.ln1": layer + done, f"blocks.{layer}.ln2": layer + second + done}
+            depths |= {f"blocks.{layer}.{name}": layer + share for name, share in shares.items()}
         # A masked model's last norm is a part of its head. A causal post-norm model has none.
         has_final = not self.post_norm if self.causal else has_head
-        return depths | ({"ln_final": self.n_layers + done} if has_final else {})
+        return depths | ({"ln_final": self.n_layers + 0.5 * self.post_norm} if has_final else {})
 
     def norms_around_mlp(self, layer: int) -> tuple[str, str]:
         """The norm whose output a layer's MLP reads, and the next norm to read what that MLP wrote."""
@@ -113,3 +162,11 @@ class Architecture:
         self.require_next_token(method)
         if self.post_norm:
             raise UnsupportedError(f"{method} needs a residual stream that is a sum, and {self.name} normalises it.")
+
+    def require_unnormed_outputs(self, method: str) -> None:
+        """Refuse a method that takes a neuron's or a head's weights for what it adds to the stream."""
+        if self.normed_outputs:
+            raise UnsupportedError(
+                f"{method} needs attention and the MLP to write straight to the residual stream, and {self.name} "
+                "normalises their outputs first."
+            )

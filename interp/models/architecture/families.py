@@ -6,8 +6,9 @@ from typing import Literal
 
 from interp.errors import NormscopeError
 
-#: Where a branch's norm sits: before the branch reads the residual stream, or on the sum of the stream and its output.
-Place = Literal["before", "sum"]
+#: Where a branch's norm sits: before the branch reads the residual stream, after it (on the branch's output alone), on
+#: the sum of the stream and that output, or on attention's queries or keys.
+Place = Literal["before", "q", "k", "after", "sum"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,17 @@ class Family:
     final_norm: str = ""
     masked_head: str = ""  # The path of a masked model's head. A causal model has none.
     rotary: bool = False
+    rotary_by_layer_type: bool = False  # Whether each of the configuration's `layer_types` has its own rotary angles.
+    #: Which layers have the configuration's `sliding_window`.
+    windows: Literal["none", "all", "by layer type"] = "none"
+    gain_offset: float = 0.0  # What a norm adds to its stored weight to get its gain.
+    scales_embedding: bool = False  # By √d_model.
+    #: The configuration's fields for the number whose root divides attention's scores (by default d_head), and for the
+    #: soft caps on those scores and on the logits.
+    score_scale_field: str = ""
+    score_cap_field: str = ""
+    logit_cap_field: str = ""
+    activation_field: str = "hidden_act"
     fused_qkv: str = ""  # How one matrix lays out q, k and v, in einops's notation. Empty if each has its own.
     epsilon_field: str = "layer_norm_eps"
     bias_fields: tuple[str, ...] = ()  # The configuration's switches that give every linear layer a bias.
@@ -52,6 +64,7 @@ _GPT2 = Family(
     final_norm="transformer.ln_f",
     fused_qkv="(part head d)",
     epsilon_field="layer_norm_epsilon",
+    activation_field="activation_function",
     assumes={"scale_attn_weights": True, "add_cross_attention": False},
 )
 _NEOX = Family(
@@ -78,6 +91,40 @@ _LLAMA = Family(
     epsilon_field="rms_norm_eps",
     bias_fields=("attention_bias", "mlp_bias"),
 )
+_QWEN2 = replace(_LLAMA, name="Qwen2", windows="by layer type", bias_fields=())
+_ON_Q_AND_K: dict[Place, str] = {"q": "self_attn.q_norm", "k": "self_attn.k_norm"}
+_QWEN3 = replace(
+    _QWEN2, name="Qwen3", attention=replace(_LLAMA.attention, norms={"before": "input_layernorm", **_ON_Q_AND_K})
+)
+_OLMO2 = replace(
+    _LLAMA,
+    name="OLMo 2",
+    attention=replace(_LLAMA.attention, norms={**_ON_Q_AND_K, "after": "post_attention_layernorm"}),
+    mlp=replace(_LLAMA.mlp, norms={"after": "post_feedforward_layernorm"}),
+    bias_fields=(),
+    assumes={"clip_qkv": None},
+)
+_GEMMA2 = replace(
+    _QWEN2,
+    name="Gemma 2",
+    attention=replace(_LLAMA.attention, norms={"before": "input_layernorm", "after": "post_attention_layernorm"}),
+    mlp=replace(_LLAMA.mlp, norms={"before": "pre_feedforward_layernorm", "after": "post_feedforward_layernorm"}),
+    gain_offset=1.0,
+    scales_embedding=True,
+    score_scale_field="query_pre_attn_scalar",
+    score_cap_field="attn_logit_softcapping",
+    logit_cap_field="final_logit_softcapping",
+    activation_field="hidden_activation",
+    assumes={"use_bidirectional_attention": False},
+)
+_GEMMA3 = replace(
+    _GEMMA2,
+    name="Gemma 3",
+    attention=replace(_GEMMA2.attention, norms={**_GEMMA2.attention.norms, **_ON_Q_AND_K}),
+    rotary_by_layer_type=True,
+    score_cap_field="",
+    assumes={**_GEMMA2.assumes, "attn_logit_softcapping": None},  # transformers ignores it, and the bridge applies it.
+)
 _BERT_QKV = tuple(f"attention.self.{part}" for part in ("query", "key", "value"))
 _BERT_ACTIVATION = "intermediate.intermediate_act_fn"
 _BERT = Family(
@@ -91,7 +138,12 @@ FAMILIES = {
     "gpt2": _GPT2,
     "gpt_neox": _NEOX,
     "llama": _LLAMA,
-    "qwen2": replace(_LLAMA, name="Qwen2", bias_fields=()),
+    "mistral": replace(_LLAMA, name="Mistral", windows="all", bias_fields=()),
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN3,
+    "gemma2": _GEMMA2,
+    "gemma3_text": _GEMMA3,
+    "olmo2": _OLMO2,
     "bert": _BERT,
     "roberta": replace(_BERT, name="RoBERTa", positions_follow_padding=True, masked_head="lm_head"),
 }

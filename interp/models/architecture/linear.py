@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
@@ -15,6 +16,11 @@ from interp.models.architecture.norms import precise
 def matrix(linear: Any) -> Float[Tensor, "inputs outputs"]:
     """A view of a linear layer's weight, in the orientation of `x @ W`."""
     return linear.weight if isinstance(linear, Conv1D) else linear.weight.T
+
+
+def soft_cap(x: Float[Tensor, "*shape"], cap: float | None) -> Float[Tensor, "*shape"]:
+    """cap · tanh(x / cap), or x itself if there is no cap."""
+    return x if cap is None else torch.tanh(x / cap) * cap
 
 
 @dataclass(frozen=True)

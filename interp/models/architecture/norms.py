@@ -1,6 +1,6 @@
 """A norm as centre, scale and shift, in units that compare across live and frozen norms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from interp.models.architecture.dyt import SQUASHES, DyT
 
 
 def precise(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """In float32 at least."""
+    """The tensor, detached, in float32 or in its own dtype if that is wider."""
     return x.detach().to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -51,8 +51,8 @@ class Norm:
     limits: tuple[Float[Tensor, " d_model"], Float[Tensor, " d_model"]] | None = None
 
     @classmethod
-    def of(cls, module: Any) -> "Norm":
-        """Read a transformers LayerNorm or RMSNorm."""
+    def of(cls, module: Any, gain_offset: float = 0.0) -> "Norm":
+        """Read a transformers LayerNorm or RMSNorm, which adds `gain_offset` to its stored weight."""
         if not is_norm(module):
             raise NormscopeError(
                 f"A norm was replaced by {type(module).__name__}, which TransformerLens ignores: it computes the norm "
@@ -61,11 +61,12 @@ class Norm:
         centres = isinstance(module, torch.nn.LayerNorm)
         epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
         weight, bias = precise(module.weight), getattr(module, "bias", None)
+        weight = weight + gain_offset if gain_offset else weight
         return cls(weight, torch.zeros_like(weight) if bias is None else precise(bias), float(epsilon), centres)
 
     @classmethod
     def replacing(cls, module: Any, ones: Float[Tensor, " d_model"]) -> "Norm":
-        """Read a DyT, a clamp or an nn.Identity that the bridge does call."""
+        """Read a DyT, a clamp or an nn.Identity that stands in a norm's place. `ones` gives an identity its width."""
         if isinstance(module, Clamp):
             limits = precise(module.low), precise(module.high)
             return cls(precise(module.weight), 0 * ones, 0.0, False, "clamp", limits=limits)
@@ -73,10 +74,15 @@ class Norm:
             return cls(ones, 0 * ones, 0.0, False, "identity")
         if not isinstance(module, DyT):
             raise NormscopeError(f"A norm was replaced by {type(module).__name__}, which the analyses cannot read.")
-        weight, bias = precise(module.weight), 0 * ones if module.bias is None else precise(module.bias)
+        weight, bias = precise(module.weight), precise(0 * module.weight if module.bias is None else module.bias)
         if module.squash == "sigmoid":
             return cls(weight / 2, bias + weight / 2, 0.0, False, "tanh", module.alpha.item() / 2)
         return cls(weight, bias, 0.0, False, module.squash, module.alpha.item())
+
+    def to(self, device: torch.device | str) -> "Norm":
+        """The same norm with all of its tensors on a device."""
+        limits = self.limits and (self.limits[0].to(device), self.limits[1].to(device))
+        return replace(self, weight=self.weight.to(device), bias=self.bias.to(device), limits=limits)
 
     @property
     def saturates(self) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from interp.models.architecture.attention import AttentionInputs, KeyValues
 from interp.models.architecture.block import Residual
 from interp.models.architecture.description import Architecture
+from interp.models.architecture.linear import soft_cap
 from interp.models.lens.bridge import TransformerBridge
 from interp.models.module_hooks import call_to
 
@@ -41,12 +42,15 @@ class BlockRunner:
         args, options = call_to(self.bridge.blocks[0], self.bridge, tokens, use_cache=False, **offset, **segments)
         allowed = ((keys <= keys[start:, None]) | (not self.architecture.causal))[None, None]
         hidden = ~(allowed if real is None else allowed & real[:, None, None])
-        return args[0], AttentionInputs(hidden, options["position_embeddings"] if self.architecture.rotary else ())
+        rotary = options["position_embeddings"] if self.architecture.rotary else ()
+        if types := self.architecture.rotary_types:
+            rotary = [x for kind in types for x in self.bridge.rotary_emb(args[0], keys[None, start:], kind)]
+        return args[0], AttentionInputs(hidden, rotary)
 
     def block(self, layer: int, residual: Residual, inputs: AttentionInputs, past: KeyValues | None = None) -> Residual:
         """One block. `past` holds this call's earlier keys and values, and is extended with the new ones."""
-        hidden = inputs.within(self.architecture.window(layer)).hidden
-        mask = residual.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(residual.dtype).min)
+        inputs = inputs.of_layer(self.architecture, layer)
+        mask = residual.new_zeros(inputs.hidden.shape).masked_fill_(inputs.hidden, torch.finfo(residual.dtype).min)
         options: dict[str, Any] = {"attention_mask": mask}
         if inputs.rotary:  # Without the angles, a rotary block gives wrong numbers and no error.
             options["position_embeddings"] = tuple(inputs.rotary)
@@ -58,5 +62,5 @@ class BlockRunner:
     def logits(self, residual: Residual) -> Float[Tensor, "row position vocab"]:
         """The model's own head, with any hooks on it."""
         if self.architecture.causal:
-            return self.bridge.unembed(self.bridge.ln_final(residual))
+            return soft_cap(self.bridge.unembed(self.bridge.ln_final(residual)), self.architecture.logit_cap)
         return self.bridge.original_model.get_submodule(self.architecture.family.masked_head)(residual)

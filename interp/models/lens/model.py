@@ -19,7 +19,7 @@ from interp.models.architecture.block import Activate, Block, Normalise, Visitor
 from interp.models.architecture.description import CHANGES, Architecture
 from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm, precise
-from interp.models.architecture.readout import Readout
+from interp.models.architecture.readout import Readout, Unembed
 from interp.models.formats.checkpoint import check_tokenizer
 from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.bridge import NO_HEAD, TransformerBridge, check_tokens, origin_of
@@ -83,9 +83,17 @@ class Model:
     def _norm(self, name: str) -> Norm:
         component = self.bridge.get_submodule(name)
         if isinstance(component, ReplacedNormBridge):
-            ones = precise(self.bridge.embed.weight.new_ones(self.d_model))
+            ones = precise(self.bridge.embed.weight.new_ones(self._norm_width(name)))
             return Norm.replacing(component.original_component, ones)
-        return Norm.of(component.original_component)
+        return Norm.of(component.original_component, self.architecture.family.gain_offset)
+
+    def _norm_width(self, name: str) -> int:
+        """A norm on q or k is as wide as one head or as all of them, whichever the bridge's attention hands it."""
+        if not name.endswith(("q_norm", "k_norm")):
+            return self.d_model
+        attention = self.bridge.get_submodule(name.rpartition(".")[0])
+        heads = self.n_heads if name.endswith("q_norm") else self.architecture.n_kv_heads
+        return self.architecture.d_head * (heads if attention._qk_norm_phase == "pre_reshape" else 1)
 
     @property
     def norm_state(self) -> str:
@@ -159,12 +167,12 @@ class Model:
         return runner
 
     @cached_property
-    def unembed(self) -> LinearMap:
+    def unembed(self) -> Unembed:
         """From the final norm's output to a causal model's logits."""
         residual, logits = self._own_pass
         if logits is None:
             raise UnsupportedError(f"{self.origin.name} {NO_HEAD}.")
-        unembed = LinearMap(self.bridge.W_U, self.bridge.b_U).precise()
+        unembed = Unembed(self.bridge.W_U, self.bridge.b_U, self.architecture.logit_cap).precise()
         self._require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
         return unembed
 
@@ -223,8 +231,11 @@ class Model:
             self.bridge(batch.tokens, stop_at_layer=self.n_layers, **self._pass_options(batch))
         return list(found)
 
-    def norm_inputs(self, batch: Batch) -> dict[str, Float[Tensor, "row position d_model"]]:
-        """What each norm reads. The pass stops before the unembedding, or in a model with no head at its last block."""
+    def norm_inputs(self, batch: Batch) -> dict[str, Float[Tensor, "row position *head width"]]:
+        """What each norm reads. Only a norm on each head's q or k has the axis of heads.
+
+        The pass stops before the unembedding, or in a model with no head at its last block.
+        """
         found: dict[str, list[Tensor]] = {name: [] for name in self.norms}
         options = self._pass_options(batch)
         with ExitStack() as hooks:
@@ -234,4 +245,4 @@ class Model:
                 call_to(self.bridge.unembed, self.bridge, batch.tokens, **options)
             else:
                 self.bridge(batch.tokens, stop_at_layer=self.n_layers, **options)
-        return {name: tensors[0] for name, tensors in found.items() if tensors}
+        return {name: x[0].transpose(1, 2) if x[0].ndim == 4 else x[0] for name, x in found.items() if x}

@@ -19,7 +19,7 @@ def run(runner, tokens, real=None, start=0, pasts=(None,) * tiny.LAYERS):
     return runner.logits(residual)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.VARIANTS)
 @torch.no_grad()
 def test_block_by_block_equals_transformers_on_padded_rows(bridge, family):
     real = torch.arange(9) < torch.tensor([[9], [5]])
@@ -28,7 +28,7 @@ def test_block_by_block_equals_transformers_on_padded_rows(bridge, family):
     torch.testing.assert_close(found[1:, :5], plain(TOKENS[1:, :5]).logits, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", tiny.CAUSAL)
+@pytest.mark.parametrize("family", tiny.CAUSAL + tiny.VARIANTS)
 @torch.no_grad()
 def test_a_prefix_can_be_continued_twice(bridge, family):
     runner, pasts = Model(bridge(family)).runner, [KeyValues() for _ in range(tiny.LAYERS)]

@@ -12,12 +12,12 @@ from interp.models.architecture.families import FAMILIES
 from interp.models.lens.model import Model
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.VARIANTS)
 def test_the_model_run_from_its_description_is_the_model(bridge, family):
     assert Model(bridge(family)).blocks_match
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.VARIANTS)
 def test_every_path_in_a_familys_entry_is_a_module(family):
     model = tiny.plain(family)
     entry = Architecture(model.config).family
