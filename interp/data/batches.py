@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from interp.data.cells import Label
 from interp.data.encoder import Encoder
 
 PREVIEW = 200  # characters
@@ -18,10 +19,17 @@ PREVIEW = 200  # characters
 
 @dataclass(frozen=True)
 class Unit:
+    """One sequence of tokens: a document, a packed row or a pair's clean prompt."""
+
     number: int
     digest: str
     text: str
     tokens: Int[np.ndarray, " position"]
+    _: KW_ONLY
+    group: str | None = None  # Units of one group are not independent. None for a unit that stands alone.
+    extras: Mapping[str, Label] = field(default_factory=dict)  # The other columns of the user's row.
+    scored: Bool[np.ndarray, " position"] | None = None  # The tokens whose prediction counts. None for all.
+    token_types: Int[np.ndarray, " position"] | None = None  # Each token's segment, in a BERT sentence pair.
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,27 @@ class Tokenised:
             rows.append((unit.number, f"{unit.digest}-{seen[unit.digest]}", len(unit.tokens), unit.text[:PREVIEW]))
             seen[unit.digest] += 1
         return pd.DataFrame(rows, columns=["unit", "hash", "tokens", "text"])
+
+    def extras(self) -> pd.DataFrame:
+        """The user's extra columns, with a row for each unit, indexed by its number."""
+        frame = pd.DataFrame([unit.extras for unit in self.units], [unit.number for unit in self.units], dtype=object)
+        return pd.DataFrame({name: _one_type(frame[name]) for name in frame}, frame.index).rename_axis("unit")
+
+
+def _one_type(column: pd.Series) -> pd.Series:
+    """Numbers if every label spells one exactly, as 7 does and 007 does not; otherwise booleans or text.
+
+    A CSV file then gives the same column as a JSON file.
+    """
+    given = column.dropna()
+    text = given.map(str)
+    numbers = pd.to_numeric(text, errors="coerce")
+    whole = text.str.fullmatch(r"0|-?[1-9]\d{0,14}")
+    if np.isfinite(numbers.astype(float)).all() and (whole | (numbers.astype(float).map(str) == text)).all():
+        return numbers.reindex(column.index)
+    if len(given) == len(column) and text.str.casefold().isin(["true", "false"]).all():
+        return text.str.casefold() == "true"
+    return text.astype("str").reindex(column.index)
 
 
 class Source(Protocol):
@@ -82,8 +111,20 @@ class Batch:
 
     @property
     def predicting(self) -> Bool[Tensor, "row position"]:
-        """The positions that have a next token."""
-        return self.positions < self.lengths[:, None] - 1
+        """The positions that have a next token whose prediction counts."""
+        predicting = self.positions < self.lengths[:, None] - 1
+        if any(unit.scored is not None for unit in self.units):
+            scored = [np.ones(len(unit.tokens), bool) if unit.scored is None else unit.scored for unit in self.units]
+            predicting &= pad(scored, self.tokens.device).roll(-1, 1).bool()
+        return predicting
+
+    @property
+    def token_types(self) -> Int[Tensor, "row position"] | None:
+        """Each token's segment, or None if no row is a sentence pair."""
+        if all(unit.token_types is None for unit in self.units):
+            return None
+        types = [np.zeros_like(unit.tokens) if unit.token_types is None else unit.token_types for unit in self.units]
+        return pad(types, self.tokens.device)
 
     @property
     def next_tokens(self) -> Int[Tensor, "row position"]:

@@ -5,12 +5,16 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+from jinja2 import TemplateError
+
+from interp.data.cells import Content, Messages, is_chat
 from interp.errors import NormscopeError
 
 _CHARACTERS_PER_TOKEN = 16  # A first guess at how much of a long document to tokenise.
 _MARGIN = 32  # Cutting a text can change its last few tokens.
+_ANCHORS = "|0a"  # One character of each class that tokenizers split between.
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,50 @@ class Encoder:
                 return ids if limit is None else ids[: limit + 1]
             end *= 4
 
-    def frame(self, bos: bool) -> tuple[list[int], list[int]]:
-        """The tokens that go before and after each sequence. A masked model always gets its own."""
+    def continuation(self, before: str, text: str) -> list[int]:
+        """The tokens of `text` where it follows `before`. Alone, SentencePiece would give it a word-start mark.
+
+        If the two merge, as " 17" and "00" do, the tokens are those that follow a character with which it does not.
+        """
+        for start in (before, *_ANCHORS):
+            head, whole = self.encode(start), self.encode(start + text)
+            if head and whole[: len(head)] == head and len(whole) > len(head):
+                return whole[len(head) :]
+        return self.encode(text)
+
+    def chat(self, messages: Messages, *, reply: bool = False) -> str:
+        """Messages in the tokenizer's chat template. With `reply`, up to where the assistant's next token goes."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            raise NormscopeError(
+                "This tokenizer has no chat template, so it cannot read messages. Use an instruction-tuned "
+                "checkpoint, or give plain text."
+            )
+        begun = messages[-1]["role"] == "assistant"
+        options = {"continue_final_message" if begun else "add_generation_prompt": True} if reply else {}
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except (TemplateError, ValueError) as error:
+            raise NormscopeError(f"The tokenizer's chat template refuses these messages: {error}") from None
+
+    def read(self, where: str, content: Content, limit: int | None, *, reply: bool = False) -> tuple[str, list[int]]:
+        """The text and the tokens of text, token ids or chat messages. `limit` is as in `encode`."""
+        if isinstance(content, str):
+            return content, self.encode(content, limit)
+        if is_chat(content):
+            text = self.chat(content, reply=reply)
+            return text, self.encode(text, limit)
+        ids = cast(list[int], content)
+        self.check(ids, where)
+        ids = ids[: limit and limit + 1]
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids
+
+    def frame(self, bos: bool, content: Content = "") -> tuple[list[int], list[int]]:
+        """The tokens that go before and after a sequence. A masked model always gets its own.
+
+        Chat messages get none: the template has a BOS if the model was trained with one.
+        """
+        if is_chat(content):
+            return [], []
         if not self.causal and self.tokenizer.cls_token_id is not None:
             return [self.tokenizer.cls_token_id], [self.tokenizer.sep_token_id]
         return ([self._special("bos_token_id", "eos_token_id")] if bos else []), []
@@ -50,6 +96,11 @@ class Encoder:
 
     def check(self, ids: Sequence[int], where: str) -> None:
         if (largest := max(ids, default=0)) >= self.vocab_size:
+            if largest >= len(self.tokenizer):
+                raise NormscopeError(
+                    f"{where} has the id {largest}, which is outside the model's vocabulary of {self.vocab_size:,}. "
+                    "Were the ids made with another tokenizer?"
+                )
             raise NormscopeError(
                 f"{where} has the token {self.pieces([largest])[0]!r} (id {largest}), but the model has only "
                 f"{self.vocab_size} embeddings. The tokenizer is not this model's, or the model was not resized."
@@ -68,3 +119,11 @@ class Encoder:
         """Equal for two models whose logits can be compared entry by entry."""
         entries = sorted(item for item in self.tokenizer.get_vocab().items() if item[1] < self.vocab_size)
         return hashlib.sha256(json.dumps([self.vocab_size, entries]).encode()).hexdigest()[:24]
+
+
+def tokenizer_of(given: Any) -> Any:
+    """The tokenizer in a `tokenizer=` argument, which may also be a loaded model, or None."""
+    tokenizer = getattr(given, "tokenizer", given)
+    if tokenizer is not None and not (callable(tokenizer) and hasattr(tokenizer, "decode")):
+        raise NormscopeError(f"tokenizer must be a tokenizer or a loaded model, not {type(given).__name__}.")
+    return tokenizer

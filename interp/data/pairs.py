@@ -1,77 +1,65 @@
-"""Prompts with a right and a wrong answer, and optionally a corrupted prompt of the same length."""
+"""Tokenise a task's pairs, and check that each has what an analysis needs."""
 
-import os
+import re
+import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
 
-from interp.data import records, roles
+from interp.data import roles
 from interp.data.batches import Tokenised, Unit
+from interp.data.cells import Content
+from interp.data.columns import how_to_map, suggest
 from interp.data.encoder import Encoder
+from interp.data.pair_rows import PAIR_COLUMNS, Pairs, read_pairs
+from interp.data.problems import Problems
 from interp.errors import NormscopeError
 
-#: Dicts, a DataFrame or a file's path.
-Pairs = str | os.PathLike[str] | Iterable[Any]
+__all__ = ["Needs", "Pair", "Pairs", "Phrases", "Prompts", "read_pairs"]
 
-_REQUIRED = ("clean", "answer", "wrong")
+#: A set of answers, each a sequence of one or more token ids. None is the start of another, so probabilities add.
+Phrases = tuple[tuple[int, ...], ...]
 
-
-def read_pairs(source: str | os.PathLike[str] | Iterable[Any]) -> list[dict[str, Any]]:
-    """Read prompts from a `.jsonl`, `.csv`, `.tsv` or `.parquet` file, a DataFrame or dicts.
-
-    Each has `clean`, `answer` and `wrong`, and may have `corrupt`. Spaces are kept as typed, because
-    " Mary" and "Mary" are different tokens.
-
-    `roles` may name positions, as in {"IO": " Mary", "S2": [" John", 1], "END": -1}: text of the clean prompt,
-    text and its occurrence counted from 0, or a token's position. In a CSV file, write it as JSON.
-
-    Args:
-        source: A file's path, a DataFrame or dicts.
-
-    Returns:
-        A dict for each pair, without the rows that are empty.
-
-    Example:
-        >>> interp.read_pairs([{"Clean": "John met", "Answer": " Mary", "Wrong": " John"}])
-        [{'clean': 'John met', 'answer': ' Mary', 'wrong': ' John'}]
-    """
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        records.check_file(path, records.TABLE_SUFFIXES)
-        name, rows = str(path), records.read_rows(path, _REQUIRED, exact_spaces=True)
-    else:
-        name, rows = "The input", records.number_rows([source] if isinstance(source, Mapping) else source, "pair")
-    pairs = []
-    for where, row in rows:
-        cells = records.select(where, row, _REQUIRED, ["corrupt"])
-        pair: dict[str, Any] = {key: cell for key, cell in cells.items() if cell}
-        if pair and (missing := [key for key in _REQUIRED if key not in pair]):
-            raise NormscopeError(f"{where}: {missing[0]!r} is empty.")
-        if pair:
-            named = roles.read_roles(where, next((row[key] for key in row if records.plain_name(key) == "roles"), None))
-            pairs.append(pair | ({"roles": named} if named else {}))
-    if not pairs:
-        raise NormscopeError(f"{name} holds no pairs.")
-    return pairs
+_UNALIGNED = "Prompts of different lengths"
+_LAST_WORD = re.compile(r"\s?\S*\s*\Z")
+_LONGEST_WORD = 64  # characters
 
 
 @dataclass(frozen=True)
 class Pair(Unit):
-    """`tokens` is the clean prompt."""
+    """One prompt of a task. `tokens` is the clean prompt; `answers` and `wrongs` are empty if they were not given."""
 
     corrupt: Int[np.ndarray, " position"] | None
-    answer: int
-    wrong: int
+    answers: Phrases
+    wrongs: Phrases
     roles: dict[int, str] = field(default_factory=dict)  # By position.
+    encoder: Encoder | None = field(default=None, repr=False, compare=False)  # To show tokens in an error.
+
+    @property
+    def answer(self) -> int:
+        """The answer's token id. Refused unless the answer is exactly one token."""
+        return self._one_token("answer", self.answers)
+
+    @property
+    def wrong(self) -> int:
+        """The wrong answer's token id. Refused unless it is exactly one token."""
+        return self._one_token("wrong", self.wrongs)
+
+    def _one_token(self, name: str, phrases: Phrases) -> int:
+        if len(phrases) == len(phrases[0] if phrases else [None]) == 1:
+            return phrases[0][0]
+        shown = [self.encoder.pieces(ids) if self.encoder else list(ids) for ids in phrases[:3]]
+        found = "missing" if not phrases else shown[0] if len(phrases) == 1 else f"a set of {len(phrases)}: {shown}"
+        raise NormscopeError(f"Pair {self.number}: {name} must be one token here, but is {found}.")
 
     @property
     def differences(self) -> list[int]:
-        """The positions at which the two prompts have different tokens."""
+        """The positions at which the two prompts, which must be equally long, have different tokens."""
         return [] if self.corrupt is None else np.flatnonzero(self.tokens != self.corrupt).tolist()
 
     @property
@@ -81,69 +69,181 @@ class Pair(Unit):
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What a method needs of every pair. The limits on answers apply only to the answers that it needs."""
+
+    method: str = "this analysis"  # Its name in an error.
+    corrupt: bool = False  # A corrupt prompt, as long as the clean one.
+    answer: bool = False
+    wrong: bool = False
+    single_tokens: bool = False  # No phrases.
+    single_answers: bool = False  # No sets.
+    aligned: bool = False  # A corrupt prompt is optional, but must be as long as the clean one.
+
+
+ONE_TOKEN_EACH = Needs(answer=True, wrong=True, single_tokens=True, single_answers=True, aligned=True)
+
+
+@dataclass(frozen=True)
 class Prompts:
+    """Pairs as `read_pairs` gives them, ready to be tokenised for each checkpoint."""
+
     pairs: Sequence[Mapping[str, Any]]
     max_tokens: int
     max_docs: int | None
     bos: bool
+    needs: Needs = field(default=ONE_TOKEN_EACH, kw_only=True)
     noun = "pair"
+
+    def needing(self, method: str, **needs: bool) -> Self:
+        """The same prompts, for a method that needs only what `needs` turns on. See `Needs`."""
+        return replace(self, needs=Needs(method, **needs))
 
     @property
     def options(self) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens, "max_docs": self.max_docs, "bos": self.bos}
 
     def tokenise(self, encoder: Encoder) -> Tokenised:
-        units = [self._pair(number, pair, encoder) for number, pair in enumerate(self.pairs)]
-        unspaced = [
-            (number, pair[key])
-            for number, pair in enumerate(self.pairs)
-            for key in ("answer", "wrong")
-            if pair[key][0].isalnum() and not pair["clean"][-1].isspace()
-        ]
-        notes = []
-        if unspaced:
-            number, word = unspaced[0]
-            notes.append(
-                f"Pair {number}: {word!r} has no leading space and is used as typed. A word that follows the prompt "
-                f"is usually {' ' + word!r}, another token. Answers typed this way: {len(unspaced)}."
-            )
-            warnings.warn(notes[0], stacklevel=2)
-        return Tokenised(units, {"pairs": len(units)}, notes)
+        tokeniser = PairTokeniser(self, encoder)
+        units = [tokeniser.pair(number, pair) for number, pair in enumerate(self.pairs)]
+        unaligned = any(units) and _UNALIGNED in tokeniser.problems.counts
+        tokeniser.problems.refuse("interp.usable_pairs(pairs, model) leaves out pairs of unequal length." * unaligned)
+        doubts = tokeniser.doubts
+        notes = [f"{doubts.examples[kind][0]} {kind}: {count}." for kind, count in doubts.counts.items()]
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return Tokenised([unit for unit in units if unit], {"pairs": len(units)}, notes)
 
-    def _pair(self, number: int, pair: Mapping[str, Any], encoder: Encoder) -> Pair:
-        where = f"Pair {number}"
-        clean = self._prompt(where, pair["clean"], encoder)
-        corrupt = self._prompt(where, pair["corrupt"], encoder) if "corrupt" in pair else []
-        if corrupt and len(corrupt) != len(clean):
-            raise NormscopeError(
+
+class PairTokeniser:
+    """Tokenises pairs for one checkpoint, and collects their problems and the doubts that deserve a warning."""
+
+    def __init__(self, prompts: Prompts, encoder: Encoder) -> None:
+        self.prompts, self.needs, self.encoder = prompts, prompts.needs, encoder
+        self.problems, self.doubts = Problems("pair"), Problems("pair")
+        self.continuation = cache(lambda before, text: tuple(encoder.continuation(before, text)))
+
+    def pair(self, number: int, row: Mapping[str, Any]) -> Pair | None:
+        """The tokenised pair, or None if it has a problem."""
+        where, encoder, earlier = f"Pair {number}", self.encoder, self.problems.counts.total()
+        self._require_columns(where, row)
+        text, clean = self._prompt(where, row["clean"])
+        corrupt = self._prompt(where, row["corrupt"])[1] if "corrupt" in row else []
+        if not clean:
+            return None
+        if corrupt and len(corrupt) != len(clean) and (self.needs.corrupt or self.needs.aligned):
+            self.problems.add(
+                _UNALIGNED,
                 f"{where}: the prompts must have the same number of tokens.\n"
                 f"  clean   ({len(clean)}): {encoder.pieces(clean)}\n"
-                f"  corrupt ({len(corrupt)}): {encoder.pieces(corrupt)}"
+                f"  corrupt ({len(corrupt)}): {encoder.pieces(corrupt)}",
             )
-        answer, wrong = (_one_token(where, key, pair[key], encoder) for key in ("answer", "wrong"))
-        if answer == wrong:
-            raise NormscopeError(f"{where}: answer and wrong are the same token, {encoder.pieces([answer])}.")
-        encoder.check([*clean, *corrupt, answer, wrong], where)
-        digest = encoder.digest(clean, corrupt, [answer, wrong])
-        corrupted = np.array(corrupt, np.int32) if corrupt else None
-        named = roles.locate(where, pair.get("roles", {}), pair["clean"], clean, encoder)
-        return Pair(number, digest, pair["clean"], np.array(clean, np.int32), corrupted, answer, wrong, named)
-
-    def _prompt(self, where: str, text: str, encoder: Encoder) -> list[int]:
-        limit = min(self.max_tokens, encoder.context)
-        before, _ = encoder.frame(self.bos)
-        ids = encoder.encode(text, limit)
-        ids = ids if ids[:1] == before else before + ids
-        if len(ids) > limit:
-            raise NormscopeError(
-                f"{where} is over the limit of {limit} tokens (max_tokens is {self.max_tokens}, the model's context "
-                f"{encoder.context}). A prompt is never cut, since its last token is the one that answers."
+        last_word = re.findall(_LAST_WORD, text[-_LONGEST_WORD:])[0]
+        answers, wrongs = (self._phrases(where, name, row, last_word) for name in ("answer", "wrong"))
+        if shared := sorted(set(answers) & set(wrongs)):
+            message = f"{where}: answer and wrong are the same token{'s' * (len(shared[0]) > 1)}"
+            self.problems.add("An answer that is also wrong", f"{message}, {encoder.pieces(shared[0])}.")
+        if isinstance(row["clean"], str) and text.endswith(" "):
+            self.doubts.add(
+                "Prompts that end in a space",
+                f"{where} ends in a space and is used as typed. A space usually belongs to the word after it: "
+                f"end the prompt as {text.rstrip(' ')[-60:]!r}, and start the answer with the space.",
             )
-        return ids
+        named = {}
+        with self.problems.noting("A role that cannot be placed"):
+            is_ids = isinstance(row["clean"][0], int)
+            named = roles.locate(where, row.get("roles", {}), None if is_ids else text, clean, encoder)
+        if self.problems.counts.total() > earlier:
+            return None
+        return Pair(
+            number,
+            self._digest(clean, corrupt, answers, wrongs),
+            text,
+            np.array(clean, np.int32),
+            np.array(corrupt, np.int32) if corrupt else None,
+            answers,
+            wrongs,
+            named,
+            encoder,
+            group=row.get("group"),
+            extras={name: cell for name, cell in row.items() if name not in PAIR_COLUMNS},
+        )
+
+    def _digest(self, clean: list[int], corrupt: list[int], answers: Phrases, wrongs: Phrases) -> str:
+        if [len(ids) for ids in answers] == [len(ids) for ids in wrongs] == [1]:  # As saved results hash them.
+            return self.encoder.digest(clean, corrupt, answers[0] + wrongs[0])
+        return self.encoder.digest(clean, corrupt, [], *sorted(answers), [], *sorted(wrongs))
+
+    def _require_columns(self, where: str, row: Mapping[str, Any]) -> None:
+        for name, noun in (("corrupt", "'corrupt' prompt"), ("answer", "'answer'"), ("wrong", "'wrong' answer")):
+            if getattr(self.needs, name) and name not in row and f"{name}_id" not in row:
+                mapping = suggest([name, f"{name}_id"], row)
+                hint = f" If it has another name, give interp.read_pairs {how_to_map(mapping)}." if mapping else ""
+                self.problems.add(f"No {noun}", f"{where} has no {noun}, which {self.needs.method} needs.{hint}")
+
+    def _prompt(self, where: str, content: Content) -> tuple[str, list[int]]:
+        """A prompt's text and tokens. It has no tokens if it has a problem."""
+        encoder = self.encoder
+        limit = min(self.prompts.max_tokens, encoder.context)
+        with self.problems.noting("A prompt that the model cannot read"):
+            text, ids = encoder.read(where, content, limit, reply=True)
+            before, _ = encoder.frame(self.prompts.bos, content)
+            ids = ids if ids[:1] == before else before + ids
+            if not ids:
+                raise NormscopeError(f"{where} gives no tokens with this tokenizer: {text[:40]!r}.")
+            if len(ids) <= limit:
+                encoder.check(ids, where)
+                return text, ids
+            self.problems.add(
+                "A prompt that is too long",
+                f"{where} is over the limit of {limit} tokens (max_tokens is {self.prompts.max_tokens}, the model's "
+                f"context {encoder.context}). A prompt is never cut, since its last token is the one that answers.",
+            )
+            return text, []
+        return "", []
+
+    def _phrases(self, where: str, name: str, row: Mapping[str, Any], last_word: str) -> Phrases:
+        """The tokens of the answers under `name`, where they follow a prompt that ends in `last_word`."""
+        given = row.get(name, row.get(f"{name}_id", []))
+        answers = given if isinstance(given, list) else [given]
+        if any(isinstance(answer, str) and len(answer) > 64 * self.encoder.context for answer in answers):
+            self.problems.add("An answer that is too long", f"{where}: {name} is longer than the model's context.")
+            return ()
+        found = {(x,) if isinstance(x, int) else self.continuation(last_word, x): x for x in answers}
+        # A phrase that starts with another adds nothing to "any of these", and would be counted twice.
+        phrases = tuple(ids for ids in found if not any(ids[:end] in found for end in range(1, len(ids))))
+        with self.problems.noting("An answer that the model cannot read"):
+            if () in found:
+                raise NormscopeError(f"{where}: {name} {found[()]!r} gives no tokens with this tokenizer.")
+            self.encoder.check([token for ids in phrases for token in ids], f"{where}: {name}")
+            if getattr(self.needs, name):
+                self._check_form(where, name, {ids: found[ids] for ids in phrases})
+            if unspaced := [x for x in answers if isinstance(x, str) and _lacks_space(last_word, x)]:
+                self._doubt_space(where, name, unspaced[0], answers)
+            return phrases
+        return ()
+
+    def _check_form(self, where: str, name: str, phrases: Mapping[tuple[int, ...], str | int]) -> None:
+        method = self.needs.method
+        if self.needs.single_answers and len(phrases) > 1:
+            message = f"{where}: {name} is a set of {len(phrases)}, but {method} takes one answer."
+            self.problems.add(f"A set under {name!r}", message)
+        if self.needs.single_tokens and (ids := next((ids for ids in phrases if len(ids) > 1), None)):
+            message = f"{where}: {name} {phrases[ids]!r:.80} must be one token, but is {self.encoder.pieces(ids[:20])}"
+            self.problems.add(f"More than one token under {name!r}", f"{message}, which {method} cannot score.")
+
+    def _doubt_space(self, where: str, name: str, word: str, answers: Sequence[object]) -> None:
+        if f" {word}" not in answers:  # A set may hold both spellings on purpose.
+            as_id = f" If it is a token id, put it under '{name}_id'." * word.isdecimal()
+            self.doubts.add(
+                "Answers typed this way",
+                f"{where}: {word!r:.80} has no leading space and is used as typed. A word that follows the prompt "
+                f"is usually {' ' + word!r:.80}, another token.{as_id}",
+            )
 
 
-def _one_token(where: str, key: str, text: str, encoder: Encoder) -> int:
-    ids = encoder.encode(text, 20)
-    if len(ids) != 1:
-        raise NormscopeError(f"{where}: {key} {text[:80]!r} must be one token, but is {encoder.pieces(ids)}.")
-    return ids[0]
+def _lacks_space(last_word: str, answer: str) -> bool:
+    """Whether an answer looks like a new word without its space. Digits continue a number, and Chinese has none."""
+    end, start = last_word[-1:] or " ", answer[0]
+    joins = end.isspace() or end in "([{<\"'“‘`$#@/-_=" or (end.isdigit() and start.isdigit())
+    return start.isalnum() and not joins and unicodedata.east_asian_width(start) != "W"

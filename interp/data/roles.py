@@ -47,7 +47,9 @@ def read_roles(where: str, cell: Any) -> dict[str, Place]:
     return {role: _place(where, role, value) for role, value in roles.items() if value is not None}
 
 
-def _last_token(where: str, place: str | list[Any], prompt: str, ids: Sequence[int], encoder: Encoder) -> int:
+def _last_token(where: str, place: str | list[Any], prompt: str | None, ids: Sequence[int], encoder: Encoder) -> int:
+    if prompt is None:
+        raise NormscopeError(f"{where} is {place!r}, but the prompt is token ids. Give a position, such as -1.")
     text, occurrence = (place, None) if isinstance(place, str) else place
     # A whole word, so that " Ann" is not found in " Anna".
     pattern = r"\b" * text[0].isalnum() + re.escape(text) + r"\b" * text[-1].isalnum()
@@ -62,8 +64,13 @@ def _last_token(where: str, place: str | list[Any], prompt: str, ids: Sequence[i
     return len(ids) - len(whole) + len(head) - 1
 
 
-def locate(where: str, roles: Mapping[str, Place], prompt: str, ids: Sequence[int], encoder: Encoder) -> dict[int, str]:
-    """The role at each position that has one. Text of several tokens stands for the last of them."""
+def locate(
+    where: str, roles: Mapping[str, Place], prompt: str | None, ids: Sequence[int], encoder: Encoder
+) -> dict[int, str]:
+    """The role at each position that has one. Text of several tokens stands for the last of them.
+
+    `prompt` is None if it was given as token ids. Positions then count in `ids`, as they do for text.
+    """
     found: dict[int, str] = {}
     for role, place in roles.items():
         here = f"{where}: the role {role!r}"

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from interp.data.batches import Tokenised
-from interp.data.encoder import Encoder
+from interp.data.encoder import Encoder, tokenizer_of
 from interp.data.pairs import Prompts
 from interp.errors import NormscopeError
 from interp.validation import Count, Whole, validated
@@ -35,9 +35,7 @@ def _pieces(tokenizer: Any, name: str) -> list[str]:
 
 
 def _names(names: Iterable[str] | None, tokenizer: Any) -> list[str]:
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    if tokenizer is not None and not callable(tokenizer):
-        raise NormscopeError(f"tokenizer must be a tokenizer or a loaded model, not {type(tokenizer).__name__}.")
+    tokenizer = tokenizer_of(tokenizer)
     if names is None:
         usable = [name for name in NAMES.split() if tokenizer is None or len(_pieces(tokenizer, name)) == 1]
         if len(usable) < 2:
@@ -57,12 +55,17 @@ def _names(names: Iterable[str] | None, tokenizer: Any) -> list[str]:
 
 @validated
 def ioi(
-    n: Count = 480, seed: Whole = 0, *, names: Iterable[str] | None = None, tokenizer: Any = None
+    n: Count = 480,
+    seed: Whole = 0,
+    *,
+    names: Iterable[str] | None = None,
+    tokenizer: Any = None,
+    corruption: Literal["swap", "abc"] = "swap",
 ) -> list[dict[str, Any]]:
     """Distinct pairs like "Then, Mary and John went to the store. John gave a drink to", whose answer is " Mary".
 
-    The corrupt prompt has the other name as its subject. Pairs come in fours (both orders of two names, and each
-    name as the subject), so a multiple of four is balanced. A shorter list is the start of a longer one.
+    Pairs come in fours (both orders of two names, and each name as the subject), so a multiple of four is balanced.
+    The four share a `group`, and count as one in an interval. A shorter list is the start of a longer one.
     Each pair has the roles IO, S1, S2 and END.
 
     Args:
@@ -71,13 +74,15 @@ def ioi(
         names: Your own names. Each must be one token after a space, which an analysis checks before it starts.
         tokenizer: A tokenizer or a loaded model. Your names are then checked at once, and built-in names that it
             splits are not used.
+        corruption: With "swap", the corrupt prompt has the other name as its subject, which reverses the answer.
+            With "abc" it has three unrelated names, as in Wang et al. (arXiv 2211.00593), and so no answer.
 
     Returns:
         A dict for each pair, as `read_pairs` gives.
 
     Example:
         >>> sorted(interp.ioi(4)[0])
-        ['answer', 'clean', 'corrupt', 'roles', 'wrong']
+        ['answer', 'clean', 'corrupt', 'group', 'roles', 'wrong']
     """
     pool, random = _names(names, tokenizer), np.random.default_rng(seed)
     if n > (most := 4 * math.comb(len(pool), 2) * len(PLACES) * len(THINGS)):
@@ -86,18 +91,26 @@ def ioi(
     while 4 * len(scenes) < n:
         a, b = sorted(pool[index] for index in random.choice(len(pool), 2, replace=False))
         scenes[a, b, PLACES[random.integers(len(PLACES))], THINGS[random.integers(len(THINGS))]] = None
-    pairs = [
+    pairs: list[dict[str, Any]] = [
         {
             "clean": TEMPLATE.format(first=first, second=second, place=place, subject=subject, thing=thing),
             "corrupt": TEMPLATE.format(first=first, second=second, place=place, subject=other, thing=thing),
             "answer": f" {other}",
             "wrong": f" {subject}",
             "roles": {"IO": f" {other}", "S1": [f" {subject}", 0], "S2": [f" {subject}", 1], "END": -1},
+            "group": f"{a}, {b}, {place}, {thing}",
         }
         for a, b, place, thing in scenes
         for first, second in ((a, b), (b, a))
         for subject, other in ((a, b), (b, a))
     ]
+    if corruption == "abc":
+        if len(pool) < 5:
+            raise NormscopeError(f"corruption='abc' needs at least five names, and there are {len(pool)}.")
+        draws = np.random.default_rng([seed, 1])  # A stream of its own, so that the draws do not depend on n.
+        for pair, (a, b, place, thing) in zip(pairs, (scene for scene in scenes for _ in range(4)), strict=True):
+            first, second, subject = draws.choice([name for name in pool if name not in (a, b)], 3, replace=False)
+            pair["corrupt"] = TEMPLATE.format(first=first, second=second, place=place, subject=subject, thing=thing)
     return pairs[:n]
 
 

@@ -128,8 +128,8 @@ def test_pairs_keep_their_spaces_in_every_format(tmp_path):
     ("content", "message"),
     [
         ("clean, answer, wrong\nHi, Mary, John\n", "line 1: a space follows each separator"),
-        ("clean,answer,wrong\nHi,, John\n", "line 2: 'answer' is empty"),
-        ("clean,answer\nHi, Mary\n", "no column called 'wrong'. Columns found: 'clean', 'answer'"),
+        ("clean,answer,wrong\n, Mary, John\n", "line 2: 'clean' is empty"),
+        ("start,answer\nHi, Mary\n", "no column called 'clean'. Columns found: 'start', 'answer'"),
     ],
 )
 def test_bad_pair_files(tmp_path, content, message):

@@ -1,0 +1,123 @@
+"""Read one cell of a user's table as text, token ids, chat messages or a label."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from numbers import Real
+from typing import Any, TypeGuard
+
+import pandas as pd
+
+from interp.errors import NormscopeError
+
+#: Chat messages, each with a `role` and its `content`.
+Messages = list[dict[str, Any]]
+#: What a prompt or a document is given as.
+Content = str | list[int] | Messages
+#: The value of an extra column.
+Label = str | int | float | bool
+
+MAX_LABEL = 200  # characters
+_MAX_LIST_TEXT = 1_000_000  # characters; longer text is never parsed as a list
+
+
+def plain(cell: Any) -> Any:
+    """Python's own list or scalar in place of a tuple, an array or a tensor."""
+    return list(cell) if isinstance(cell, tuple) else cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def is_empty(cell: Any) -> bool:
+    cell = plain(cell)
+    return not cell if isinstance(cell, str | list) else bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
+
+
+def is_chat(content: object) -> TypeGuard[Messages]:
+    return isinstance(content, list) and isinstance(content[0], Mapping)
+
+
+def is_whole(cell: Any) -> bool:
+    """True for 3, and for 3.0, which is what pandas makes of 3 in a column with gaps."""
+    return isinstance(cell, Real) and not isinstance(cell, bool) and cell % 1 == 0
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """The list in a cell, or None. A spreadsheet holds a list as text, in JSON's or Python's spelling."""
+    cell = plain(cell)
+    if isinstance(cell, str) and cell[:1] == "[" and cell[-1:] == "]" and len(cell) <= _MAX_LIST_TEXT:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                cell = parse(cell)
+                break
+    return [plain(item) for item in cell] if isinstance(cell, list) else None
+
+
+def as_text(where: str, name: str, cell: object) -> str:
+    """A cell's text. A missing value is empty; anything else that is not text is refused."""
+    if not isinstance(cell, str):
+        if pd.api.types.is_scalar(cell) and pd.isna(cell):
+            return ""
+        raise NormscopeError(f"{where}: {name!r} must be text, not {type(cell).__name__}.")
+    try:
+        cell.encode()
+    except UnicodeEncodeError as error:
+        raise NormscopeError(
+            f"{where}: character {error.start} is half of a surrogate pair ({cell[error.start]!a}), "
+            "which no tokenizer can read. Remove it."
+        ) from None
+    return str(cell)
+
+
+def as_ids(where: str, name: str, cell: Any) -> list[int]:
+    """One token id or a list of them."""
+    ids = []
+    for item in [plain(cell)] if (items := as_list(cell)) is None else items:
+        if isinstance(item, str):
+            with suppress(ValueError):
+                item = float(item)
+        if not is_whole(item) or not 0 <= item < 2**31:
+            raise NormscopeError(f"{where}: {name!r} must hold token ids, whole numbers from 0, not {item!r:.40}.")
+        ids.append(int(item))
+    return ids
+
+
+def as_messages(where: str, name: str, cell: Any) -> Messages:
+    messages = as_list(cell) or [cell]
+    for message in messages:
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise NormscopeError(
+                f'{where}: {name!r} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
+                f"but holds {message!r:.80}."
+            )
+        as_text(where, name, message["content"])
+    return [{key: plain(value) for key, value in message.items() if value is not None} for message in messages]
+
+
+def as_content(where: str, name: str, cell: Any) -> Content:
+    """Text, token ids or chat messages. Text that spells a list of numbers stays text."""
+    items = as_list(cell)
+    if items and isinstance(items[0], Mapping) and (not isinstance(cell, str) or "role" in items[0]):
+        return as_messages(where, name, items)
+    return as_text(where, name, cell) if items is None or isinstance(cell, str) else as_ids(where, name, items)
+
+
+def as_group(cell: Any) -> str:
+    """A group's name, the same whether the file held it as a number or as text."""
+    return str(int(cell)) if is_whole(cell := plain(cell)) else str(cell).strip()
+
+
+def _labels(name: str, cell: Any) -> Iterator[tuple[str, Label]]:
+    cell = plain(cell)
+    if isinstance(cell, Mapping):
+        for key, inner in cell.items():
+            yield from _labels(f"{name}.{key}", inner)
+    elif not (isinstance(cell, list | bytes) or is_empty(cell)):
+        yield name, cell if isinstance(cell, int | float) else str(cell)[:MAX_LABEL].encode(errors="replace").decode()
+
+
+def extra_columns(row: Mapping[Any, Any]) -> dict[str, Label]:
+    """A row's other cells, as labels. An object's fields become `outer.inner`; lists and empty cells are left out."""
+    others = ((str(key).strip(), cell) for key, cell in row.items())
+    return dict(label for name, cell in others if name for label in _labels(name, cell))

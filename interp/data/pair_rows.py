@@ -1,0 +1,144 @@
+"""Read a task's prompts and answers from a file or a table. Nothing here needs a tokenizer."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from interp.data import cells, records, roles
+from interp.data.columns import Columns
+from interp.data.problems import Problems
+from interp.errors import NormscopeError
+from interp.validation import Count, validated
+
+#: Dicts, a DataFrame or a file's path.
+Pairs = str | os.PathLike[str] | Iterable[Any]
+
+#: The columns that have a meaning in a pair. Any other is an extra column.
+PAIR_COLUMNS = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", "roles", "group")
+
+
+@validated
+def read_pairs(
+    source: str | os.PathLike[str] | Iterable[Any],
+    *,
+    columns: Mapping[str, str] | None = None,
+    max_docs: Count | None = None,
+) -> list[dict[str, Any]]:
+    """Read a task: prompts with their answers, from files, a DataFrame, a Dataset or dicts.
+
+    Only `clean` is always needed. Spaces are kept as typed, because " Mary" and "Mary" are different tokens.
+    In a spreadsheet, write a list or a dict as JSON.
+
+    - `clean` and `corrupt`: text, a list of token ids, or chat messages.
+    - `answer` and `wrong`: text (one token or a phrase), or a list of texts of which any one counts.
+    - `answer_id` and `wrong_id`, in their place: a token id, or a list of ids of which any one counts.
+    - `roles`: names for positions, as in {"IO": " Mary", "S2": [" John", 1], "END": -1}. Each is text of the clean
+      prompt, text and its occurrence counted from 0, or a token's position.
+    - `group`: pairs with the same value are not independent, and count as one in an interval.
+    - Any other column stays with its pair, for the result's tables and for `by=`.
+
+    Args:
+        source: A file, a folder, a glob or a list of files; or a DataFrame, a Dataset or dicts.
+        columns: Your names for our columns, as in {"corrupt": "corrupted", "answer_id": "correct_idx"}.
+        max_docs: Read only this many pairs.
+
+    Returns:
+        A dict for each pair, without the rows and cells that are empty.
+
+    Example:
+        >>> rows = [{"Prompt": "The keys", "Answer": " are", "number": "plural"}]
+        >>> interp.read_pairs(rows, columns={"clean": "prompt"})
+        [{'clean': 'The keys', 'answer': ' are', 'number': 'plural'}]
+    """
+    names = Columns(PAIR_COLUMNS, ["clean"], {} if columns is None else columns, "interp.read_pairs")
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        records.check_file(path, records.TABLE_SUFFIXES)
+        name, rows = str(path), records.read_rows(path, names.wanted, exact_spaces=True)
+    else:
+        name, rows = "The input", records.number_rows([source] if isinstance(source, Mapping) else source, "pair")
+    split = ((where, *names.split(where, row)) for where, row in rows)
+    filled = (row for row in split if not all(map(cells.is_empty, row[1].values())))
+    reader, seen = _PairReader(), set[str]()
+    pairs = []
+    for where, ours, others in islice(filled, max_docs):
+        if not pairs:
+            first = where, [*(names.mapping.get(key, key) for key in ours), *others]
+        seen.update(ours)
+        pairs.append(reader.pair(where, ours) | cells.extra_columns(others))
+    if not pairs:
+        raise NormscopeError(f"{name} holds no pairs.")
+    if absent := [theirs for ours, theirs in names.mapping.items() if ours not in seen]:
+        raise names.missing(*first, absent[0])
+    reader.problems.refuse()
+    for message in reader.doubts.values():
+        warnings.warn(message, stacklevel=3)
+    return pairs
+
+
+class _PairReader:
+    """Turns rows into pairs, and remembers what was wrong or doubtful in them."""
+
+    def __init__(self) -> None:
+        self.problems = Problems("pair")
+        self.doubts: dict[str, str] = {}  # The first warning of each kind.
+
+    def pair(self, where: str, row: Mapping[str, Any]) -> dict[str, Any]:
+        given = {name: row[name] for name in PAIR_COLUMNS if name in row and not cells.is_empty(row[name])}
+        if "clean" not in given:
+            self.problems.add("No clean prompt", f"{where}: 'clean' is empty.")
+        for name in ("answer", "wrong"):
+            if name in given and f"{name}_id" in given:
+                self.problems.add(f"Both {name} and {name}_id", f"{where}: give {name!r} or '{name}_id', not both.")
+        pair: dict[str, Any] = {}
+        for name, cell in given.items():
+            with self.problems.noting(f"Unreadable {name}"):
+                if name in ("clean", "corrupt"):
+                    pair[name] = self._prompt(where, name, cell, "answer_id" in given or "wrong_id" in given)
+                elif name in ("answer", "wrong"):
+                    pair[name] = self._answer(where, name, cell)
+                elif name in ("answer_id", "wrong_id"):
+                    ids = cells.as_ids(where, name, cell)
+                    pair[name] = ids[0] if cells.as_list(cell) is None else ids
+                elif name == "roles":
+                    pair[name] = roles.read_roles(where, cell)
+                else:
+                    pair[name] = cells.as_group(cell)
+        return {name: value for name, value in pair.items() if value not in ([], {}, "")}
+
+    def _prompt(self, where: str, name: str, cell: Any, answers_are_ids: bool) -> cells.Content:
+        if isinstance(cell, str) and (items := cells.as_list(cell)) and all(map(cells.is_whole, items)):
+            if answers_are_ids:
+                return cells.as_ids(where, name, items)
+            self.doubts.setdefault(
+                "list",
+                f"{where}: {name} {cell!r:.40} is read as text. If these are token ids, give the answer as "
+                "'answer_id', or use a file that has real lists, such as JSON Lines.",
+            )
+        return cells.as_content(where, name, cell)
+
+    def _answer(self, where: str, name: str, cell: Any) -> str | list[str]:
+        items = cells.as_list(cell)
+        if isinstance(cell, str) and items is not None and not (items and all(isinstance(x, str) for x in items)):
+            self.doubts.setdefault(
+                "set",
+                f'{where}: {name} {cell!r:.40} is read as one phrase. Write a set of answers as ["33", "34"], '
+                f"and put token ids under '{name}_id'.",
+            )
+            items = None
+        texts = []
+        for item in [cells.plain(cell)] if items is None else items:
+            if cells.is_whole(item):
+                item = str(int(item))
+                self.doubts.setdefault(
+                    "integer",
+                    f"{where}: {name} {item} is read as the text {item!r}. If it is a token id, put it under "
+                    f"'{name}_id'.",
+                )
+            texts.append(cells.as_text(where, name, item))
+        if not all(texts):
+            raise NormscopeError(f"{where}: the set under {name!r} has an empty answer.")
+        return texts[0] if items is None else texts
