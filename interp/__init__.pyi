@@ -1,6 +1,9 @@
 from .data.pairs import read_pairs as read_pairs
+from .data.tasks.greater_than import greater_than as greater_than
+from .data.tasks.induction import induction as induction
 from .data.tasks.ioi import ioi as ioi
 from .data.texts import read_texts as read_texts
+from .data.usable import usable_pairs as usable_pairs
 from .errors import NormscopeError as NormscopeError
 from .layer_plans.plan import Plan as Plan
 from .loading.checkpoints import load as load
