@@ -1,25 +1,32 @@
 """`load`, in two steps, so that a run can check every name and input before it reads any weights."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from transformers import PreTrainedModel
 
 from interp import processes
 from interp.data.texts import FITTING, load_texts
 from interp.errors import NormscopeError, check_choice
 from interp.loading import twins
+from interp.loading.model_objects import InMemory, check_object, name_of
 from interp.loading.names import Name, fetch
+from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.norms import check_ln_free_dtype
 from interp.models.formats import checkpoint
 from interp.models.lens.bridge import NO_HEAD, Origin, TransformerBridge, boot
+from interp.models.lens.model import encoder_for
 from interp.removal.twin import Original, check_removable
 
 Device = str | torch.device | None
 DType = str | torch.dtype | None
+DeviceMap = str | Mapping[str, int | str] | None
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
@@ -54,6 +61,7 @@ class Located:
     tokenizer: Any
     device: torch.device
     dtype: torch.dtype
+    device_map: DeviceMap = None
 
     def original(self) -> Original:
         """The model to make a twin of."""
@@ -63,10 +71,18 @@ class Located:
         return Original(module, self.tokenizer, self.name.base, self.commit)
 
     def weights_folder(self) -> Path:
-        """A twin is made if need be."""
+        """The folder to read the weights from. A twin is made if need be, and only then is its original read."""
         if not self.name.recipe:
             return self.folder
-        return twins.cached(self.original(), self.name.recipe, load_texts(FITTING), self.device)
+        original, documents = cache(self.original), load_texts(FITTING)
+        weights_hash = twins.remembered_hash(self.folder, lambda: original().weights_hash)
+        identity = twins.Identity(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
+        found = twins.find(identity, self.name.recipe, documents)
+        return found or twins.cached(original(), self.name.recipe, documents, self.device)
+
+    def manifest(self) -> dict[str, Any] | None:
+        """What a twin says of how it was made. None for any other checkpoint."""
+        return checkpoint.read_manifest(self.weights_folder())
 
     def open(self) -> TransformerBridge:
         folder = self.weights_folder()
@@ -76,7 +92,7 @@ class Located:
                 f"{self.name} marks its attention sinks by the small difference of two large neurons, which half "
                 "precision loses. Use float32."
             )
-        module, has_head = checkpoint.read_model(folder, str(self.name), self.dtype)
+        module, has_head = checkpoint.read_model(folder, str(self.name), self.dtype, self.device_map)
         origin = Origin(str(self.name), self.commit, has_head, manifest, folder)
         return boot(module, self.tokenizer, origin, self.device)
 
@@ -88,16 +104,22 @@ def locate(
     dtype: DType = None,
     revision: str | None = None,
     tokenizer: Any = None,
+    device_map: DeviceMap = None,
 ) -> Located:
     if not isinstance(name, str | os.PathLike):
         raise NormscopeError(
-            f"A checkpoint is a Hub name, a folder or a TransformerBridge, not a {type(name).__name__}. "
-            "Save a transformers model with save_pretrained, and pass the folder."
+            f"A checkpoint is a Hub name, a folder, a transformers model or a TransformerBridge, not a "
+            f"{type(name).__name__}."
         )
+    if device is not None and device_map is not None:
+        raise NormscopeError("Give device or device_map, not both.")
     parsed, on, precision = Name.parse(name, revision), pick_device(device), _pick_dtype(dtype)
     if parsed.recipe is not None:
         twins.check_cacheable(parsed.recipe)
-    checkpoint.check_architecture(fetch(parsed, weights=False)[0])  # Before gigabytes are downloaded.
+    described = fetch(parsed, weights=False)[0]
+    if described.resolve().parent == twins.cache_folder().resolve():
+        verified(described)
+    checkpoint.check_architecture(described)  # Before gigabytes are downloaded.
     folder, commit = fetch(parsed)
     config = checkpoint.read_config(folder, parsed.base)
     if parsed.recipe:
@@ -110,7 +132,23 @@ def locate(
     if tokenizer is None:
         tokenizer = checkpoint.read_tokenizer(folder, parsed.base)
     tokenizer = resolve_tokenizer(tokenizer)
-    return Located(parsed, folder, commit, config, tokenizer, on, precision)
+    return Located(parsed, folder, commit, config, tokenizer, on, precision, device_map)
+
+
+def in_memory(
+    model: PreTrainedModel, *, device: Device, dtype: DType, tokenizer: Any, share_weights: bool = False
+) -> InMemory:
+    """Check a transformers model, and find the tokenizer that lies where the model was loaded from."""
+    check_object(model)
+    if tokenizer is None and not model.name_or_path:
+        raise NormscopeError(f"This {name_of(model)} was not loaded from a checkpoint, so give its tokenizer=.")
+    if tokenizer is None:
+        source = Name(model.name_or_path, getattr(model.config, "_commit_hash", None))
+        tokenizer = (
+            "gpt2" if source.published else checkpoint.read_tokenizer(fetch(source, weights=False)[0], source.source)
+        )
+    on, precision = None if device is None else pick_device(device), None if dtype is None else _pick_dtype(dtype)
+    return InMemory(model, resolve_tokenizer(tokenizer), on, precision, share_weights)
 
 
 def resolve_tokenizer(tokenizer: Any) -> Any:
@@ -122,22 +160,25 @@ def resolve_tokenizer(tokenizer: Any) -> Any:
 
 
 def load(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | PreTrainedModel,
     *,
     device: Device = None,
     dtype: DType = None,
     revision: str | None = None,
     tokenizer: Any = None,
+    device_map: DeviceMap = None,
 ) -> TransformerBridge:
     """Open a checkpoint as a TransformerLens bridge, in eval mode and with its weights as stored.
 
     Args:
         name: `source[@revision][:recipe]`. The source is a folder, a Hub name, or a short name such as
             `paper-small-ln-free`. With `:ln-free`, normscope's LN-free twin is made on first use and cached.
+            Or a transformers model, which is copied, and keeps its device and dtype unless you give others.
         device: By default CUDA if there is one, else the CPU.
         dtype: By default float32, whatever the checkpoint stores.
         revision: A Hub branch, tag or commit.
         tokenizer: A name, a folder or a tokenizer, for a checkpoint that has none of its own.
+        device_map: In place of `device`, for a model too large for one. It is passed to transformers.
 
     Returns:
         A `TransformerBridge`, which every analysis takes in place of a name.
@@ -146,4 +187,9 @@ def load(
         >>> model = interp.load("gpt2")
         >>> logits, cache = model.run_with_cache("The harbour was quiet")
     """
-    return locate(name, device=device, dtype=dtype, revision=revision, tokenizer=tokenizer).open()
+    if not isinstance(name, PreTrainedModel):
+        options = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
+        return locate(name, tokenizer=tokenizer, **cast(Any, options)).open()
+    if revision is not None or device_map is not None:
+        raise NormscopeError("revision and device_map apply to a checkpoint given by name, not to a loaded model.")
+    return in_memory(name, device=device, dtype=dtype, tokenizer=tokenizer).open()

@@ -3,21 +3,26 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from interp import processes
+from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
+from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
-from interp.models.formats.checkpoint import read_manifest
+from interp.models.formats.checkpoint import read_manifest, weight_files
 from interp.removal.recipes import RETIRED, recipe_named
 from interp.removal.twin import Original, make_twin
 
@@ -35,26 +40,58 @@ def check_cacheable(recipe: str) -> None:
         raise NormscopeError(f"The recipe {recipe} needs far more text than normscope ships. Use remove_norm.")
 
 
-def _folder(original: Original, recipe: Mapping[str, Any], documents: Mapping[int, str]) -> Path:
+@dataclass(frozen=True)
+class Identity:
+    """All of an original that decides its twin."""
+
+    weights_hash: str
+    config: Any
+    encoder: Encoder
+
+
+def _folder(original: Identity, recipe: Mapping[str, Any], documents: Mapping[int, str]) -> Path:
     """Where the twin belongs that a recipe with these settings makes."""
-    settings = [getattr(original.module.config, name, None) for name in _SETTINGS]
-    if Architecture(original.module.config).rotary:
-        settings += [getattr(original.module.config, name, None) for name in _ROTARY_SETTINGS]
+    settings = [getattr(original.config, name, None) for name in _SETTINGS]
+    if Architecture(original.config).rotary:
+        settings += [getattr(original.config, name, None) for name in _ROTARY_SETTINGS]
         settings += [original.encoder.context]
     key = [original.weights_hash, settings, original.encoder.vocabulary_digest, recipe, list(documents.values())]
     return cache_folder() / f"{recipe['name']}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]}"
 
 
-def cached(original: Original, name: str, documents: Mapping[int, str], device: torch.device) -> Path:
-    """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
+def find(original: Identity, name: str, documents: Mapping[int, str]) -> Path | None:
+    """The twin's folder, if it has been made."""
     for folder in sorted(cache_folder().glob(f"{name}-*/")) if name in RETIRED else ():
         # The code no longer has the recipe's settings, but each twin's manifest does.
         if (manifest := read_manifest(folder)) and folder == _folder(original, manifest["recipe"], documents):
-            return folder
+            return verified(folder)
+    folder = _folder(original, asdict(recipe_named(name)), documents)
+    return verified(folder) if folder.is_dir() else None
+
+
+def remembered_hash(folder: Path, compute: Callable[[], str]) -> str:
+    """The hash of a checkpoint's weights, which is computed again only when one of its files has been touched."""
+    files = [file.resolve() for file in (folder / "config.json", *weight_files(folder))]
+    stamps = [(str(x), (stat := x.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for x in files]
+    key = hashlib.sha256(json.dumps([stamps, transformers.__version__]).encode()).hexdigest()[:32]
+    record = cache_folder().with_name("hashes") / key
+    with suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{64}", known := record.read_text(encoding="ascii")):
+            return known
+    found = compute()
+    with suppress(OSError):  # A cache may be read-only.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(found, encoding="ascii")
+    return found
+
+
+def cached(original: Original, name: str, documents: Mapping[int, str], device: torch.device) -> Path:
+    """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
+    identity = Identity(original.weights_hash, original.module.config, original.encoder)
+    if found := find(identity, name, documents):
+        return found
     recipe = recipe_named(name)
-    folder = _folder(original, asdict(recipe), documents)
-    if folder.is_dir():
-        return folder
+    folder = _folder(identity, asdict(recipe), documents)
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:
@@ -71,4 +108,4 @@ def cached(original: Original, name: str, documents: Mapping[int, str], device: 
                 make_twin(original, recipe, documents.items(), device, folder)
     finally:
         lock.release()
-    return folder
+    return verified(folder)

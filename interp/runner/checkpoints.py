@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from transformers import PreTrainedModel
+
 from interp.data.batches import Source, Tokenised
 from interp.errors import NormscopeError
-from interp.loading.checkpoints import locate
+from interp.loading.checkpoints import in_memory, locate
 from interp.models.architecture.description import Architecture
-from interp.models.lens.bridge import TransformerBridge
+from interp.models.lens.bridge import TransformerBridge, origin_of
 from interp.models.lens.model import Model, encoder_for
 from interp.results.result import unique_label
 from interp.runner.options import Options
 
-Checkpoint: TypeAlias = str | os.PathLike[str] | TransformerBridge
+Checkpoint: TypeAlias = str | os.PathLike[str] | PreTrainedModel | TransformerBridge
 Models: TypeAlias = Checkpoint | Iterable[Checkpoint] | Mapping[str, Checkpoint]
+_LOADING = ("device", "dtype", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class PreparedCheckpoint:
     tokenised: Tokenised
     open: Callable[[], Model]
     by_name: bool
+    #: A twin's manifest, or None. The twin is made if need be, and no bridge is booted.
+    manifest: Callable[[], dict[str, Any] | None]
 
 
 def _prepare(
@@ -34,15 +39,18 @@ def _prepare(
 ) -> PreparedCheckpoint:
     if isinstance(model, TransformerBridge):
         view = Model(model)
-        name, architecture, encoder, opener = view.origin.name, view.architecture, view.encoder, lambda: Model(model)
+        name, architecture, encoder = view.origin.name, view.architecture, view.encoder
+        opener, manifest = lambda: Model(model), lambda: origin_of(model).twin
     else:
-        located = locate(model, device=options.device, dtype=options.dtype, tokenizer=options.tokenizer)
+        loading = {name: getattr(options, name) for name in _LOADING}
+        is_object = isinstance(model, PreTrainedModel)
+        located = in_memory(model, share_weights=True, **loading) if is_object else locate(model, **loading)
         name, architecture, opener = str(located.name), Architecture(located.config), lambda: Model(located.open())
-        encoder = encoder_for(architecture, located.tokenizer)
+        encoder, manifest = encoder_for(architecture, located.tokenizer), located.manifest
     label = unique_label(name if label is None else label, taken)
     try:
         return PreparedCheckpoint(
-            label, architecture, source.tokenise(encoder), opener, not isinstance(model, TransformerBridge)
+            label, architecture, source.tokenise(encoder), opener, not isinstance(model, TransformerBridge), manifest
         )
     except NormscopeError as error:
         raise NormscopeError(f"{label}: {error}") from None
@@ -58,7 +66,7 @@ def prepare_checkpoints(models: Models, source: Source, options: Options) -> lis
         labelled = [(None, model) for model in models]
     if not labelled:
         raise NormscopeError("No checkpoints were given.")
-    loading = [name for name in ("device", "dtype", "tokenizer") if getattr(options, name) is not None]
+    loading = [name for name in _LOADING if getattr(options, name) is not None]
     if loading and all(isinstance(model, TransformerBridge) for _, model in labelled):
         raise NormscopeError(f"{loading[0]}= applies to checkpoints given by name. Pass it to interp.load instead.")
     checkpoints: list[PreparedCheckpoint] = []

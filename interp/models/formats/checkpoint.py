@@ -1,6 +1,7 @@
 """Read a checkpoint folder with plain transformers, and refuse what would give wrong numbers."""
 
 import json
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import align_module_device
 from safetensors import SafetensorError
 from transformers.activations import NewGELUActivation
 
@@ -20,6 +22,16 @@ from interp.models.formats import converted, toy_as_gpt2, toy_files
 #: The file in which a twin says what it was made from.
 MANIFEST = "normscope.json"
 MANIFEST_FORMAT = 1
+#: The forms in which a folder may hold its weights, in transformers' order of preference.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TOKENIZER_JSON = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 @contextmanager
@@ -39,9 +51,39 @@ def quiet() -> Iterator[None]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes())
     except ValueError as error:
-        raise NormscopeError(f"{path} is not valid JSON: {error}.") from None
+        raise NormscopeError(f"{path} is not valid JSON: {error}. Copy or download it again.") from None
+    if not isinstance(stored, dict):
+        raise NormscopeError(f"{path} holds a JSON {type(stored).__name__}, and should hold an object.")
+    return stored
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would read the weights from. An index may name shards that are missing."""
+    first = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
+    if first is None or first.suffix != ".json":
+        return [first] if first else []
+    shards = _read_json(first).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise NormscopeError(f"{first} has no weight_map. Copy or download it again.")
+    return [folder / name for name in sorted(set(map(str, shards.values())))]
+
+
+def has_weights(folder: Path) -> bool:
+    files = weight_files(folder)
+    return bool(files) and all(map(Path.is_file, files))
+
+
+def _check_weight_files(folder: Path, name: str) -> None:
+    if not (files := weight_files(folder)):
+        raise NormscopeError(f"{name} has no weights: neither model.safetensors nor pytorch_model.bin.")
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise NormscopeError(f"{name} lacks {missing[0]}, which its index names. Copy or download it again.")
+    if torch.__version__ < "2.10" and any(file.suffix != ".safetensors" for file in files):
+        raise NormscopeError(
+            f"{name} has pickled weights, and torch {torch.__version__} cannot read those safely. Upgrade to 2.10."
+        )
 
 
 def read_config(folder: Path, name: str) -> Any:
@@ -54,11 +96,7 @@ def read_config(folder: Path, name: str) -> Any:
         inner = sorted(str(path.parent) for path in folder.glob("*/config.json"))
         hint = f" Choose one of the checkpoints inside it: {', '.join(inner)}." if inner else ""
         raise NormscopeError(f"{name} is not a checkpoint: it has no config.json.{hint}")
-    if not any(folder.glob("model*.safetensors")):
-        raise NormscopeError(
-            f"{name} has no model.safetensors. Pickled weights such as pytorch_model.bin can run code, so they are "
-            "never opened. If you trust them, load them with transformers and call save_pretrained."
-        )
+    _check_weight_files(folder, name)
     stored = _read_json(folder / "config.json")
     if stored.get("model_type") == toy_files.MODEL_TYPE:
         return toy_as_gpt2.gpt2_config(toy_files.architecture_in(stored, name))
@@ -94,9 +132,17 @@ def check_tokenizer(tokenizer: Any, name: str) -> None:
 
 def read_tokenizer(folder: Path, name: str) -> Any:
     tokenizer = None
-    if any((folder / file).exists() for file in ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")):
-        with quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if vocabularies := [folder / file for file in _VOCABULARIES if (folder / file).exists()]:
+        try:
+            with quiet():
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises the bare class, and never names the file.
+            for file in filter(Path.exists, (folder / file for file in _TOKENIZER_JSON)):
+                _read_json(file)
+            raise NormscopeError(
+                f"The tokenizer in {vocabularies[0]} cannot be read ({type(error).__name__}: {error!s:.200}). Copy or "
+                "download it again, or name another with tokenizer=."
+            ) from None
     check_tokenizer(tokenizer, name)
     return tokenizer
 
@@ -123,12 +169,18 @@ def fuse_activations(module: torch.nn.Module) -> None:
             module.set_submodule(name, torch.nn.GELU(approximate="tanh"))
 
 
-def read_model(folder: Path, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+def read_model(folder: Path, name: str, dtype: torch.dtype, device_map: Any = None) -> tuple[Any, bool]:
     """The model in eval mode, and whether the checkpoint has a language-model head."""
     config = read_config(folder, name)
-    module, complete = (_read_own if Architecture(config).own_format else _read_stock)(folder, config, name, dtype)
+    if not Architecture(config).own_format:
+        module, complete = _read_stock(folder, config, name, dtype, device_map)
+    elif device_map is None:
+        module, complete = _read_own(folder, config, name, dtype)
+    else:
+        raise NormscopeError(f"{name} is in a format of normscope's own, which device_map cannot spread. Use device.")
     for norm in filter(is_norm, module.modules()):
-        Norm.of(norm).check(dtype)
+        with align_module_device(norm):
+            Norm.of(norm).check(dtype)
     fuse_activations(module)
     return module.eval(), Architecture(config).has_head and complete
 
@@ -141,7 +193,7 @@ def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple
     return converted.read_converted(folder, config, model_class(config), name, dtype), True
 
 
-def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
+def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device_map: Any) -> tuple[Any, bool]:
     """The model, and whether the checkpoint held all of its head's weights."""
     try:
         with quiet():
@@ -149,12 +201,20 @@ def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tup
                 folder,
                 config=config,
                 dtype=dtype,
-                use_safetensors=True,
+                device_map=device_map,
+                weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
-    except (SafetensorError, OSError) as error:
-        raise NormscopeError(f"The weights of {name} cannot be read: {error}") from None
+    except pickle.UnpicklingError:  # Its message advises running the pickle.
+        raise NormscopeError(
+            f"The weights of {name} cannot be read: pytorch_model.bin is damaged, or holds more than tensors. "
+            "Anything else in it could run code, and is never loaded."
+        ) from None
+    except torch.OutOfMemoryError:
+        raise
+    except (SafetensorError, OSError, EOFError, RuntimeError, ValueError, IndexError, KeyError) as error:
+        raise NormscopeError(f"The weights of {name} cannot be read: {error or type(error).__name__}") from None
     if misfits := sorted(report["mismatched_keys"]):
         key, stored, expected = misfits[0]
         raise NormscopeError(f"{name}: {key} has shape {tuple(stored)}, but config.json implies {tuple(expected)}.")

@@ -13,7 +13,9 @@ from transformer_lens.model_bridge import TransformerBridge
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import fuse_activations, model_class, quiet, read_manifest
+from interp.models.lens.activation_cache import apply_gain_in_caches
 from interp.models.lens.replaced_norms import call_replaced_norms
+from interp.models.placement import is_spread, resident, rounding
 
 __all__ = ["TransformerBridge"]
 
@@ -29,7 +31,7 @@ class Origin:
     revision: str | None = None
     has_head: bool = True
     twin: dict[str, Any] | None = None  # The manifest, if normscope made it.
-    folder: Path | None = None  # That it was read from.
+    folder: Path | None = None  # The checkpoint folder that it was read from.
 
 
 def origin_of(bridge: TransformerBridge) -> Origin:
@@ -50,25 +52,34 @@ def check_tokens(architecture: Architecture) -> Int[Tensor, "1 position"]:
 
 
 def _disagree(ours: Float[Tensor, "*shape"], theirs: Float[Tensor, "*shape"]) -> bool:
-    tolerance = max(1e-3, 30 * torch.finfo(theirs.dtype).eps)
-    return bool((ours.cpu().float() - theirs.cpu().float()).abs().max() > tolerance * theirs.abs().max().item())
+    tolerance = max(1e-3, 30 * rounding(theirs.dtype, theirs.device))
+    return bool((ours.to(theirs.device).float() - theirs.float()).abs().max() > tolerance * theirs.abs().max().float())
 
 
 @torch.no_grad()
 def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> TransformerBridge:
-    """Wrap a model that is on the CPU. This takes it over: it can no longer be saved or used alone."""
-    probe = check_tokens(Architecture(module.config))
+    """Move a transformers model to `device`, and wrap it. This takes it over: it can no longer be saved or used alone.
+
+    A model that `device_map` has spread stays where it is.
+    """
+    if is_spread(module):
+        device = resident(module.get_input_embeddings(), "weight").device
+    else:
+        module.to(device)
+    probe = check_tokens(Architecture(module.config)).to(device)
     expected = module(probe).logits
     # TransformerLens would reload a named tokenizer, losing tokens that were added to it, and edits what it is given.
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
     module.config.architectures = [type(module).__name__]
     with quiet():
-        bridge = TransformerBridge.boot_transformers("checkpoint", hf_model=module, tokenizer=tokenizer, device=device)
+        bridge = TransformerBridge.boot_transformers("checkpoint", hf_model=module, tokenizer=tokenizer)
+    bridge.cfg.device = str(device)
+    apply_gain_in_caches(bridge)
     call_replaced_norms(bridge, Architecture(module.config))
     bridge.cfg.model_name = origin.name
     bridge.eval()
-    if _disagree(bridge(probe.to(device)), expected):
+    if _disagree(bridge(probe), expected):
         raise NormscopeError(
             f"TransformerLens does not reproduce the logits that transformers gives for {origin.name}."
         )
@@ -82,6 +93,8 @@ def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> T
 def unboot(bridge: TransformerBridge) -> Any:
     """A plain float32 copy, on the CPU, of a bridge in eval mode, with any edits to its weights."""
     source = bridge.original_model
+    if is_spread(source):
+        raise UnsupportedError("This bridge is spread by device_map. Pass its name or its folder instead.")
     config = copy.deepcopy(source.config)
     state = {
         name.replace("._original_component", ""): tensor
