@@ -1,0 +1,339 @@
+"""A circuit: the edges, or the heads, that are kept when everything else is replaced."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from interp.circuits import circuit_file, search
+from interp.circuits.graph import Graph, head_name, head_named, node_of, place_of, split_edge
+from interp.circuits.scores import EdgeScores
+from interp.errors import NormscopeError, UnsupportedError
+from interp.results.contents import ResultContents
+from interp.validation import SCALAR, AnyNumberOf, Count, Several, Whole, checked, validated
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Head = tuple[int, int]
+#: The names of roles, or tokens' positions. None is every position.
+Positions = list[str | int] | None
+
+_HEADS: Any = Annotated[AnyNumberOf[tuple[Whole, Whole]], "a list of (layer, head), such as [(9, 6), (9, 9)]"]
+_POSITION: Any = Annotated[int, Field(strict=True), SCALAR] | str
+_POSITIONS: Any = Annotated[Several[_POSITION] | None, "roles' names or tokens' positions, such as ['S2', -1]"]
+_EFFECTS: Any = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], "finite numbers"]
+
+
+def _graph_of(model: Any) -> Graph | None:
+    if model is None or isinstance(model, Graph):
+        return model
+    if not hasattr(model, "original_model"):
+        raise NormscopeError(f"model must be a loaded model, as from interp.load('gpt2'), not {model!r:.80}.")
+    from interp.models.architecture.description import Architecture
+
+    return Graph.of(Architecture(model.original_model.config))
+
+
+class Circuit:
+    """A set of edges between a model's components, for `analyses.faithfulness` to score.
+
+    Args:
+        edges: Names such as "m0->a5.h5<q>" and "a9.h9->logits", or a dict from each name to its effect.
+        model: A loaded model. The edges are then checked at once, and `save` can write the sizes that EAP-IG needs.
+
+    Attributes:
+        edges: The edges' names.
+        effects: Each edge's mean effect, if it is known.
+        heads: For a circuit from `of_heads`, the positions at which each head is kept. Otherwise None.
+
+    Example:
+        >>> circuit = interp.Circuit(["input->m0", "m0->a1.h2<v>", "a1.h2->logits"])
+        >>> circuit.nodes
+        ['input', 'm0', 'a1.h2', 'logits']
+    """
+
+    def __init__(self, edges: Iterable[str] | Mapping[str, float], model: Any = None) -> None:
+        if isinstance(edges, str) or not isinstance(edges, Iterable):
+            raise NormscopeError(f"Give a list of edges, not {edges!r:.80}. For a file, use Circuit.load.")
+        names = list(edges)
+        self._ends = {edge: ends for ends, edge in zip(map(split_edge, names), names, strict=True)}
+        self.edges: list[str] = list(self._ends)
+        values = checked("effects", _EFFECTS, list(edges.values())) if isinstance(edges, Mapping) else []
+        self.effects: dict[str, float] = dict(zip(self.edges, values, strict=False))
+        self.heads: dict[Head, Positions] | None = None
+        self._graph = _graph_of(model)
+        self._chosen_on: frozenset[str] = frozenset()  # The `prompt_hash` of each pair that chose the edges.
+        self._all_effects: np.ndarray | None = None  # Of every edge in the graph, which MIB reads from the file.
+        if self._graph:
+            self._graph.numbers(self.edges)
+
+    @classmethod
+    def _chosen(cls, scores: EdgeScores, edges: search.Edges, prune: bool) -> "Circuit":
+        edges, effects = search.pruned(scores.graph, edges) if prune else edges, scores.effects()
+        circuit = cls(dict(zip(scores.graph.names(edges), effects[edges].tolist(), strict=True)), scores.graph)
+        circuit._chosen_on, circuit._all_effects = frozenset(scores.folds), effects
+        return circuit
+
+    @classmethod
+    @validated
+    def top(
+        cls,
+        result: ResultContents,
+        n: Count,
+        *,
+        checkpoint: str | None = None,
+        estimator: str | None = None,
+        signed: bool = False,
+        prune: bool = True,
+    ) -> "Circuit":
+        """The n edges with the largest effects, less those that lie on no path from the input to the logits.
+
+        Args:
+            result: A result of `analyses.edge_patching`.
+            n: How many edges to take, before pruning.
+            checkpoint: Whose effects to read. By default the first checkpoint's.
+            estimator: "exact", or an estimator. By default exact if every edge was patched, else the first estimator.
+            signed: Rank edges by how much they help the task, and not by the size of their effect.
+            prune: Drop the edges that lie on no path from the input to the logits.
+
+        Returns:
+            The circuit. It remembers the pairs that chose it, so that `faithfulness` can score it on others.
+
+        Example:
+            >>> result = analyses.edge_patching("gpt2", max_docs=4)
+            >>> len(interp.Circuit.top(result, 50)) <= 50
+            True
+        """
+        scores = EdgeScores.of(result, checkpoint, estimator)
+        return cls._chosen(scores, search.ranked(scores.priority(scores.effects(), signed))[:n], prune)
+
+    @classmethod
+    @validated
+    def greedy(
+        cls,
+        result: ResultContents,
+        n: Count,
+        *,
+        checkpoint: str | None = None,
+        estimator: str | None = None,
+        signed: bool = False,
+        prune: bool = True,
+    ) -> "Circuit":
+        """Grow n edges back from the logits: each is the largest edge into a node that the circuit already has.
+
+        Args:
+            result: A result of `analyses.edge_patching`.
+            n: How many edges to take, before pruning.
+            checkpoint: As in `top`.
+            estimator: As in `top`.
+            signed: As in `top`.
+            prune: As in `top`.
+
+        Returns:
+            The circuit.
+
+        Example:
+            >>> result = analyses.edge_patching("gpt2", max_docs=4)
+            >>> len(interp.Circuit.greedy(result, 20, prune=False))
+            20
+        """
+        scores = EdgeScores.of(result, checkpoint, estimator)
+        return cls._chosen(scores, search.greedy(scores.graph, scores.priority(scores.effects(), signed), n), prune)
+
+    @classmethod
+    def of_heads(cls, heads: Iterable[Head] | Mapping[Head, Any], model: Any = None) -> "Circuit":
+        """Keep some heads, the input and every MLP, as Wang et al. do. All other heads' outputs are replaced.
+
+        Args:
+            heads: A list of (layer, head). Or a dict from each to the positions at which it is kept: the names of
+                the pairs' roles, tokens' positions (-1 is the last), or None for all. "S1+1" is the token after S1.
+            model: A loaded model. With it, `edges` lists every edge between the nodes that are kept.
+
+        Returns:
+            The circuit.
+
+        Example:
+            >>> interp.Circuit.of_heads({(0, 1): "S2", (2, 3): ["END"], (1, 0): None}).heads
+            {(0, 1): ['S2'], (1, 0): None, (2, 3): ['END']}
+        """
+        named = checked("heads", _HEADS, list(heads) if isinstance(heads, Mapping) else heads)
+        given = heads.values() if isinstance(heads, Mapping) else [None] * len(named)
+        kept = dict(sorted(zip(named, given, strict=True), key=lambda entry: entry[0]))
+        graph = _graph_of(model)
+        circuit = cls(graph.names(graph.between(kept)) if graph else [], graph)
+        circuit.heads = {head: checked("positions", _POSITIONS, places) for head, places in kept.items()}
+        return circuit
+
+    @property
+    def nodes(self) -> list[str]:
+        """The components that the circuit keeps, in the order of the stream."""
+        ends = {node_of(end) for ends in self._ends.values() for end in ends}
+        return sorted(ends | {head_name(*head) for head in self.heads or ()}, key=place_of)
+
+    def _numbers(self, graph: Graph) -> search.Edges:
+        """The edges in a model's graph, which must have the shape of the one that the circuit was made for."""
+        if self._graph and str(self._graph) != str(graph):
+            raise UnsupportedError(f"The circuit is for a model with {self._graph}, and this one has {graph}.")
+        return graph.numbers(self.edges) if self.heads is None else graph.between(self.heads)
+
+    def overlap(self, other: "Circuit") -> dict[str, float]:
+        """How much two circuits share.
+
+        Args:
+            other: Another circuit, such as another checkpoint's.
+
+        Returns:
+            `edges` and `nodes`: Jaccard overlaps, the share of those in either circuit that are in both. The input
+            and the logits do not count as nodes. `shared`, `only_here` and `only_there` count edges.
+
+        Example:
+            >>> a = interp.Circuit(["input->m0", "m0->logits"])
+            >>> a.overlap(interp.Circuit(["input->m0", "m0->m1", "m1->logits"]))
+            {'edges': 0.25, 'nodes': 0.5, 'shared': 1, 'only_here': 1, 'only_there': 2}
+        """
+        if not isinstance(other, Circuit):
+            raise NormscopeError(f"overlap takes another Circuit, not {type(other).__name__}.")
+        here, there = set(self.edges), set(other.edges)
+        nodes = search.jaccard(*(set(circuit.nodes) - {"input", "logits"} for circuit in (self, other)))
+        counts = {"shared": len(here & there), "only_here": len(here - there), "only_there": len(there - here)}
+        return {"edges": search.jaccard(here, there), "nodes": nodes, **counts}
+
+    def _table(self) -> pd.DataFrame:
+        """What is drawn. A circuit of heads has a row for each head, with no receiver."""
+        if self.heads is not None:
+            places = [", ".join(map(str, positions or ())) for positions in self.heads.values()]
+            columns = {"sender": [head_name(*head) for head in self.heads], "receiver": "", "positions": places}
+            return pd.DataFrame(columns).assign(effect=math.nan)
+        rows = [(*ends, self.effects.get(edge, math.nan)) for edge, ends in self._ends.items()]
+        return pd.DataFrame(rows, columns=["sender", "receiver", "effect"])
+
+    def plot(
+        self, other: "Circuit | None" = None, *, names: tuple[str, str] = ("first", "second"), size: str | float = "screen"
+    ) -> "Figure":
+        """Draw the circuit as a layered graph, or draw how it differs from another. At most 200 edges are drawn.
+
+        Args:
+            other: Another circuit. Edges are then coloured by which of the two has them.
+            names: What the legend calls this circuit and the other.
+            size: "screen", "column", "two-columns", "slide", or a paper's width in inches.
+
+        Returns:
+            A plotly Figure.
+
+        Example:
+            >>> figure = interp.Circuit(["input->m0", "m0->a1.h2<v>", "a1.h2->logits"]).plot(size="column")
+        """
+        from interp.results.figures.circuit_diagram import draw_circuits
+
+        if other is not None and (not isinstance(other, Circuit) or (self.heads, other.heads) != (None, None)):
+            raise NormscopeError("A difference is drawn between two circuits of edges, as in a.plot(b).")
+        if isinstance(names, str) or len(set(names)) != 2 or len(names) != 2:
+            raise NormscopeError(f"names must be two different names, not {names!r:.80}.")
+        circuits = zip(names, [self] if other is None else [self, other], strict=False)
+        return draw_circuits({str(name): circuit._table() for name, circuit in circuits}, size)
+
+    def export(self, path: str | os.PathLike[str], *, size: str | float = "screen") -> Path:
+        """Write the drawing to `.pdf`, `.svg`, `.png` or `.html`.
+
+        Args:
+            path: The file. Its suffix chooses the format.
+            size: As in `plot`. The file has that true size.
+
+        Returns:
+            The path.
+
+        Example:
+            >>> interp.Circuit(["input->m0", "m0->logits"]).export("circuit.html").name
+            'circuit.html'
+        """
+        from interp.results.exporting import export
+
+        return export(self.plot(size=size), path, size=size)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the JSON that EAP-IG and MIB read. Its scores are for a loss: each is the negative of an effect.
+
+        Args:
+            path: The file. One that is there is replaced.
+
+        Returns:
+            The path.
+
+        Example:
+            >>> interp.Circuit(["input->m0", "m0->logits"]).save("circuit.json").name
+            'circuit.json'
+        """
+        graph, edges, nodes = self._graph, set(self.edges), set(self.nodes)
+        names = graph.names() if graph else self.edges
+        effects = self.effects if self._all_effects is None else dict(zip(names, self._all_effects, strict=True))
+        heads = self.heads and {head_name(*head): positions for head, positions in self.heads.items()}
+        content = {
+            "cfg": graph.cfg if graph else {},
+            "nodes": {node: {"in_graph": node in nodes} for node in ([*graph.senders, "logits"] if graph else self.nodes)},
+            "edges": {edge: {"score": 0.0 - effects.get(edge, 0.0), "in_graph": edge in edges} for edge in names},
+            "normscope": {"chosen_on": sorted(self._chosen_on), "scored": bool(effects), "heads": heads},
+        }
+        circuit_file.write(path := Path(path).expanduser(), content)
+        return path
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Circuit":
+        """Read the JSON that `save`, EAP-IG or MIB wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The circuit of the edges that are marked `in_graph`.
+
+        Example:
+            >>> circuit = interp.Circuit({"input->m0": -4.2, "m0->logits": 0.1})
+            >>> interp.Circuit.load(circuit.save("circuit.json")).effects
+            {'input->m0': -4.2, 'm0->logits': 0.1}
+        """
+        file = circuit_file.read(Path(path).expanduser())
+        graph, added = Graph.from_cfg(file.cfg) if file.cfg else None, file.normscope
+        if added.heads is not None:
+            return cls.of_heads({head_named(name): places for name, places in added.heads.items()}, graph)
+        scored = {name: edge.score for name, edge in file.edges.items() if added.scored and edge.score is not None}
+        effects = {name: 0.0 - score for name, score in scored.items() if math.isfinite(score)}
+        kept = [name for name, edge in file.edges.items() if edge.in_graph]
+        circuit = cls(sorted(kept, key=lambda name: -abs(effects.get(name, 0))), graph)
+        circuit.effects = {name: effects[name] for name in circuit.edges if name in effects}
+        circuit._chosen_on = frozenset(added.chosen_on)
+        if graph and effects:
+            circuit._all_effects = np.zeros(len(graph))
+            circuit._all_effects[graph.numbers(effects)] = list(effects.values())
+        return circuit
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.edges)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Circuit) and self._content == other._content
+
+    def __hash__(self) -> int:
+        return hash(self._content)
+
+    @property
+    def _content(self) -> str:
+        return repr(sorted(self.edges) if self.heads is None else self.heads)
+
+    def __repr__(self) -> str:
+        size = f"{len(self)} edges" if self.heads is None else f"{len(self.heads)} heads"
+        return f"<Circuit of {size}, {hashlib.sha256(self._content.encode()).hexdigest()[:12]}>"
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        display(self.plot())
