@@ -215,7 +215,11 @@ class Circuit:
         return pd.DataFrame(rows, columns=["sender", "receiver", "effect"])
 
     def plot(
-        self, other: "Circuit | None" = None, *, names: tuple[str, str] = ("first", "second"), size: str | float = "screen"
+        self,
+        other: "Circuit | None" = None,
+        *,
+        names: tuple[str, str] = ("first", "second"),
+        size: str | float = "screen",
     ) -> "Figure":
         """Draw the circuit as a layered graph, or draw how it differs from another. At most 200 edges are drawn.
 
@@ -276,7 +280,9 @@ class Circuit:
         heads = self.heads and {head_name(*head): positions for head, positions in self.heads.items()}
         content = {
             "cfg": graph.cfg if graph else {},
-            "nodes": {node: {"in_graph": node in nodes} for node in ([*graph.senders, "logits"] if graph else self.nodes)},
+            "nodes": {
+                node: {"in_graph": node in nodes} for node in ([*graph.senders, "logits"] if graph else self.nodes)
+            },
             "edges": {edge: {"score": 0.0 - effects.get(edge, 0.0), "in_graph": edge in edges} for edge in names},
             "normscope": {"chosen_on": sorted(self._chosen_on), "scored": bool(effects), "heads": heads},
         }

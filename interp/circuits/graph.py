@@ -52,7 +52,9 @@ def place_of(node: str) -> tuple[float, int]:
 def split_edge(edge: object) -> tuple[str, str]:
     """An edge's sender and receiver."""
     if not isinstance(edge, str) or not (match := _EDGE.fullmatch(edge)):
-        raise NormscopeError(f"{edge!r:.80} is not an edge. Write one as 'input->m0', 'm0->a5.h5<q>' or 'a9.h9->logits'.")
+        raise NormscopeError(
+            f"{edge!r:.80} is not an edge. Write one as 'input->m0', 'm0->a5.h5<q>' or 'a9.h9->logits'."
+        )
     if place_of(match[1])[0] >= place_of(node_of(match[2]))[0]:
         raise NormscopeError(f"{edge!r} is not an edge: the sender must come before the receiver.")
     return match[1], match[2]
@@ -146,7 +148,11 @@ class Graph:
         first, found = self.upstream.cumsum() - self.upstream, []
         for edge in edges:
             sender, receiver = split_edge(edge)
-            if sender not in senders or receiver not in receivers or not self.exists[receivers[receiver], senders[sender]]:
+            if (
+                sender not in senders
+                or receiver not in receivers
+                or not self.exists[receivers[receiver], senders[sender]]
+            ):
                 raise UnsupportedError(f"There is no edge {edge} in a model with {self}, counted from 0.")
             found.append(first[receivers[receiver]] + senders[sender])
         return np.array(found, int)
