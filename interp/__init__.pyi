@@ -1,3 +1,4 @@
+from .circuits.circuit import Circuit as Circuit
 from .data.pairs import read_pairs as read_pairs
 from .data.tasks.greater_than import greater_than as greater_than
 from .data.tasks.induction import induction as induction
