@@ -23,8 +23,20 @@ def test_it_takes_every_shared_option_as_a_keyword(name):
     assert all(PARAMETERS[name][key].kind is Parameter.KEYWORD_ONLY for key in SHARED)
 
 
+#: The families on which comparing, saving and drawing are tested too. The rest have Llama's shapes.
+IN_FULL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", *tiny.MASKED]
+
+
 @every_analysis
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in IN_FULL])
+def test_it_answers_whatever_the_padding(bridge, name, family):
+    result = ask(name, bridge(family))
+    assert result.summary["value"].notna().all()
+    assert_same(result, ask(name, bridge(family), batch_size=1), 1e-4)
+
+
+@every_analysis
+@pytest.mark.parametrize("family", IN_FULL)
 def test_it_answers_or_says_why_not(bridge, tmp_path, name, family):
     models = {"a": bridge(family), "b": bridge(family, seed=1)}
     if family in tiny.MASKED and name not in ANSWER_MASKED:
