@@ -1,14 +1,32 @@
 """Figures and tables as files, and a result as a notebook shows it."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from interp.errors import NormscopeError, check_choice
 from interp.files import staged
 from interp.results.contents import ResultContents
-from interp.results.figures.styling import Styling
+from interp.results.figures.styling import checked_styling
+from interp.results.renaming import renamed
 from interp.results.text import tables
 from interp.results.text.html import fragment
+from interp.results.text.selection import Selection
+
+_FIGURE_KINDS = (".pdf", ".svg", ".png", ".html")
+
+
+def _write(path: Path, content: bytes) -> None:
+    with staged(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def _refuse_selection(selection: Selection, kind: str) -> None:
+    if selection != Selection():
+        raise NormscopeError(f"top, by and columns are for tables, and a {kind} file holds a figure.")
 
 
 def export_result(
@@ -17,23 +35,74 @@ def export_result(
     name: str | None,
     size: str | float,
     layer: int | None,
-    selection: tables.Selection,
-    styling: Styling,
+    selection: Selection,
+    keywords: Mapping[str, Any],
 ) -> Path:
-    path = Path(path).expanduser()
+    """What `Result.export` does."""
+    path, styling = Path(path).expanduser(), checked_styling(keywords)
     kind = path.suffix.lower()
-    check_choice("file type", kind, (".pdf", ".svg", ".png", ".html", *tables.KINDS))
+    check_choice("file type", kind, (*_FIGURE_KINDS, *tables.KINDS))
     if kind in tables.KINDS:
-        if size != "screen" or layer is not None:
-            raise NormscopeError(f"size and layer are for figures, and a {kind} file holds a table.")
-        content = tables.render(result, name or "summary", kind)
-        with staged(path) as scratch:
-            scratch.write_bytes(content)
-    else:
-        from interp.results.figures.export import write_figures
-        from interp.results.figures.plotting import plot
+        if size != "screen" or layer is not None or set(styling) - {"names"}:
+            raise NormscopeError(f"size, layer, titles and limits are for figures, and a {kind} file holds a table.")
+        _write(path, tables.render(renamed(result, styling.get("names", {})), name or "summary", kind, selection))
+        return path
+    from interp.results.figures.export import write_figures
+    from interp.results.figures.plotting import plot
 
-        write_figures({path: plot(result, name, size, layer, styling)}, size)
+    _refuse_selection(selection, kind)
+    write_figures({path: plot(result, name, size, layer, styling)}, size)
+    return path
+
+
+def export(
+    content: Any,
+    path: str | os.PathLike[str],
+    *,
+    size: str | float | None = None,
+    top: int | None = None,
+    by: str | None = None,
+    columns: Sequence[str] | Mapping[str, str] | None = None,
+) -> Path:
+    """Write any plotly Figure at its true size and with vector heat maps, or any DataFrame as a table for a paper.
+
+    Args:
+        content: A plotly Figure, such as one from `Result.plot` or `interp.compose` that you have restyled, or a
+            DataFrame.
+        path: For a figure, a `.pdf`, `.svg`, `.png` or `.html` file. For a table, `.tex`, `.md` or `.csv`.
+        size: For a figure that normscope did not draw: "screen", "column", "two-columns", "slide", or a width in
+            inches. normscope's own figures keep the size that they were drawn for.
+        top: For a table, keep only this many rows (of each checkpoint): those in which `by` is largest in size.
+        by: The column that orders the rows. By default, the first that has an interval.
+        columns: For a table, the columns to keep, or a dict from each to its header.
+
+    Returns:
+        The path.
+
+    Example:
+        >>> heads = analyses.direct_effect("gpt2", max_docs=4).tables["heads"]
+        >>> interp.export(heads, "heads.tex", top=5, by="dla", columns=["layer", "head", "dla"]).name
+        'heads.tex'
+    """
+    from plotly.graph_objects import Figure
+
+    path, selection = Path(path).expanduser(), Selection(top, by, columns)
+    kind = path.suffix.lower()
+    if isinstance(content, pd.DataFrame | pd.Series):
+        check_choice("file type for a table", kind, tables.KINDS)
+        if size is not None:
+            raise NormscopeError(f"size is for figures, and a {kind} file holds a table.")
+        _write(path, tables.render_frame(pd.DataFrame(content), kind, selection))
+    elif isinstance(content, Figure):
+        from interp.results.figures.export import sized, write_figures
+
+        check_choice("file type for a figure", kind, _FIGURE_KINDS)
+        _refuse_selection(selection, kind)
+        figure, true_size = sized(content, size)
+        write_figures({path: figure}, true_size)
+    else:
+        hint = " A result has its own: result.export(path)." * isinstance(content, ResultContents)
+        raise NormscopeError(f"export takes a plotly Figure or a DataFrame, not a {type(content).__name__}.{hint}")
     return path
 
 

@@ -120,6 +120,15 @@ class NormCloud(View):
     hover: Sequence[str] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class CircuitDiagram(View):
+    """Edges from the senders `x` to the receivers `y`, as a layered graph. Several checkpoints' are compared."""
+
+    y: str
+    value: str  # The column of effects, which sets the edges' widths.
+
+
 #: Each type under the name that a saved result gives it.
 KINDS: dict[str, type[View]] = {"line": Lines, "points": Points, "scatter": Scatter, "heatmap": Heatmap}
 KINDS |= {"token_maps": TokenMaps, "ranking": Ranking, "curves": NormCloud, "bars": Bars}
+KINDS |= {"circuit": CircuitDiagram}

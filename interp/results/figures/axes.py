@@ -11,7 +11,8 @@ import pandas as pd
 from interp.results.figures import text_fitting
 from interp.results.figures.sizes import FONT
 from interp.results.figures.style import literal
-from interp.results.views import Chart, Points, View
+from interp.results.text.headers import readable
+from interp.results.views import Bars, Chart, Points, View
 
 SMALL = 10  # Pixels, for labels that are packed side by side.
 PITCH = 10.5  # The least distance between two of them.
@@ -21,7 +22,7 @@ _TICK = 8  # A tick, and the space between it and its label.
 
 @dataclass(frozen=True)
 class Axis:
-    """Axes that are equal look the same, so one set of labels can serve a row of panels."""
+    """One axis of a panel. Equal axes look the same, so one set of tick labels can serve a row of panels."""
 
     title: str
     low: float = 0.0
@@ -39,7 +40,7 @@ class Axis:
         return PITCH * len(self.labels)
 
     def _number_width(self) -> float:
-        """Of the widest number that plotly is likely to print."""
+        """The width of the widest number that plotly is likely to print on this axis."""
         largest, span = max(abs(self.low), abs(self.high)) or 1.0, self.high - self.low
         if self.log:
             return 40 if self.high > 300 * self.low else text_fitting.width(f"{self.low:.1g}00")
@@ -92,7 +93,7 @@ class Axis:
 
 
 def title(view: View, column: str) -> str:
-    return view.labels.get(column, column.replace("_", " ").capitalize())
+    return view.labels.get(column, readable(column))
 
 
 def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
@@ -106,7 +107,7 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
     log = bool(len(positive) and positive.max() > 5 * positive.min())  # A narrower range could have no ticks at all.
     values = positive if log else values if len(values) else np.array([0.0, 1.0])
     low, high = float(values.min()), float(values.max())
-    if isinstance(view, Points) and column == view.x:
+    if isinstance(view, Points | Bars) and column == view.x:
         settings["range"] = [low - 0.6, high + 0.6]
     labels = {}
     if column in view.ticks:
@@ -118,7 +119,12 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
 
 
 def hover_text(columns: Sequence[str], rows: pd.DataFrame) -> list[str] | None:
+    """For each row, a line for each of these columns that has a value."""
     if not columns:
         return None
+
+    def line(name: str, value: object) -> str:
+        return literal(f"{readable(name)}: {f'{value:.6g}' if isinstance(value, float) else str(value)[:60]}")
+
     cells = rows[list(columns)].to_dict("records")
-    return [literal(", ".join(f"{name} {str(value)[:60]}" for name, value in row.items())) for row in cells]
+    return ["<br>".join(line(name, value) for name, value in row.items() if not pd.isna(value)) for row in cells]

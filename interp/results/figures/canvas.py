@@ -1,22 +1,27 @@
-"""A whole figure at one size: the title, the legend or colour bar, a grid of panels and the footnote."""
+"""A whole figure at one size: the title, the legend or colour bars, a grid of panels and the footnote."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import plotly.graph_objects as go
 
 from interp.results.figures import style, text_fitting
 from interp.results.figures.grid import Grid, Panel, note
+from interp.results.figures.restyling import ColourScale, restyled_panels, restyled_scale
 from interp.results.figures.sizes import SCREEN, FigureSize
+from interp.results.figures.styling import Styling
 
 _HEADLINE, _FOOTNOTE, _SCALE = 15, 10.5, 11  # Type sizes.
-_EDGE = 6
+EDGE = 6
 _RIGHT = 16  # For half of the last tick's label.
 _KEY = 45  # A legend entry's mark, and the space round it.
-_NARROW = 500  # Below this width the colour bar lies above the panels.
+NARROW = 500  # Below this width the colour bar lies above the panels.
 _LEAST_HEIGHT = 60
+
+#: A legend entry's name, and plotly's settings for its mark.
+LegendEntry = tuple[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,67 @@ class PanelShape:
     height: Callable[[float], float]  # From a panel's width.
     step: int = 1  # A row holds a multiple of this many, or a divisor.
     most_width: float = math.inf
-    groups: Sequence[object] = ()  # Each panel's. A new one starts a new row.
+    groups: Sequence[object] = ()  # The group of each panel. A new group starts a new row.
+
+
+class Surround:
+    """The title and the legend above a figure's panels, and the footnote below them."""
+
+    def __init__(self, size: FigureSize, title: str, legend: Sequence[LegendEntry], footnote: str) -> None:
+        room = size.width - 2 * EDGE
+        self.size, self.legend = size, legend
+        self.title = text_fitting.wrap(title, room, _HEADLINE) if title else []
+        self.footnote = text_fitting.wrap(footnote, room, _FOOTNOTE) if footnote else []
+        self.names, legend_height = _legend_lines([name for name, _ in legend], room - _RIGHT)
+        self.under_title = EDGE + text_fitting.height(len(self.title), _HEADLINE) + 6 * bool(self.title)
+        self.head = self.under_title + legend_height
+        self.foot = text_fitting.height(len(self.footnote), _FOOTNOTE) + 6 * bool(self.footnote) + EDGE
+
+    def figure(self, traces: Sequence[Any], layout: dict[str, Any], margin: dict[str, int], height: int) -> go.Figure:
+        """Add these parts to a layout whose panels lie within `margin`."""
+        width = self.size.width
+
+        def at(left: float, top: float) -> dict[str, Any]:
+            """A place in pixels from the figure's corner, as plotly's fractions of the panels' area."""
+            x = (left - margin["l"]) / (width - margin["l"] - margin["r"])
+            y = 1 + (margin["t"] - top) / (height - margin["t"] - margin["b"])
+            return {"x": x, "xanchor": "left", "y": y, "yanchor": "top"}
+
+        if self.footnote:
+            look = {"align": "left", "font": {"size": _FOOTNOTE, "color": "#555555"}}
+            text = text_fitting.markup(self.footnote)
+            layout["annotations"].append(note(text, _FOOTNOTE, **at(EDGE, height - self.foot + 6), **look))
+        if self.title:
+            top = 1 - (EDGE + _HEADLINE - 1) / height  # Of the first line's baseline.
+            layout["title"] = {
+                "text": text_fitting.markup(self.title),
+                "x": EDGE / width,
+                "y": top,
+                "yanchor": "bottom",
+            }
+        place = at(EDGE, self.under_title - 4)
+        layout |= {
+            "template": style.TEMPLATE,
+            "width": width,
+            "height": height,
+            "margin": margin | {"autoexpand": False},
+            "showlegend": bool(self.legend),
+            "legend": {"orientation": "h", "traceorder": "normal", "maxheight": height, **place},
+            "meta": self.size.stamp,
+        }
+        entries = [
+            {"type": "scatter", "x": [None], "y": [None], "name": text, "legendgroup": name, "showlegend": True, **look}
+            for text, (name, look) in zip(self.names, self.legend, strict=True)
+        ]
+        return go.Figure([*traces, *entries], layout)
+
+
+@dataclass
+class Shared:
+    """The legend entries and footnotes of one part of a lettered figure, which prints them once for all its parts."""
+
+    legend: list[LegendEntry] = field(default_factory=list)
+    footnotes: list[str] = field(default_factory=list)  # The part's own, and then those about its checkpoints.
 
 
 @dataclass(frozen=True)
@@ -36,74 +101,84 @@ class Canvas:
     """Each kind of figure gives `figure` its panels and its traces, which `grid.refs` puts in a panel."""
 
     title: str
-    footnote: str = ""
+    footnote: str = ""  # About this figure alone.
     size: FigureSize = SCREEN
     checkpoints: Sequence[str] = ()  # All of the result's, so that each has one colour in every figure.
+    provenance: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    styling: Styling = field(default_factory=Styling)
+    shared: Shared | None = None  # For a part of a lettered figure.
+    checkpoint_notes: Sequence[str] = ()  # Printed after the footnote.
+
+    def _surround(self, legend: Sequence[LegendEntry]) -> Surround:
+        footnotes = (
+            [self.styling["footnote"]] if "footnote" in self.styling else [self.footnote, *self.checkpoint_notes]
+        )
+        if self.shared is not None:
+            self.shared.legend += legend
+            self.shared.footnotes += footnotes
+            return Surround(self.size, "", (), "")
+        title = self.styling.get("title", self.title * self.size.titled)
+        return Surround(self.size, title, legend, " ".join(filter(None, footnotes)))
 
     def figure(
         self,
         panels: Sequence[Panel],
         shape: PanelShape,
         traces: Sequence[Any],
-        legend: Sequence[tuple[str, Mapping[str, Any]]] = (),
-        scale: tuple[str, Mapping[str, Any]] | None = None,
+        legend: Sequence[LegendEntry] = (),
+        scale: ColourScale | None = None,
+        second_scale: ColourScale | None = None,
     ) -> tuple[go.Figure, Grid]:
-        """`legend` gives each entry's name and look. `scale` gives the colour bar's title, and the colour axis."""
-        width, room = self.size.width, self.size.width - 2 * _EDGE
-        title = text_fitting.wrap(self.title, room, _HEADLINE) if self.size.titled else []
-        footnote = text_fitting.wrap(self.footnote, room, _FOOTNOTE) if self.footnote else []
-        names, legend_height = _legend_lines([name for name, _ in legend], room - _RIGHT)
-        lying = scale is not None and width < _NARROW
-        scale_title = text_fitting.wrap(scale[0], room - 40 if lying else 190) if scale else []
-        scale_room = text_fitting.height(len(scale_title)) + (38 if lying else 72) if scale else 0
+        """Lay the figure out. Traces that use `second_scale` name "coloraxis2"."""
+        panels, scale = restyled_panels(panels, self.styling), restyled_scale(scale, self.styling)
+        scales, surround, width = [x for x in (scale, second_scale) if x], self._surround(legend), self.size.width
+        lying = bool(scales) and (width < NARROW or len(scales) > 1)
+        title_room = (width - 2 * EDGE - 40) / len(scales) - 20 * (len(scales) - 1) if lying else 190
+        titles = [text_fitting.wrap(title, title_room) for title, _ in scales]
+        scale_room = text_fitting.height(max(map(len, titles))) + (38 if lying else 72) if scales else 0
 
-        under_title = _EDGE + text_fitting.height(len(title), _HEADLINE) + 6 * bool(title)
-        head = under_title + legend_height + scale_room * lying
-        foot = text_fitting.height(len(footnote), _FOOTNOTE) + 6 * bool(footnote) + _EDGE
-        beside = _RIGHT if lying or not scale else scale_room
+        head, foot = surround.head + scale_room * lying, surround.foot
+        beside = _RIGHT if lying or not scales else scale_room
         grid = _fit(panels, shape, width - beside, self.size.most_height - head - foot)
         margin = {"l": grid.left, "r": width - grid.left - grid.span, "t": head + grid.top, "b": grid.bottom + foot}
-        margin = {side: max(0, round(pixels)) for side, pixels in margin.items()}
-        height = round(grid.height) + margin["t"] + margin["b"]
-
-        def at(left: float, top: float) -> dict[str, Any]:
-            """A place in pixels from the figure's corner, as plotly's fractions of the panels' area."""
-            x, y = (left - margin["l"]) / grid.span, 1 + (margin["t"] - top) / grid.height
-            return {"x": x, "xanchor": "left", "y": y, "yanchor": "top"}
+        pixels = {side: max(0, round(length)) for side, length in margin.items()}
 
         layout = grid.layout()
-        if footnote:
-            place = at(_EDGE, height - foot + 6) | {"align": "left", "font": {"size": _FOOTNOTE, "color": "#555555"}}
-            layout["annotations"].append(note(text_fitting.markup(footnote), _FOOTNOTE, **place))
-        if title:
-            top = 1 - (_EDGE + _HEADLINE - 1) / height  # Of the first line's baseline.
-            layout["title"] = {"text": text_fitting.markup(title), "x": _EDGE / width, "y": top, "yanchor": "bottom"}
-        if scale:
-            bar = {"title": {"text": text_fitting.markup(scale_title), "side": "top" if lying else "right"}}
-            bar |= _lying(grid, at(0, head - scale_room)["y"]) if lying else _upright(grid)
-            layout["coloraxis"] = {**scale[1], "colorbar": {**_BAR, **bar, **scale[1].get("colorbar", {})}}
-        layout |= {
-            "template": style.TEMPLATE,
-            "width": width,
-            "height": height,
-            "margin": margin | {"autoexpand": False},
-            "showlegend": bool(legend),
-            "legend": {"orientation": "h", "traceorder": "normal", "maxheight": height, **at(_EDGE, under_title - 4)},
-        }
-        entries = [
-            {"type": "scatter", "x": [None], "y": [None], "name": text, "legendgroup": name, "showlegend": True, **look}
-            for text, (name, look) in zip(names, legend, strict=True)
-        ]
-        return go.Figure([*traces, *entries], layout), grid
+        for index, (lines, (_, settings)) in enumerate(zip(titles, scales, strict=True)):
+            bar = {"title": {"text": text_fitting.markup(lines), "side": "top" if lying else "right"}}
+            spare = text_fitting.height(max(map(len, titles)) - len(lines))  # So that two bars are level.
+            top = 1 + (pixels["t"] - surround.head - spare) / grid.height
+            bar |= _lying(grid, top, index, len(scales)) if lying else _upright(grid)
+            bar = {**_BAR, **bar, **settings.get("colorbar", {})}
+            layout["coloraxis2" if index else "coloraxis"] = {**settings, "colorbar": bar}
+        figure = surround.figure(traces, layout, pixels, round(grid.height) + pixels["t"] + pixels["b"])
+        for trace in figure.data[: len(traces)]:
+            _describe_hover(trace, panels[int((trace.xaxis or "x")[1:] or 1) - 1])
+        return figure, grid
+
+
+def _describe_hover(trace: Any, panel: Panel) -> None:
+    """Name the numbers in a trace's hover by the axes' titles, unless the trace has a hover of its own."""
+    if trace.hovertemplate or trace.hoverinfo:
+        return
+    axes = [(axis.title, letter) for axis, letter in ((panel.x, "x"), (panel.y, "y")) if axis.title and not axis.labels]
+    lines = [f"{style.literal(title)}: %{{{letter}:.4~g}}" for title, letter in axes]
+    heading = [f"<b>{trace.name}</b>"] if trace.name else []
+    details = ["%{hovertext}"] if trace.hovertext or trace.type == "bar" else []  # A menu fills in the bars later.
+    trace.hovertemplate = "<br>".join([*heading, *details, *lines]) + "<extra></extra>"
 
 
 _BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "power", "tickfont": {"size": _SCALE}, "nticks": 6}
 
 
-def _lying(grid: Grid, top: float) -> dict[str, Any]:
-    length = {"lenmode": "pixels", "len": min(grid.width, 260), "xpad": 0, "ypad": 0}
-    place = {"x": grid.width / grid.span / 2, "y": top, "yanchor": "top"}
-    return {"orientation": "h", "tickangle": 0, "nticks": 5, **place, **length}
+def _lying(grid: Grid, top: float, index: int, count: int) -> dict[str, Any]:
+    """A horizontal colour bar, one of `count` side by side above the panels."""
+    room = grid.width if count == 1 else grid.span + grid.left - EDGE
+    length = min(room / count - 30 * (count > 1), 260)
+    centre = room * (index + 0.5) / count - (grid.left - EDGE) * (count > 1)
+    place = {"x": centre / grid.span, "y": top, "yanchor": "top", "xpad": 0, "ypad": 0}
+    ticks = {"tickangle": 0, "nticks": 5 if length > 180 else 4}
+    return {"orientation": "h", "lenmode": "pixels", "len": length, **ticks, **place}
 
 
 def _upright(grid: Grid) -> dict[str, Any]:
@@ -114,7 +189,7 @@ def _legend_lines(names: Sequence[str], room: float) -> tuple[list[str], float]:
     """Each entry's text, and the legend's height. Entries that need more than one row stand in equal columns."""
     if not names:
         return [], 0
-    in_two = room > _NARROW and sum(_KEY + text_fitting.width(name) for name in names) > room
+    in_two = room > NARROW and sum(_KEY + text_fitting.width(name) for name in names) > room
     longest = room / (1 + in_two) - _KEY - 10
     short = text_fitting.abridged(names, longest)
     wrapped = [text_fitting.wrap(short[name], longest) for name in names]

@@ -1,4 +1,4 @@
-"""Lines, points with error bars, and scatter plots."""
+"""Lines, bars, points with error bars, and scatter plots."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,95 +7,170 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results.figures import guide_lines, style
-from interp.results.figures.axes import axis, hover_text
-from interp.results.figures.canvas import Canvas, PanelShape
+from interp.results.figures import guide_lines, outliers, style
+from interp.results.figures.axes import Axis, axis, hover_text
+from interp.results.figures.canvas import Canvas, LegendEntry, PanelShape
+from interp.results.figures.footnotes import is_zero_by_algebra
 from interp.results.figures.grid import Panel, refs
+from interp.results.figures.point_names import named_points
 from interp.results.figures.style import literal
 from interp.results.intervals import filtered
-from interp.results.views import Chart, Lines, Points, Scatter, listed
+from interp.results.views import Bars, Chart, Lines, Points, Scatter, listed
+
+_GREY, _BAND = "#555555", "#e9e9e9"
+
+
+def _colours(view: Chart, table: pd.DataFrame, canvas: Canvas) -> dict[str, str]:
+    present = list(table[view.colour].unique())
+    if view.colour != "checkpoint":
+        return dict(zip(present, style.category_palette(len(present)), strict=True))
+    palette = zip(canvas.checkpoints, style.palette(len(canvas.checkpoints)), strict=True)
+    return {label: colour for label, colour in palette if label in present}
 
 
 def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """Panels of one column share their scale. Panels of different columns cannot."""
-    coloured = list(canvas.checkpoints if view.colour == "checkpoint" else table[view.colour].unique())
-    palette = zip(coloured, style.palette(len(coloured)), strict=True)
-    colours = {label: colour for label, colour in palette if (table[view.colour] == label).any()}
+    table, colours = table.reset_index(drop=True), _colours(view, table, canvas)
     groups = list(table.groupby(view.panel, sort=False)) if view.panel else [("", table)]
     series = list(table[view.series].unique()) if view.series else [None]
-    slots = len(colours) * len(series)
     panels: list[Panel] = []
-    traces, matches = [], {}
+    traces, matches, bands, contents = [], {}, [], []
     for y in listed(view.y):
         leader, up = "y" if view.same_scale else refs(len(panels))["yaxis"], axis(view, y, table)
+        if view.clip and "y_limits" not in canvas.styling:
+            up = outliers.clipped(view, table, y, up)
         for name, rows in groups:
-            place, own = refs(len(panels)), guide_lines.guides(view, rows, colours)
-            crowded = isinstance(view, Points) and rows[view.x].duplicated().any()
-            for c, (label, colour) in enumerate(colours.items()):
-                for s, member in enumerate(series):
-                    line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
-                    shift = 0.6 * ((c * len(series) + s + 0.5) / slots - 0.5) if crowded else 0
-                    drawn = _traces(view, line, y, colour, s, shift) if len(line) else []
-                    for trace in drawn + guide_lines.crosses(view, line, up, colour, c * len(series) + s):
-                        own.append(trace.update(name=literal(label), legendgroup=label, showlegend=False))
-            if view.diagonal:
-                own.append(_diagonal(rows[[view.x, y]].to_numpy(float)))
-                own += [_outliers(view, rows, y)] if isinstance(view, Scatter) and view.hover else []
+            place, own = refs(len(panels)), _panel_traces(view, rows, y, up, colours, series)
             traces += [trace.update(place) for trace in own]
+            bands += _control_bands(view, rows, place)
             if panels and view.x not in view.ticks:
                 matches[f"xaxis{len(panels) + 1}"] = {"matches": "x"}
             if place["yaxis"] != leader:
                 matches[f"yaxis{len(panels) + 1}"] = {"matches": leader}
             across = axis(view, view.x, rows if view.x in view.ticks else table)
-            if view.diagonal:  # It stretches each axis over the other's values.
-                low, high = min(across.low, up.low), max(across.high, up.high)
-                across, up = (line if line.log else replace(line, low=low, high=high) for line in (across, up))
+            if view.diagonal:
+                across, up = _equal_ranges(across, up)
             panels.append(Panel(across, up, str(name)))
+            contents.append((rows, y))
 
-    # One entry for each colour and one for each dash, not one for every combination.
-    legend = [(str(label), _mark(view, colour, 0)) for label, colour in colours.items() if label != ""]
-    legend += [(str(name), _mark(view, "#555555", index)) for index, name in enumerate(series) if view.series]
-    legend += guide_lines.legend(view, table)
+    for label, rows in table.groupby("checkpoint", sort=False) if view.zero_by_algebra else ():
+        if is_zero_by_algebra(view, label, rows[listed(view.y)], canvas.provenance):
+            sentence = f"{label} is zero by algebra: {view.zero_by_algebra}."
+            canvas = replace(canvas, footnote=f"{canvas.footnote} {sentence}".strip())
     least = max(110, *(panel.x.least for panel in panels))
     step = len(groups) if len(panels) > len(groups) else 1
     shape = PanelShape(max(3, step), least, lambda width: min(max(0.9 * width, 130), 0.25 * width + 125), step)
     if view.diagonal:  # Square, so that the diagonal looks like one.
         shape = replace(shape, height=lambda width: width, most_width=330)
-    return canvas.figure(panels, shape, traces, legend)[0].update_layout(matches)
+    figure, grid = canvas.figure(panels, shape, traces, _legend(view, table, colours, series))
+    figure.add_traces([x for index, (rows, y) in enumerate(contents) for x in named_points(view, rows, y, grid, index)])
+    return figure.update_layout(matches, shapes=bands, **({"barmode": "overlay"} if isinstance(view, Bars) else {}))
 
 
-def _mark(view: Chart, colour: str, series: int, points: int = 0) -> dict[str, Any]:
+def _equal_ranges(across: Axis, up: Axis) -> tuple[Axis, Axis]:
+    """Both axes over the values of both, so that y = x runs from corner to corner."""
+    if across.log or up.log:
+        return across, up
+    low, high = min(across.low, up.low), max(across.high, up.high)
+    margin = 0.06 * ((high - low) or abs(high) or 1)
+    ends: dict[str, Any] = {"low": low, "high": high, "settings": {"range": [low - margin, high + margin]}}
+    return replace(across, **ends), replace(up, **ends)
+
+
+def _panel_traces(
+    view: Chart, rows: pd.DataFrame, y: str, up: Axis, colours: dict[str, str], series: list[Any]
+) -> list[Any]:
+    traces: list[Any] = guide_lines.guides(view, rows, colours)
+    is_crowded = isinstance(view, Points | Bars) and rows[view.x].duplicated().any()
+    slots, spread = len(colours) * len(series) if is_crowded else 1, 0.8 if isinstance(view, Bars) else 0.6
+    for c, (label, colour) in enumerate(colours.items()):
+        for s, member in enumerate(series):
+            line = filtered(rows, {view.colour: [label]} | ({view.series: [member]} if view.series else {}))
+            slot = c * len(series) + s
+            shift = spread * ((slot + 0.5) / slots - 0.5) if is_crowded else 0
+            controls = _controls(view, line)
+            drawn = guide_lines.crosses(view, line, up, colour, slot)
+            for is_control, part in ((True, controls), (False, line.drop(controls.index))):
+                look = _mark(view, colour, s, len(part), is_control)
+                drawn += _traces(view, part, y, colour, look, shift, spread / slots) if len(part) else []
+            traces += [trace.update(name=literal(label), legendgroup=str(label), showlegend=False) for trace in drawn]
+    if view.diagonal:
+        traces.append(_diagonal(rows[[view.x, y]].to_numpy(float)))
+    return traces + outliers.edge_marks(view, rows, y, up, colours)
+
+
+def _legend(view: Chart, table: pd.DataFrame, colours: dict[str, str], series: list[Any]) -> list[LegendEntry]:
+    """One entry for each colour and one for each dash, not one for every combination."""
+    entries = [(str(label), _mark(view, colour, 0)) for label, colour in colours.items() if label != ""]
+    entries += [(str(name), _mark(view, _GREY, index)) for index, name in enumerate(series) if view.series]
+    if isinstance(view, Bars):
+        entries = [(name, _swatch(look["marker"]["color"], look["marker"]["opacity"])) for name, look in entries]
+    if len(_controls(view, table)):
+        look = _swatch(_BAND) if isinstance(view, Points | Bars) else _mark(view, _GREY, 0, is_control=True)
+        entries.append((view.controls_label, look))
+    return [*entries, *guide_lines.legend(view, table)]
+
+
+def _swatch(colour: str, opacity: float = 1) -> dict[str, Any]:
+    return {"mode": "markers", "marker": {"color": colour, "opacity": opacity, "symbol": "square", "size": 12}}
+
+
+def _controls(view: Chart, rows: pd.DataFrame) -> pd.DataFrame:
+    return filtered(rows, view.controls) if view.controls else rows[:0]
+
+
+def _control_bands(view: Chart, rows: pd.DataFrame, place: dict[str, str]) -> list[dict[str, Any]]:
+    """A grey ground behind each run of places that holds controls."""
+    if not isinstance(view, Points | Bars):
+        return []
+    places = np.unique(_controls(view, rows)[view.x])
+    runs = [run for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1) if len(run)]
+    band = {"type": "rect", "xref": place["xaxis"], "yref": f"{place['yaxis']} domain", "y0": 0, "y1": 1}
+    band |= {"fillcolor": _BAND, "line": {"width": 0}, "layer": "below", "opacity": 0.7}
+    return [band | {"x0": run[0] - 0.5, "x1": run[-1] + 0.5} for run in runs]
+
+
+def _mark(view: Chart, colour: str, series: int, points: int = 0, is_control: bool = False) -> dict[str, Any]:
     small = isinstance(view, Scatter) and points > 500
+    opacity = 0.45 if small else 0.75 if isinstance(view, Scatter) else 0.55**series if isinstance(view, Bars) else 1
+    marker = {"color": colour, "size": 3 if small else 5 if isinstance(view, Lines) else 7, "opacity": opacity}
+    marker["symbol"] = style.SYMBOLS[series % len(style.SYMBOLS)]
+    if is_control and isinstance(view, Scatter | Lines):
+        marker |= {"symbol": "x-thin", "line": {"color": colour, "width": 1.2}}
     return {
         "mode": "markers" if not isinstance(view, Lines) else "lines" if points > 60 else "lines+markers",
-        "line": {"color": colour, "width": 1.8, "dash": style.DASHES[series % len(style.DASHES)]},
-        "marker": {
+        "line": {
             "color": colour,
-            "size": 3 if small else 5 if isinstance(view, Lines) else 7,
-            "opacity": 0.45 if small else 0.75 if isinstance(view, Scatter) else 1,
-            "symbol": style.SYMBOLS[series % len(style.SYMBOLS)],
+            "width": 0.7 if is_control else 1.8,
+            "dash": style.DASHES[series % len(style.DASHES)],
         },
+        "marker": marker,
     }
 
 
-def _bars(rows: pd.DataFrame, column: str, colour: str) -> dict[str, Any] | None:
+def _error_bars(rows: pd.DataFrame, column: str, colour: str) -> dict[str, Any] | None:
     if f"{column}_low" not in rows:
         return None
     above, below = rows[f"{column}_high"] - rows[column], rows[column] - rows[f"{column}_low"]
     return {"array": above.tolist(), "arrayminus": below.tolist(), "color": colour, "thickness": 1, "width": 0}
 
 
-def _traces(view: Chart, rows: pd.DataFrame, y: str, colour: str, series: int, shift: float) -> list[go.Scatter]:
+def _traces(
+    view: Chart, rows: pd.DataFrame, y: str, colour: str, look: dict[str, Any], shift: float, width: float
+) -> list[Any]:
+    """One colour's and one series's points, moved by `shift` along x to clear the others at the same places."""
     rows = rows.sort_values(view.x)
-    trace = go.Scatter(
-        x=(rows[view.x] + shift).tolist(),
-        y=rows[y].tolist(),
-        hovertext=hover_text(view.hover, rows),
-        **_mark(view, colour, series, len(rows)),
-    )
+    named = [view.ticks.get(view.x), view.point_names, view.series, *view.hover]
+    hover = hover_text(list(dict.fromkeys(filter(None, named))), rows)
+    points = {"x": (rows[view.x] + shift).tolist(), "y": rows[y].tolist(), "hovertext": hover}
+    if isinstance(view, Bars):
+        marker = {"color": colour, "opacity": look["marker"]["opacity"]}
+        bars = go.Bar(**points, width=width, marker=marker, error_y=_error_bars(rows, y, style.INK))
+        return [bars.update(hovertext=hover or [""] * len(rows))]
+    trace = go.Scatter(**points, **look)
     if not isinstance(view, Lines):
-        bars = style.translucent(colour, 0.35 if isinstance(view, Scatter) else 1)
-        return [trace.update(error_x=_bars(rows, view.x, bars), error_y=_bars(rows, y, bars))]
+        shade = style.translucent(colour, 0.35 if isinstance(view, Scatter) else 1)
+        return [trace.update(error_x=_error_bars(rows, view.x, shade), error_y=_error_bars(rows, y, shade))]
     if f"{y}_low" not in rows:
         return [trace]
     known = rows.dropna(subset=[f"{y}_low", f"{y}_high"])
@@ -115,28 +190,3 @@ def _diagonal(values: np.ndarray) -> go.Scatter:
     ends = [float(finite.min()), float(finite.max())] if finite.size else []
     line = {"color": style.FAINT, "width": 1, "dash": "dash"}
     return go.Scatter(x=ends, y=ends, mode="lines", line=line, hoverinfo="skip", showlegend=False)
-
-
-def _outliers(view: Chart, rows: pd.DataFrame, y: str) -> go.Scatter:
-    """Name the points furthest from the diagonal, since a printed figure has no hover. Close names would collide."""
-    drawn = rows[[view.x, y]]
-    drawn = drawn.where(drawn > 0).apply(np.log) if y in view.log else drawn
-    span, distance = drawn.max(axis=None) - drawn.min(axis=None), (drawn[y] - drawn[view.x]).abs()
-    named: list[Any] = []
-    for index in distance[distance > 0.05 * span].nlargest(4).index:
-        if all((drawn.loc[index] - drawn.loc[other]).abs().max() > 0.08 * span for other in named):
-            named.append(index)
-    far = rows.loc[named]
-    names = [literal(".".join(map(str, row))) for row in far[list(view.hover)].convert_dtypes().itertuples(index=False)]
-    return go.Scatter(
-        x=far[view.x].tolist(),
-        y=far[y].tolist(),
-        text=names,
-        mode="markers+text",
-        marker={"size": 10, "opacity": 0},  # Unseen, to lift the name off its point.
-        textposition="top center",
-        textfont_size=11,
-        hoverinfo="skip",
-        showlegend=False,
-        cliponaxis=False,
-    )

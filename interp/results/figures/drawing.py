@@ -1,14 +1,17 @@
 """From a view and its table to a plotly Figure, by the view's type."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.errors import NormscopeError
 from interp.results import views
-from interp.results.figures.canvas import Canvas
+from interp.results.figures.canvas import Canvas, Shared
 from interp.results.figures.charts import charts
+from interp.results.figures.circuit_diagram import circuit_diagram
+from interp.results.figures.footnotes import checkpoint_footnotes
 from interp.results.figures.heatmaps import heatmaps
 from interp.results.figures.norm_curves import curves
 from interp.results.figures.rankings import rankings
@@ -23,6 +26,7 @@ _DRAWERS: dict[type, Callable[[Any, pd.DataFrame, Canvas], go.Figure]] = {
     views.TokenMaps: token_maps,
     views.Ranking: rankings,
     views.NormCloud: curves,
+    views.CircuitDiagram: circuit_diagram,
 }
 
 
@@ -32,8 +36,16 @@ def draw(
     provenance: Mapping[str, Mapping[str, Any]],
     size: FigureSize = SCREEN,
     styling: Styling | None = None,
+    *,
+    colour_order: Sequence[str] = (),
+    shared: Shared | None = None,
 ) -> go.Figure:
-    twins = [label for label, entry in provenance.items() if entry.get("twin")]
-    footnote = f"{', '.join(twins)}: normscope's twin, not the paper's checkpoint. {view.twin_caveat}" if twins else ""
-    canvas = Canvas(view.title, footnote, size, list(provenance))
+    """`colour_order` lists the checkpoints of all the results that stand together, so that each has one colour."""
+    styling = styling or {}
+    if not isinstance(view, views.Heatmap) and (asked := sorted({"difference", "head_labels"} & set(styling))):
+        raise NormscopeError(f"{asked[0]} is for heat maps, and the view {view.name!r} is not one.")
+    checkpoints = list(dict.fromkeys([*colour_order, *provenance]))
+    canvas = Canvas(
+        view.title, "", size, checkpoints, provenance, styling, shared, checkpoint_footnotes(view, provenance)
+    )
     return _DRAWERS[type(view)](view, filtered(table, view.where), canvas)

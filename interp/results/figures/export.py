@@ -6,50 +6,54 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import kaleido
-import numpy as np
 import plotly.graph_objects as go
 from kaleido.errors import ChromeNotFoundError
 from PIL import Image
 
 from interp.errors import NormscopeError
 from interp.files import staged
-from interp.results.figures.sizes import FigureSize, size_of
+from interp.results.figures.sizes import PRESETS, SCREEN, STAMP, FigureSize, size_of
+from interp.results.figures.vector_maps import as_bars
 
 _CSS_DPI = 96
 
 
-def _edges(centres: Sequence[float] | None, count: int) -> np.ndarray:
-    at = np.arange(count, dtype=float) if centres is None else np.asarray(centres, float)
-    at = np.concatenate([[2 * at[0] - at[1]], at, [2 * at[-1] - at[-2]]]) if count > 1 else at + np.array([-1, 0, 1])
-    return (at[:-1] + at[1:]) / 2
-
-
-def _rectangles(heatmap: dict[str, Any]) -> dict[str, Any]:
-    """plotly embeds a heat map as a bitmap, even in a PDF. The same cells as bars stay vector."""
-    z = np.array(heatmap["z"], float)
-    x, y = _edges(heatmap.get("x"), z.shape[1]), _edges(heatmap.get("y"), z.shape[0])
-    row, column = np.nonzero(~np.isnan(z))
-    colour = {"color": np.nan_to_num(z[row, column], posinf=1e300, neginf=-1e300).tolist(), "coloraxis": "coloraxis"}
-    sides = {"x": (x[:-1] + x[1:])[column] / 2, "width": np.diff(x)[column], "base": y[row], "y": np.diff(y)[row]}
-    return {
-        "type": "bar",
-        **{name: values.tolist() for name, values in sides.items()},
-        "marker": colour | {"line": colour | {"width": 0.4}},  # The outline hides the seams between cells.
-        "showlegend": False,
-        **{name: heatmap[name] for name in ("xaxis", "yaxis") if name in heatmap},
-    }
-
-
 def for_paper(figure: go.Figure, kind: str) -> dict[str, Any]:
+    """The figure without its menus and, unless the file is a PNG, with vector heat maps."""
     still = figure.to_dict()
-    still["layout"].pop("updatemenus", None)  # A menu means nothing on paper.
-    if kind != "png":
-        still["data"] = [_rectangles(trace) if trace["type"] == "heatmap" else trace for trace in still["data"]]
+    for control in ("updatemenus", "sliders"):
+        still["layout"].pop(control, None)
+    for index, trace in enumerate(figure.data):
+        if kind != "png" and trace.type == "heatmap":
+            still["data"][index] = as_bars(trace, still["layout"]) or still["data"][index]
     return still
+
+
+def sized(figure: go.Figure, size: str | float | None) -> tuple[go.Figure, FigureSize]:
+    """Any plotly Figure with a width and a height in pixels, and the size at which its type is as large as meant."""
+    figure, wanted = go.Figure(figure), None if size is None else size_of(size)
+    meta = figure.layout.meta
+    if stamp := meta.get(STAMP) if isinstance(meta, dict) else None:
+        made = next((x for x in PRESETS.values() if x.stamp[STAMP] == stamp), None) or size_of(stamp["inches"])
+        if wanted and wanted.stamp != made.stamp:
+            raise NormscopeError(
+                f"This figure was laid out {made.inches:.3g} inches wide, and scaling it would change the size of its "
+                f"type. Draw it with size={size!r}, make your changes to that, and export it without size."
+            )
+        wanted, width = made, figure.layout.width or made.width
+    else:
+        width = wanted.width if wanted else figure.layout.width or SCREEN.width
+        wanted, own_width = wanted or SCREEN, figure.layout.width or width
+        figure.layout.height = round((figure.layout.height or 0.7 * own_width) * width / own_width)
+        if width < 500 and not figure.layout.margin.to_plotly_json():  # plotly's own would take half of the width.
+            figure.layout.margin = {"l": 10, "r": 10, "b": 10, "t": 40 if figure.layout.title.text else 10}
+    figure.update_layout(width=width, height=figure.layout.height or round(0.7 * width))
+    return figure, replace(wanted, inches=wanted.inches * width / wanted.width)
 
 
 def _with_size(content: bytes, kind: str, inches: Sequence[float], dpi: int) -> bytes:
@@ -79,9 +83,9 @@ async def _render(figures: Mapping[Path, go.Figure], size: FigureSize) -> None:
             _write(path, _with_size(content, kind, [size.inches, size.inches * height / width], dpi))
 
 
-def write_figures(figures: Mapping[Path, go.Figure], size: str | float) -> None:
+def write_figures(figures: Mapping[Path, go.Figure], size: str | float | FigureSize) -> None:
     """Write figures that were laid out for `size`, each in the format of its suffix. One browser draws them all."""
-    chosen, still = size_of(size), {}
+    chosen, still = size if isinstance(size, FigureSize) else size_of(size), {}
     for path, figure in figures.items():
         if path.suffix.lower() == ".html":
             _write(path, figure.to_html(include_plotlyjs=True).encode())

@@ -15,7 +15,7 @@ _GAP, _STANDOFF, _EDGE = 16, 5, 3
 
 @dataclass(frozen=True)
 class Panel:
-    """Its heading is `name` then `detail`, and then a line in `bold`. Only the name is ever cut."""
+    """One pair of axes. Its heading is `name` then `detail`, and then a line in `bold`. Only the name is ever cut."""
 
     x: Axis
     y: Axis
@@ -25,7 +25,7 @@ class Panel:
 
 
 def refs(index: int) -> dict[str, str]:
-    """What puts a trace in a panel."""
+    """The axis names that put a trace in the panel at `index`."""
     number = index + 1 if index else ""
     return {"xaxis": f"x{number}", "yaxis": f"y{number}"}
 

@@ -23,7 +23,7 @@ def _cross(colour: str) -> dict[str, Any]:
 
 
 def guides(view: Chart, rows: pd.DataFrame, colours: Mapping[str, str]) -> list[go.Scatter]:
-    """One panel's. A guide that is the same for every colour is drawn once, in grey."""
+    """The guide lines of one panel. A guide that is the same for every colour is drawn once, in grey."""
     traces = []
     for index, column in enumerate(view.guides):
         known = rows.dropna(subset=column).sort_values(view.x)
@@ -40,7 +40,11 @@ def crosses(view: Chart, rows: pd.DataFrame, up: Axis, colour: str, slot: int) -
         return []
     lift = 0.1 + 0.07 * slot
     y = up.high * (up.high / up.low) ** lift if up.log else up.high + lift * ((up.high - up.low) or 1)
-    place = {"x": lost[view.x].tolist(), "y": [y] * len(lost), "hoverinfo": "x+text"}
+    place = {
+        "x": lost[view.x].tolist(),
+        "y": [y] * len(lost),
+        "hovertemplate": "Diverged at %{x}" + "<br>%{hovertext}" * bool(view.hover) + "<extra></extra>",
+    }
     return [go.Scatter(hovertext=hover_text(view.hover, lost), **place, **_cross(colour))]
 
 

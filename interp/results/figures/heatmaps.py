@@ -1,18 +1,33 @@
-"""Heat maps side by side, on one colour scale."""
+"""Heat maps side by side on one colour scale, and the difference between two checkpoints' maps."""
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results.figures import style
+from interp.errors import NormscopeError
+from interp.results.figures import head_labels, style, text_fitting
 from interp.results.figures.axes import SMALL, axis, title
-from interp.results.figures.canvas import Canvas, PanelShape
-from interp.results.figures.grid import Panel, refs
+from interp.results.figures.canvas import NARROW, Canvas, PanelShape
+from interp.results.figures.footnotes import is_zero_by_algebra
+from interp.results.figures.grid import Grid, Panel, refs
 from interp.results.figures.style import literal
 from interp.results.views import Heatmap, listed
 
 _BESIDE = 115  # About the pixels that the y axis and the colour bar take.
 _BARE = {"showgrid": False, "zeroline": False}
+
+
+@dataclass(frozen=True)
+class _Map:
+    """The rows of one checkpoint and panel, or the difference between two checkpoints' rows."""
+
+    checkpoint: str
+    panel: tuple[Any, ...]
+    rows: pd.DataFrame
+    is_difference: bool = False
 
 
 def _ends(cells: pd.Index) -> list[float]:
@@ -21,54 +36,144 @@ def _ends(cells: pd.Index) -> list[float]:
     return [float(cells[0] - first / 2), float(cells[-1] + last / 2)]
 
 
+def _differences(view: Heatmap, maps: list[_Map], canvas: Canvas) -> list[_Map]:
+    """Each map minus the first checkpoint's, where the two are of one family and have the same cells and ticks."""
+    values, asked = listed(view.value), canvas.styling.get("difference")
+    cell = list(dict.fromkeys([view.y, view.x, *(view.ticks[key] for key in (view.y, view.x) if key in view.ticks)]))
+    baseline, *others = dict.fromkeys(one.checkpoint for one in maps)
+    is_crowded = len(values) > 1 and canvas.size.width < NARROW
+    is_redundant = any(is_zero_by_algebra(view, one.checkpoint, one.rows[values], canvas.provenance) for one in maps)
+    if not (view.difference and len(others) == 1 and not is_crowded and not is_redundant if asked is None else asked):
+        return []
+    families = {label: entry.get("family") for label, entry in canvas.provenance.items()}
+    first = {one.panel: one.rows.set_index(cell)[values].sort_index() for one in maps if one.checkpoint == baseline}
+    found = []
+    for one in maps:
+        own = one.rows.set_index(cell)[values].sort_index()
+        alike = one.panel in first and own.index.equals(first[one.panel].index)
+        if one.checkpoint != baseline and alike and (asked or families.get(one.checkpoint) == families.get(baseline)):
+            rows = (own - first[one.panel]).reset_index()
+            found.append(_Map(f"{one.checkpoint} − {baseline}", one.panel, rows, is_difference=True))
+    if asked and not found:
+        raise NormscopeError("difference=True needs two checkpoints whose maps have the same rows and columns.")
+    return found
+
+
+def _reach(view: Heatmap, maps: list[_Map], floor: float) -> tuple[float, float]:
+    """The least value, and the largest size that the colour scale must show."""
+    cells = np.concatenate([one.rows[listed(view.value)].to_numpy(float, na_value=np.nan) for one in maps])
+    finite = cells[np.isfinite(cells)]
+    # Without a floor, a map of rounding errors would be stretched over the whole colour scale.
+    largest = max(float(np.abs(finite).max(initial=0)), floor) or 1.0
+    if view.clip and finite.size and largest > 3 * (most := float(np.quantile(np.abs(finite), 0.985))) > 0:
+        largest = most
+    return float(finite.min(initial=0)), largest
+
+
+def _head_labels(view: Heatmap, canvas: Canvas) -> head_labels.HeadLabels | None:
+    if "head_labels" not in canvas.styling:
+        return None
+    words = [f"{column} {title(view, column)}".lower().split() for column in (view.x, view.y)]
+    if "head" not in words[0] or "layer" not in words[1] or view.x in view.ticks:
+        raise NormscopeError(f"head_labels is for a map of layers and heads, and the view {view.name!r} is not one.")
+    return head_labels.read(canvas.styling["head_labels"], canvas.provenance)
+
+
+def _arranged(maps: list[_Map], values: list[str], fitting: float) -> tuple[list[tuple[_Map, str]], int]:
+    """Each panel's map and value column in reading order, and how many belong in one row. `fitting` fit side by side.
+
+    A checkpoint's value columns make a row. Checkpoints make the row instead if a difference stands beside them, or if
+    there are two and only two panels fit.
+    """
+    panels = list(dict.fromkeys(one.panel for one in maps))
+    checkpoints = len({one.checkpoint for one in maps})
+    has_differences = maps[-1].is_difference and len(maps) == checkpoints * len(panels)
+    if has_differences or len(maps) == 2 <= fitting < len(values):
+        rows = [(panel, value) for panel in panels for value in values]
+        drawn = [(one, value) for panel, value in rows for one in maps if one.panel == panel]
+        return drawn, checkpoints if has_differences else 2
+    return [(one, value) for one in maps for value in values], len(values)
+
+
 def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """One map for each checkpoint, panel and value column."""
     y, values = view.y, listed(view.value)
-    cells = table[values].to_numpy(float, na_value=np.nan)
-    finite = cells[np.isfinite(cells)]
-    # Without a floor, a map of rounding errors would be stretched over the whole colour scale.
-    largest = max(float(np.abs(finite).max(initial=0)), view.floor) or 1.0
-    if view.clip and finite.size and largest > 3 * (most := float(np.quantile(np.abs(finite), 0.985))) > 0:
-        largest = most
+    groups = table.groupby(["checkpoint", *listed(view.panel)], sort=False)
+    maps = [_Map(str(checkpoint), tuple(names), rows) for (checkpoint, *names), rows in groups]
+    differences, labels = _differences(view, maps, canvas), _head_labels(view, canvas)
+    if labels:
+        canvas = replace(canvas, footnote=labels.key)
 
-    panels: list[Panel] = []
-    traces = []
-    hover = f"{literal(title(view, y))} %{{y}}, {literal(title(view, view.x))} %{{x}}: %{{z:.4g}}<extra></extra>"
-    groups = list(table.groupby(["checkpoint", *listed(view.panel)], sort=False))
-    least = max(80 if values[1:] else 110, *(axis(view, view.x, rows).least for _, rows in groups))
-    # A checkpoint's maps make a row. Where only two fit side by side, two checkpoints' make two columns.
-    turned = len(groups) == 2 < len(values) and 2 <= (canvas.size.width - _BESIDE) // (least + 22) < len(values)
-    maps = [(group, value) for group in groups for value in values]
-    for ((checkpoint, *names), rows), value in sorted(maps, key=lambda map: turned * values.index(map[1])):
-        grid, place = rows.pivot(index=y, columns=view.x, values=value), refs(len(panels))
-        z = grid.to_numpy(float, na_value=np.nan).tolist()
-        look = {"coloraxis": "coloraxis", "hovertemplate": hover, "hoverongaps": False}
-        traces.append(go.Heatmap(x=grid.columns.tolist(), y=grid.index.tolist(), z=z, **look, **place))
-        if len(beyond := rows[rows[value].abs() > largest]):
-            traces.append(_printed(beyond[view.x], beyond[y], beyond[value]).update(place))
-        across = axis(view, view.x, rows, range=_ends(grid.columns))
-        down = axis(view, y, rows, range=_ends(grid.index)[::-1], **_BARE)
-        details = [*names, *([view.labels.get(value, value)] if len(values) > 1 else [])]
-        panels.append(Panel(across, down, str(checkpoint), "".join(f": {name}" for name in details)))
-
-    tall = max(min(4 * table[y].nunique(), 300), *(min(panel.y.least, 560) for panel in panels))
-    step = 2 if turned else len(values)
-    shape = PanelShape(
-        step if values[1:] else 3, least, lambda width: max(tall, min(0.95 * width, 0.3 * width + 130)), step
-    )
+    least_value, largest = _reach(view, maps, view.floor)
+    limits = canvas.styling.get("colour_limits", (-largest if view.diverging else least_value, largest))
+    scale_title = canvas.styling.get("colour_title", title(view, "value" if values[1:] else values[0]))
     scale = {
         "colorscale": style.DIVERGING if view.diverging else style.SEQUENTIAL,
-        "cmin": -largest if view.diverging else float(finite.min(initial=0)),
-        "cmax": largest,
+        "cmin": limits[0],
+        "cmax": limits[1],
     }
-    figure, _ = canvas.figure(panels, shape, traces, scale=(title(view, "value" if values[1:] else values[0]), scale))
+    second_scale = None
+    if differences and not view.diverging:  # A difference has a sign, so it cannot share a scale that has none.
+        _, most = _reach(view, differences, 0.01 * largest)
+        second_scale = ("Difference", {"colorscale": style.DIVERGING, "cmin": -most, "cmax": most})
+
+    least = max(80 if values[1:] or differences else 110, *(axis(view, view.x, one.rows).least for one in maps))
+    least = max(least, 9 * table[view.x].nunique()) if labels else least
+    drawn, step = _arranged(maps + differences, values, (canvas.size.width - _BESIDE) // (least + 22))
+    panels: list[Panel] = []
+    traces, remarks = [], {}
+    for one, value in drawn:
+        rows, place, apart = one.rows, refs(len(panels)), second_scale if one.is_difference else None
+        traces.append(_cells(view, rows, value, "Difference" if one.is_difference else scale_title).update(place))
+        traces[-1].coloraxis = "coloraxis2" if apart else "coloraxis"
+        low, high = (apart[1]["cmin"], apart[1]["cmax"]) if apart else limits
+        beyond = rows[(rows[value] < low) | (rows[value] > high)]
+        if len(beyond) and "colour_limits" not in canvas.styling and not labels:
+            traces.append(_printed(beyond[view.x], beyond[y], beyond[value].map(_short)).update(place))
+        if labels and len(own := labels.table[labels.table["checkpoint"] == one.checkpoint]):
+            traces.append(_printed(own["head"], own["layer"], own["initials"], dark=True).update(place))
+        if not one.is_difference and is_zero_by_algebra(view, one.checkpoint, rows[[value]], canvas.provenance):
+            remarks[len(panels)] = f"Zero by algebra: {view.zero_by_algebra}"
+        elif (known := rows[value].dropna()).size and not known.any():
+            remarks[len(panels)] = "No difference" if one.is_difference else "Zero throughout"
+        across = axis(view, view.x, rows, range=_ends(pd.Index(rows[view.x]).unique().sort_values()))
+        down = axis(view, y, rows, range=_ends(pd.Index(rows[y]).unique().sort_values())[::-1], **_BARE)
+        details = [*filter(None, map(str, one.panel)), *([title(view, value)] if len(values) > 1 else [])]
+        panels.append(Panel(across, down, one.checkpoint, f": {', '.join(details)}" if details else ""))
+
+    tall = max(min(4 * table[y].nunique(), 300), *(min(panel.y.least, 560) for panel in panels))
+    tall = max(tall, 10 * table[y].nunique()) if labels else tall
+    shape = PanelShape(
+        step if step > 1 else 3, least, lambda width: max(tall, min(0.95 * width, 0.3 * width + 130)), step
+    )
+    figure, grid = canvas.figure(panels, shape, traces, scale=(scale_title, scale), second_scale=second_scale)
+    figure.add_traces([_remark(text, grid, index) for index, text in remarks.items()])
     return figure.update_layout(plot_bgcolor="#c4c4c4") if view.grey_gaps else figure
 
 
-def _printed(x: pd.Series, y: pd.Series, values: pd.Series) -> go.Scatter:
-    """The cells that are off the scale. A number can be wider than its dark cell, so it has a halo."""
-    halo = ", ".join(f"{across}px {up}px 0 {style.INK}" for across in (-0.7, 0.7) for up in (-0.7, 0.7))
-    font = {"color": "white", "size": SMALL, "shadow": halo}  # A blurred one would be a bitmap in a PDF.
-    text = [f"{value:.2g}" for value in values]
-    look = {"mode": "text", "textfont": font, "hoverinfo": "skip", "showlegend": False}
-    return go.Scatter(x=x.tolist(), y=y.tolist(), text=text, **look)
+def _cells(view: Heatmap, rows: pd.DataFrame, value: str, quantity: str) -> go.Heatmap:
+    grid = rows.pivot(index=view.y, columns=view.x, values=value)
+    z = grid.to_numpy(float, na_value=np.nan).tolist()
+    place = f"{literal(title(view, view.y))}: %{{y}}<br>{literal(title(view, view.x))}: %{{x}}"
+    hover = f"{place}<br>{literal(quantity)}: %{{z:.4~g}}<extra></extra>"
+    return go.Heatmap(x=grid.columns.tolist(), y=grid.index.tolist(), z=z, hovertemplate=hover, hoverongaps=False)
+
+
+def _short(value: float) -> str:
+    return f"{value:.0f}" if 10 <= abs(value) < 1e4 else f"{value:.2g}"
+
+
+def _printed(x: pd.Series, y: pd.Series, texts: pd.Series, *, dark: bool = False) -> go.Scatter:
+    """Text on cells of any colour. It has a halo, which is sharp because a blurred one would be a bitmap in a PDF."""
+    ink, ground = (style.INK, "white") if dark else ("white", style.INK)
+    halo = ", ".join(f"{across}px {up}px 0 {ground}" for across in (-0.7, 0.7) for up in (-0.7, 0.7))
+    look = {"mode": "text", "textfont": {"color": ink, "size": SMALL, "shadow": halo}, "hoverinfo": "skip"}
+    return go.Scatter(x=x.tolist(), y=y.tolist(), text=[*map(literal, texts)], showlegend=False, **look)
+
+
+def _remark(text: str, grid: Grid, index: int) -> go.Scatter:
+    """Words in the middle of a map that would otherwise look like a failed drawing."""
+    panel, lines = grid.panels[index], text_fitting.wrap(text, grid.panel_width - 8, 11)
+    x, y = ([sum(line.settings["range"]) / 2] for line in (panel.x, panel.y))
+    look = {"mode": "text", "textfont": {"size": 11, "color": style.INK}, "hoverinfo": "skip", "showlegend": False}
+    return go.Scatter(x=x, y=y, text=[text_fitting.markup(lines)], **look, **refs(index))

@@ -34,7 +34,7 @@ def curves(view: NormCloud, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         reach = rows[rows[series] != ""].groupby(series, sort=False)[view.x].agg(lambda x: x.abs().max())
         names = list(reach.sort_values(ascending=False, kind="stable").index)
         names.sort(key=lambda name: name != "position 0")  # It keeps one colour in every panel.
-        colours = style.COLOURS[int("position 0" not in names) :]
+        colours = style.CATEGORY_COLOURS[int("position 0" not in names) :]
         for name, colour in zip(names, colours, strict=False):
             look = {"mode": "markers", "marker": {"color": colour, "size": 4}}
             own.append(_points(view, rows[rows[series] == name], look))

@@ -34,13 +34,14 @@ def draw_plan(steps: Sequence[Sequence[int]]) -> go.Figure:
                 mode="markers+text" if size >= 16 else "markers",
                 text=[str(layer) for _, layer, _ in own],
                 textfont={"color": "white", "size": 11},
-                marker={"color": style.COLOURS[parallel], "size": size, "symbol": "square"},
+                marker={"color": style.CATEGORY_COLOURS[parallel], "size": size, "symbol": "square"},
                 hovertemplate="Step %{x}: layer %{y}<extra></extra>",
             )
     return figure.update_layout(
         template=style.TEMPLATE,
         title="Layer plan",
         width=SCREEN.width,
+        meta=SCREEN.stamp,
         height=130 + min(480, max(150, 26 * (top + 1))),
         margin={"l": 65, "r": 20, "t": 70, "b": 50},
         showlegend=any(parallel for _, _, parallel in nodes),

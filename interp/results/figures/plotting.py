@@ -1,5 +1,9 @@
 """From a result and the name of one of its views to a figure."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
 import plotly.graph_objects as go
 
 from interp.errors import NormscopeError, check_choice
@@ -7,21 +11,36 @@ from interp.results.contents import ResultContents
 from interp.results.figures import series
 from interp.results.figures.drawing import draw
 from interp.results.figures.sizes import size_of
-from interp.results.figures.styling import Styling
-from interp.results.views import Ranking, TokenMaps
+from interp.results.figures.styling import checked_styling
+from interp.results.renaming import renamed
+from interp.results.views import Ranking, TokenMaps, View
 
 
-def plot(result: ResultContents, view: str | None, size: str | float, layer: int | None, styling: Styling) -> go.Figure:
+def chosen_view(result: ResultContents, name: str | None, layer: int | None) -> tuple[View, pd.DataFrame]:
+    """The view of that name, by default the main one, and the rows that it draws."""
     views = result._views
-    view = next(iter(views), series.NAME) if view is None else view
-    if view not in views and str(view).partition(":")[0] == series.NAME:
-        chosen, table = series.view(view, result._presentation, result.summary, list(result.provenance))
+    name = next(iter(views), series.NAME) if name is None else name
+    if isinstance(name, str) and name not in views and name.partition(":")[0] == series.NAME:
+        view, table = series.view(name, result._presentation, result.summary, list(result.provenance))
     else:
-        check_choice("view", view, [*views, series.NAME])
-        chosen, table = views[view], result.tables[views[view].table]
+        check_choice("view", name, [*views, series.NAME])
+        view, table = views[name], result.tables[views[name].table]
     if layer is not None:
-        if not isinstance(chosen, TokenMaps | Ranking):
-            raise NormscopeError(f"The view {view!r} has no menu of layers, so leave out layer.")
+        if not isinstance(view, TokenMaps | Ranking):
+            raise NormscopeError(f"The view {name!r} has no menu of layers, so leave out layer.")
         check_choice("layer", layer, table["layer"].unique().tolist())
         table = table[table["layer"] == layer]
-    return draw(chosen, table, result.provenance, size_of(size), styling)
+    return view, table
+
+
+def plot(
+    result: ResultContents,
+    view: str | None,
+    size: str | float,
+    layer: int | None,
+    keywords: Mapping[str, Any],
+    colour_order: Sequence[str] = (),
+) -> go.Figure:
+    styling = checked_styling(keywords)
+    result = renamed(result, styling.get("names", {}))
+    return draw(*chosen_view(result, view, layer), result.provenance, size_of(size), styling, colour_order=colour_order)

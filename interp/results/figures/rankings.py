@@ -24,7 +24,7 @@ def rankings(view: Ranking, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     table = table[table[rank] <= _SHOWN]
     checkpoints, shown = list(table["checkpoint"].unique()), int(table[rank].max())
     named = sorted(set(table[series]) - {_REST})
-    colours = {name: style.COLOURS[index % (len(style.COLOURS) - 1)] for index, name in enumerate(named)}
+    colours = dict(zip(named, style.category_palette(len(named)), strict=True))
     colours |= {_REST: "#bbbbbb"} if (table[series] == _REST).any() else {}
 
     lengths = axis(view, view.x, table, showgrid=True)

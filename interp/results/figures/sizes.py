@@ -7,6 +7,7 @@ from numbers import Real
 from interp.errors import NormscopeError
 
 FONT = 12  # Pixels. All other type is between 10 and 15.
+STAMP = "normscope_size"
 _PAGE_HEIGHT = 9.0  # Inches: the text block of a letter or A4 paper.
 _NARROWEST, _WIDEST = 2.5, 20.0  # inches
 
@@ -27,6 +28,11 @@ class FigureSize:
     @property
     def width(self) -> int:
         return round(self.inches * 72 * FONT / self.points)
+
+    @property
+    def stamp(self) -> dict[str, dict[str, float]]:
+        """Kept in a figure's `layout.meta`, so that it still has its true size after a user has restyled it."""
+        return {STAMP: {"inches": self.inches, "points": self.points}}
 
     @property
     def most_height(self) -> float:

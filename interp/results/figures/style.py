@@ -9,6 +9,8 @@ from interp.results.text.prose import visible
 
 #: Okabe and Ito's colour-blind-safe palette, in an order that keeps neighbours far apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+#: For anything that is not a checkpoint, so that a checkpoint's colour means nothing else.
+CATEGORY_COLOURS = ["#5E3C99", "#999933", "#882255", "#8C6D46", "#1B5E5E", "#B2ABD2", "#DDCC77", "#4D2D00"]
 DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"]
 SYMBOLS = ["circle", "diamond-open", "square", "triangle-up-open", "x", "cross-open"]
 SEQUENTIAL, DIVERGING = "YlGnBu", "RdBu_r"
@@ -44,12 +46,19 @@ def literal(text: object) -> str:
     return html.escape(visible(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
-def palette(count: int) -> list[str]:
-    """No two are the same. More than `COLOURS` has are usually an ordered series, and get a ramp."""
-    if count <= len(COLOURS):
-        return COLOURS[:count]
-    ramp = sample_colorscale("Viridis", count, high=0.9, colortype="tuple")
+def _ramp(name: str, count: int) -> list[str]:
+    ramp = sample_colorscale(name, count, high=0.9, colortype="tuple")
     return ["#" + bytes(round(255 * part) for part in colour).hex() for colour in ramp]
+
+
+def palette(count: int) -> list[str]:
+    """Distinct colours for checkpoints. More than `COLOURS` has are usually an ordered series, and get a ramp."""
+    return COLOURS[:count] if count <= len(COLOURS) else _ramp("Viridis", count)
+
+
+def category_palette(count: int) -> list[str]:
+    """Distinct colours for anything but checkpoints."""
+    return CATEGORY_COLOURS[:count] if count <= len(CATEGORY_COLOURS) else _ramp("Plasma", count)
 
 
 def translucent(colour: str, alpha: float) -> str:

@@ -31,7 +31,7 @@ def width(text: object, size: float = FONT) -> float:
 
 
 def _start(text: str, room: float, size: float) -> str:
-    """As much as fits, and one character at least."""
+    """The longest start of the text that fits the room, and one character at least."""
     used = 0.0
     for index, character in enumerate(text):
         used += size * _ems(character)

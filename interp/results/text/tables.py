@@ -11,6 +11,8 @@ import pandas as pd
 from interp.errors import NormscopeError, check_choice
 from interp.results.contents import ResultContents
 from interp.results.text import prose
+from interp.results.text.headers import column_titles, readable
+from interp.results.text.selection import Selection, bounds_of, flattened, in_numeric_order
 
 KINDS = (".tex", ".md", ".csv")
 MOST_ROWS = 10_000  # In a table for reading.
@@ -25,6 +27,14 @@ _LATEX = str.maketrans(
     | {"−": "$-$", "÷": r"$\div$", "×": r"$\times$", "→": r"$\to$", "←": r"$\gets$", "≤": r"$\le$", "≥": r"$\ge$"}
     | {"ρ": r"$\rho$", "σ": r"$\sigma$", "ε": r"$\epsilon$", "α": r"$\alpha$", "γ": r"$\gamma$", "β": r"$\beta$"}
     | {"²": r"$^2$", "Σ": r"$\Sigma$", "√": r"$\surd$", "‖": r"$\|$", "±": r"$\pm$", "≈": r"$\approx$"}
+    | {
+        "␣": r"\textvisiblespace{}",
+        "Δ": r"$\Delta$",
+        "μ": r"$\mu$",
+        "·": r"$\cdot$",
+        "⟨": r"$\langle$",
+        "⟩": r"$\rangle$",
+    }
 )
 
 
@@ -39,17 +49,8 @@ class Number:
 Cell = str | Number | None
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The rows and columns of a table that the user asked for."""
-
-    top: int | None = None
-    by: str | None = None
-    columns: Sequence[str] | Mapping[str, str] | None = None
-
-
 def rounded(value: float, low: float, high: float, *, signed: bool = False, percent: bool = False) -> Number:
-    """To the place of the second digit of the interval's half-width, with two to four significant digits.
+    """Round a value to the place of the second digit of the interval's half-width, with two to four significant digits.
 
     With no interval there are three. A percentage stops at two decimals, so that rounding error reads 0.00.
     """
@@ -90,20 +91,25 @@ def _summary(result: ResultContents, differences: bool) -> list[list[Cell]]:
     return rows
 
 
-def _tidy(table: pd.DataFrame) -> list[list[Cell]]:
-    """A column `c` takes in `c_low` and `c_high`."""
-    bounded = {name: (f"{name}_low", f"{name}_high") for name in table if f"{name}_low" in table}
-    bounded |= {"value": ("low", "high")} if {"value", "low", "high"} <= set(table) else {}
+def _tidy(table: pd.DataFrame, titles: Mapping[str, str]) -> list[list[Cell]]:
+    """The header and the rows. A column `c` takes in `c_low` and `c_high`."""
+    bounded = bounds_of(table)
     names = [name for name in table if not any(name in pair for pair in bounded.values())]
+    for name in table.select_dtypes(float).columns.difference(list(bounded)):  # Counts and indices that have gaps.
+        known = table[name].dropna()
+        if name in names and len(known) and (known.abs() < 1e9).all() and (known % 1 == 0).all():
+            table = table.assign(**{name: table[name].astype("Int64")})
 
     def cell(row: dict[str, Any], name: str) -> Cell:
         if pd.isna(value := row[name]) and not isinstance(value, float):
             return None
         if isinstance(value, float):
-            return rounded(value, *([row[end] for end in bounded[name]] if name in bounded else [math.nan] * 2))
+            low, high = (row[end] for end in bounded[name]) if name in bounded else (math.nan, math.nan)
+            return rounded(value, low, high, percent=titles.get(name, "").endswith("(%)"))
         return Number(str(value)) if type(value) is int else str(value)
 
-    return [list(names), *([cell(row, name) for name in names] for row in table.to_dict("records"))]
+    header: list[Cell] = [titles.get(name) or readable(name) for name in names]
+    return [header, *([cell(row, name) for name in names] for row in table.to_dict("records"))]
 
 
 def _latex_number(text: str) -> str:
@@ -143,25 +149,49 @@ def markdown(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> list[str]:
 
 
 def _spreadsheet(table: pd.DataFrame) -> bytes:
-    """Every digit. Text that a spreadsheet would run as a formula has an apostrophe in front."""
+    """A CSV file with every digit. Text that a spreadsheet would run as a formula has an apostrophe in front."""
 
     def guard(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
-    return table.map(guard).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
+    return table.map(guard).rename(columns=guard).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
 
 
-def render(result: ResultContents, name: str, kind: str) -> bytes:
-    tables = {"summary": result.summary, "differences": result.differences, **result.tables}
+def _printed(rows: Sequence[Sequence[Cell]], notes: Sequence[str], kind: str) -> bytes:
+    return "\n".join([*(_latex if kind == ".tex" else markdown)(rows, notes), ""]).encode()
+
+
+def _check_length(table: pd.DataFrame, subject: str, kind: str) -> None:
+    if not 0 < len(table) <= MOST_ROWS:
+        raise NormscopeError(
+            f"{subject} has {len(table):,} rows, and a {kind} table takes 1 to {MOST_ROWS:,}. "
+            "Give top=20 for the largest rows, or write a .csv file, which takes any number."
+        )
+
+
+def render(result: ResultContents, name: str, kind: str, selection: Selection | None = None) -> bytes:
+    """One of a result's tables as the content of a file of that `kind`."""
+    tables, selection = (
+        {"summary": result.summary, "differences": result.differences, **result.tables},
+        selection or Selection(),
+    )
     check_choice("table", name, tables)
     if kind == ".csv":
-        return _spreadsheet(tables[name])
-    if not 0 < len(tables[name]) <= MOST_ROWS:
-        raise NormscopeError(
-            f"The table {name!r} has {len(tables[name]):,} rows, and a {kind} table takes 1 to {MOST_ROWS:,}. "
-            "A .csv file takes any number."
-        )
-    rows = _summary(result, name == "differences") if name in ("summary", "differences") else _tidy(tables[name])
+        return _spreadsheet(selection.renamed(selection.apply(tables[name])))
+    table = selection.apply(in_numeric_order(tables[name]))
+    _check_length(table, f"The table {name!r}", kind)
+    if name in ("summary", "differences") and selection == Selection():
+        rows = _summary(result, name == "differences")
+    else:
+        rows = _tidy(table, column_titles(result, name) | selection.titles)
     bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
-    notes = ["Brackets hold 95% bootstrap intervals."] * bracketed + result.notes
-    return "\n".join([*(_latex if kind == ".tex" else markdown)(rows, notes), ""]).encode()
+    return _printed(rows, ["Brackets hold 95% bootstrap intervals."] * bracketed + result.notes, kind)
+
+
+def render_frame(table: pd.DataFrame, kind: str, selection: Selection) -> bytes:
+    """Any DataFrame as the content of a file of that `kind`."""
+    if kind == ".csv":
+        return _spreadsheet(selection.renamed(selection.apply(flattened(table))))
+    table = selection.apply(in_numeric_order(flattened(table)))
+    _check_length(table, "The table", kind)
+    return _printed(_tidy(table, selection.titles), [], kind)

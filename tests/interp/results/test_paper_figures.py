@@ -32,6 +32,7 @@ LONG = [
     "gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
 ]
+TWIN = {"source": {"name": "gpt2"}, "recipe": {"name": "quick-1"}}
 HOSTILE = [r"a_b & 100% \input{x} #1", "[x]|<b>*y*$z$--\n`"]
 
 
@@ -60,7 +61,7 @@ def drawn(kind, checkpoints, layers, size):
     view = KINDS[kind](
         name="v", table="t", title="A title that is longer than one line of a narrow figure", labels=labels, **own
     )
-    return draw(view, table, {label: {"twin": ":" in label} for label in LONG[:checkpoints]}, size_of(size))
+    return draw(view, table, {label: {"twin": ":" in label and TWIN} for label in LONG[:checkpoints]}, size_of(size))
 
 
 @needs_browser
@@ -98,7 +99,9 @@ def test_files_have_their_true_size_and_a_heat_map_stays_vector(tmp_path):
     svg = ElementTree.parse(tmp_path / "f.svg").getroot()
     assert (svg.get("width"), svg.find(".//{*}image")) == ("3.2500in", None)
     assert 12 * 3.25 * 72 / float(svg.get("viewBox").split()[2]) == pytest.approx(8)  # points
-    assert len(svg.findall(".//*[@class='point']")) == len(interp.load_result(SAVED).tables["heads"])
+    assert len(svg.findall(".//*[@class='point']")) == sum(
+        np.size(trace.z) for trace in figure.data if trace.type == "heatmap"
+    )
     assert struct.unpack(">I", png[16:20])[0] == pytest.approx(3.25 * 300, abs=1)
     assert b"pHYs" + struct.pack(">I", 11811) in png  # 300 to the inch, by the metre.
 

@@ -1,0 +1,93 @@
+"""Choosing and ordering a table's rows and columns before it is printed."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from interp.errors import NormscopeError, check_choice
+from interp.validation import Count, checked
+
+
+def bounds_of(table: pd.DataFrame) -> dict[str, tuple[str, str]]:
+    """For each column that has an interval, the columns of its two ends."""
+    ends = {name: (f"{name}_low", f"{name}_high") for name in table}
+    ends |= {"value": ("low", "high")} if {"value", "low", "high"} <= set(table) else {}
+    return {name: pair for name, pair in ends.items() if set(pair) <= set(table)}
+
+
+def flattened(table: pd.DataFrame) -> pd.DataFrame:
+    """Any DataFrame with one row of text headers. Its index becomes columns, unless it only counts the rows."""
+    headers = [", ".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name) for name in table]
+    table = table.set_axis(headers, axis=1)
+    if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
+        levels = [" " * place if name is None else str(name) for place, name in enumerate(table.index.names)]
+        repeated = [name for name in levels if name in headers]  # As after set_index(drop=False).
+        table = table.drop(columns=repeated).reset_index(names=levels)
+    if table.columns.has_duplicates:
+        raise NormscopeError(f"The table has two columns named {table.columns[table.columns.duplicated()][0]!r}.")
+    return table.reset_index(drop=True)
+
+
+def _numeric_key(text: str) -> list[tuple[str, int]]:
+    return [(word, int(number or -1)) for word, number in re.findall(r"(\D*)(\d{0,18})", text)]
+
+
+def in_numeric_order(table: pd.DataFrame) -> pd.DataFrame:
+    """Put L2H0 before L10H0, in a table that is in alphabetical order. Any other order was meant, and stays."""
+    table, outer = table.reset_index(drop=True), []
+    for name in table:
+        column = table[name]
+        if pd.api.types.is_float_dtype(column) or column.isna().any() or not pd.api.types.is_scalar(column.get(0)):
+            break
+        run = table[outer].ne(table[outer].shift()).any(axis=1).cumsum()  # Rows that agree in the earlier columns.
+        is_text = pd.api.types.is_string_dtype(column) and name != "checkpoint"
+        if is_text and column.groupby(run).is_monotonic_increasing.all():
+            order = sorted(table.index, key=lambda row: (run[row], _numeric_key(column[row])))
+            table = table.loc[order].reset_index(drop=True)
+        outer.append(name)
+    return table
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows and columns of a table that the user asked for."""
+
+    top: int | None = None
+    by: str | None = None
+    columns: Sequence[str] | Mapping[str, str] | None = None
+
+    @property
+    def titles(self) -> dict[str, str]:
+        return {name: str(title) for name, title in self.columns.items()} if isinstance(self.columns, Mapping) else {}
+
+    def _largest(self, table: pd.DataFrame) -> pd.DataFrame:
+        top, numbers = checked("top", Count | None, self.top), list(table.select_dtypes("number"))
+        measured = [*bounds_of(table), *table.select_dtypes(float), *numbers]
+        if not measured:
+            raise NormscopeError("top and by need a column of numbers, and the table has none.")
+        check_choice("column of numbers", by := measured[0] if self.by is None else self.by, numbers)
+        table = table.sort_values(by, key=abs, ascending=False, kind="stable")
+        if "checkpoint" not in table:
+            return table[:top]
+        groups = dict(list(table.groupby("checkpoint", dropna=False)))
+        return pd.concat([table[:0], *(rows[:top] for rows in sorted(groups.values(), key=lambda x: x.index.min()))])
+
+    def apply(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The chosen rows, largest first, and the chosen columns with their intervals."""
+        if self.top is not None or self.by is not None:
+            table = self._largest(table.reset_index(drop=True))
+        if self.columns is None:
+            return table
+        wanted, bounds = [self.columns] if isinstance(self.columns, str) else list(self.columns), bounds_of(table)
+        if not wanted:
+            raise NormscopeError("columns is empty. Give at least one.")
+        for name in wanted:
+            check_choice("column", name, list(table))
+        if "checkpoint" in table and "checkpoint" not in wanted and table["checkpoint"].nunique() > 1:
+            wanted.insert(0, "checkpoint")  # Without it, nothing would say whose number a row holds.
+        return table[list(dict.fromkeys(column for name in wanted for column in (name, *bounds.get(name, ()))))]
+
+    def renamed(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.rename(columns=self.titles)
