@@ -133,7 +133,8 @@ def _control_bands(view: Chart, rows: pd.DataFrame, place: dict[str, str]) -> li
 def _mark(view: Chart, colour: str, series: int, points: int = 0, is_control: bool = False) -> dict[str, Any]:
     small = isinstance(view, Scatter) and points > 500
     opacity = 0.45 if small else 0.75 if isinstance(view, Scatter) else 0.55**series if isinstance(view, Bars) else 1
-    marker = {"color": colour, "size": 3 if small else 5 if isinstance(view, Lines) else 7, "opacity": opacity}
+    size = 3 if small else 5 if isinstance(view, Lines) else 7
+    marker: dict[str, Any] = {"color": colour, "size": size, "opacity": opacity}
     marker["symbol"] = style.SYMBOLS[series % len(style.SYMBOLS)]
     if is_control and isinstance(view, Scatter | Lines):
         marker |= {"symbol": "x-thin", "line": {"color": colour, "width": 1.2}}
@@ -160,7 +161,7 @@ def _traces(
 ) -> list[Any]:
     """One colour's and one series's points, moved by `shift` along x to clear the others at the same places."""
     rows = rows.sort_values(view.x)
-    named = [view.ticks.get(view.x), view.point_names, view.series, *view.hover]
+    named = [view.point_names, view.series, *(view.hover or [view.ticks.get(view.x)])]
     hover = hover_text(list(dict.fromkeys(filter(None, named))), rows)
     points = {"x": (rows[view.x] + shift).tolist(), "y": rows[y].tolist(), "hovertext": hover}
     if isinstance(view, Bars):

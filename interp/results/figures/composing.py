@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_lowercase
-from typing import Any
+from typing import Annotated, Any
 
 import plotly.graph_objects as go
+from pydantic import Field
 
 from interp.errors import NormscopeError, check_choice
 from interp.results.contents import ResultContents
@@ -18,11 +19,12 @@ from interp.results.figures.plotting import chosen_view
 from interp.results.figures.sizes import FigureSize, size_of
 from interp.results.figures.styling import Styling, checked_styling
 from interp.results.renaming import renamed
-from interp.validation import Count, Positive, Several, checked
+from interp.validation import Count, Positive, checked
 
 _LEAST_WIDTH = 160  # Pixels, for one part.
 _CAPTION = 12.5  # The type size of a part's letter and title.
 _AXIS = re.compile(r"([xy](?:axis)?)(\d*)( domain)?")
+_WIDTHS = Annotated[list[Positive], Field(min_length=1)]
 _USAGE = 'Each part is a result, (result, "view"), or (result, "view", {"title": ...}) with any keywords of plot.'
 
 
@@ -199,7 +201,7 @@ def compose(
     whole, styling = size_of(size), checked_styling({"title": title, "names": names, "footnote": footnote})
     requests = _with_names([_request(part) for part in parts], styling.get("names", {}))
     checkpoints = list(dict.fromkeys(label for request in requests for label in request.result.provenance))
-    shares = None if widths is None else checked("widths", Several[Positive], widths)
+    shares = None if widths is None else checked("widths", _WIDTHS, widths)
     across = checked("columns", Count | None, columns) or len(shares or ()) or (2 if whole.width >= 500 else 1)
     if shares and len(shares) != across:
         raise NormscopeError(f"widths has {len(shares)} numbers, and there are {across} columns.")
@@ -208,20 +210,20 @@ def compose(
     lettered = list(zip(ascii_lowercase, requests, strict=False))
     height_each = min(whole.most_inches_high, 100) * 0.9 / -(-len(requests) // across)
     for start in range(0, len(lettered), across):
-        row = lettered[start : start + across]
-        own = (shares or [1] * across)[: len(row)]
+        asked = lettered[start : start + across]
+        own = (shares or [1] * across)[: len(asked)]
         sizes = [FigureSize(whole.inches * share / sum(own), whole.points, height_each) for share in own]
         if min(part.width for part in sizes) < _LEAST_WIDTH:
             raise NormscopeError(
                 f"{across} parts in a row are too narrow to read. Choose fewer columns or a wider size."
             )
-        rows.append([_drawn(*part, at, whole.titled, checkpoints) for part, at in zip(row, sizes, strict=True)])
+        rows.append([_drawn(*part, at, whole.titled, checkpoints) for part, at in zip(asked, sizes, strict=True)])
     drawn = [part for row in rows for part in row]
     surround = Surround(whole, title, _legend(drawn, checkpoints), styling.get("footnote", _footnote(drawn)))
 
     top, places = surround.head, []
     for row in rows:  # The panels of a row start level with each other, whatever stands above them.
-        captions = max(text_fitting.height(len(part.caption), _CAPTION) for part in row) - EDGE
+        captions = max(text_fitting.height(len(part.caption), _CAPTION) + 4 * bool(part.caption) for part in row) - EDGE
         level, left = top + captions + max(part.layout["margin"]["t"] for part in row), 0.0
         for part in row:
             places.append((part, left, top, level - part.layout["margin"]["t"]))
