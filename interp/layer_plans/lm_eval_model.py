@@ -3,7 +3,6 @@
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ from tqdm.auto import tqdm
 from interp.data.batches import Batch, Unit, batches
 from interp.data.tasks.benchmarks import hushed
 from interp.errors import NormscopeError
+from interp.layer_plans.generation import Prompt, continuations
 from interp.layer_plans.plan import Plan
-from interp.layer_plans.running import continuation, finals, log_probs, spans
+from interp.layer_plans.running import finals, log_probs, spans
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 
@@ -104,26 +104,20 @@ class LmEvalModel(TemplateLM):
             self.scores[plan] |= {key: (score.sum().item(), bool(hits.all())) for (_, key), score, hits in each}
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        return [self._write(request) for request in tqdm(requests, unit=" items", **self.bar)]
+        prompts, texts = [self._prompt(*request.args) for request in requests], [""] * len(requests)
+        written = continuations(self.model, self.plan, prompts, self.eot_token_id, rows=self.rows)
+        for index, continuation in tqdm(written, total=len(requests), unit=" items", **self.bar):
+            texts[index] = continuation.text
+            if continuation.overflowed:
+                self.overflowed.add(requests[index].doc_id)
+        return texts
 
-    def _write(self, request: Any) -> str:
-        text, options = request.args
+    def _prompt(self, text: str, options: Mapping[str, Any]) -> Prompt:
         most = min(options.get("max_gen_toks", _NEW_TOKENS), self.length // 2)
-        prompt, room = self.tok_encode(text), self.length - most
-        if len(prompt) > room:
+        tokens, room = self.tok_encode(text), self.length - most
+        if len(tokens) > room:
             self.cut.add(text)
-        written, tokens = "", []
-        try:
-            for token in islice(continuation(self.model, self.plan, prompt[-room:]), most):
-                if token == self.eot_token_id:
-                    break
-                tokens.append(token)
-                written = self.model.encoder.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-                if stops := [written.index(stop) for stop in options["until"] if stop in written]:
-                    return written[: min(stops)]
-        except OverflowError:
-            self.overflowed.add(request.doc_id)
-        return written
+        return Prompt(tokens[-room:], most, options["until"])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
         raise NormscopeError("None of the five tasks scores whole documents. For that, use analyses.layer_order.")

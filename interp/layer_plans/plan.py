@@ -139,31 +139,33 @@ class Plan(Steps):
     def generate(
         self,
         model: "TransformerBridge",
-        prompt: str,
+        prompt: str | list[str],
         *,
         max_new_tokens: Count = 32,
         temperature: NonNegative = 0.0,
         seed: Whole = 0,
         bos: bool = False,
         use_cache: bool = True,
-    ) -> str:
-        """Continue a text under this plan.
+    ) -> Any:
+        """Continue a text, or a list of texts in batches, under this plan.
 
         Args:
             model: A bridge from `interp.load`.
-            prompt: The text to continue.
+            prompt: The text to continue, or a list of them.
             max_new_tokens: Stop here, or at the end-of-text token.
             temperature: 0 takes the likeliest token.
-            seed: For sampling.
+            seed: For sampling. The texts of a list take `seed`, `seed + 1` and so on.
             bos: Put a BOS token before the text.
             use_cache: Keep keys and values between tokens. It changes only the speed.
 
         Returns:
-            The continuation, without the prompt.
+            The continuation, without the prompt. For a list of texts, a list of them.
 
         Example:
             >>> text = interp.Plan([0, 2]).generate(interp.load("gpt2"), "The harbour was", max_new_tokens=4)
         """
         from interp.layer_plans.prompting import generate
 
-        return generate(self, model, prompt, bos, max_new_tokens, temperature, seed, use_cache)
+        texts = [prompt] if isinstance(prompt, str) else prompt
+        found = generate(self, model, texts, bos, max_new_tokens, temperature, seed, use_cache)
+        return found[0] if isinstance(prompt, str) else found

@@ -1,6 +1,6 @@
-"""A plan on one prompt: what `Plan.logits` and `Plan.generate` do."""
+"""A plan on the user's prompts: what `Plan.logits` and `Plan.generate` do."""
 
-from itertools import islice, takewhile
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import NormscopeError, UnsupportedError
-from interp.layer_plans.running import continuation, final, overflowed, require_head
+from interp.layer_plans.generation import Prompt, continuations
+from interp.layer_plans.running import final, overflowed, require_head
 from interp.layer_plans.steps import Steps, steps_of
 from interp.models.lens.bridge import TransformerBridge
 from interp.models.lens.model import Model
@@ -58,32 +59,28 @@ def logits(plan: Steps, bridge: TransformerBridge, prompt: Any, bos: bool) -> Fl
 def generate(
     plan: Steps,
     bridge: TransformerBridge,
-    prompt: str,
+    texts: Sequence[str],
     bos: bool,
     most: int,
     temperature: float,
     seed: int,
-    cache: bool,
-) -> str:
-    if not isinstance(prompt, str):
-        raise NormscopeError(f"The prompt must be one text, not a {type(prompt).__name__}.")
+    use_cache: bool,
+) -> list[str]:
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise NormscopeError(f"The prompt must be one text or a list of texts, not {texts!r:.60}.")
     model = _model(plan, bridge)
     if not model.architecture.causal:
         raise UnsupportedError(
             f"Generation needs a next-token prediction, and {model.architecture.name} is a masked model."
         )
-    ids, random = _tokens(model, prompt, bos, most - 1)[0].tolist(), torch.Generator().manual_seed(int(seed))
-
-    def choose(log_p: Float[Tensor, " vocab"]) -> Tensor:
-        if not temperature:
-            return log_p.argmax()
-        return torch.multinomial(((log_p - log_p.max()).cpu().double() / temperature).softmax(-1), 1, generator=random)
-
-    tokenizer = model.encoder.tokenizer
-    tokens = islice(continuation(model, plan, ids, choose, cache), most)
+    ids = [_tokens(model, text, bos, most - 1)[0].tolist() for text in texts]
+    prompts = [Prompt(tokens, most, seed=seed + index) for index, tokens in enumerate(ids)]
+    end = model.encoder.tokenizer.eos_token_id
     with model.evaluating():
-        try:
-            new = list(takewhile(lambda token: token != tokenizer.eos_token_id, tokens))
-        except OverflowError as error:
-            raise NormscopeError(str(error)) from None
-    return tokenizer.decode(new, clean_up_tokenization_spaces=False)
+        found = dict(continuations(model, plan, prompts, end, temperature=temperature, use_cache=use_cache))
+    for index, continuation in found.items():
+        if continuation.overflowed:
+            raise NormscopeError(
+                f"The plan {plan} overflows after {len(ids[index]) + len(continuation.tokens)} tokens."
+            )
+    return [found[index].text for index in range(len(prompts))]

@@ -1,8 +1,8 @@
-"""Run plans: one, many that share their first steps, or one token at a time."""
+"""Run plans: one, or many that share their first steps."""
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -132,25 +132,4 @@ def spans(model: Model, tokens: int) -> list[slice]:
 def log_probs(model: Model, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
     """NaN for a token that overflowed."""
     log_p = precise(model.runner.logits(residual[None])[0]).log_softmax(-1)
-    log_p[overflowed(model, residual)] = torch.nan
-    return log_p
-
-
-def continuation(
-    model: Model,
-    plan: Steps,
-    prompt: Sequence[int],
-    choose: Callable[[Float[Tensor, " vocab"]], Tensor] = torch.argmax,
-    use_cache: bool = True,
-) -> Iterator[int]:
-    """Tokens, for as long as they are asked for. Raises `OverflowError` where the plan overflows."""
-    tokens, start = list(prompt), 0
-    pasts: dict[tuple[int, int], KeyValues] | None = {} if use_cache else None
-    while True:
-        residual, attention = model.runner.embed(torch.tensor([tokens[start:]], device=model.device), start=start)
-        log_p = log_probs(model, final(model, plan, residual, attention, pasts)[0, -1:])[0]
-        if log_p.isnan().any():
-            raise OverflowError(f"The plan {plan} overflows after {len(tokens)} tokens.")
-        start = len(tokens) if use_cache else 0
-        tokens.append(int(choose(log_p)))
-        yield tokens[-1]
+    return log_p.masked_fill_(overflowed(model, residual)[:, None], torch.nan)

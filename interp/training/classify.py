@@ -1,24 +1,25 @@
-"""Fine-tune a copy of a model under a layer plan, with the transformers `Trainer`."""
+"""Fine-tune a copy of a model under a layer plan, step for step as the transformers `Trainer` does by default.
+
+The Trainer itself moves every model to the first GPU.
+"""
 
 import copy
-import random
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-import transformers
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from interp.data.batches import pad
 from interp.layer_plans.plan import Plan
 from interp.layer_plans.running import final, overflowed
-from interp.models.formats.checkpoint import quiet
 from interp.models.lens.model import Model
+from interp.training.loop import seeded
 
 Features = Sequence[Mapping[str, Any]]
 
@@ -57,7 +58,7 @@ class Classifier(nn.Module):
         token_type_ids: Int[Tensor, "row position"] | None = None,
     ) -> dict[str, Tensor]:
         model = self.model
-        residual = final(self.model, self.plan, *self.runner.embed(tokens, real, token_type_ids=token_type_ids))
+        residual = final(model, self.plan, *self.runner.embed(tokens, real, token_type_ids=token_type_ids))
         # The one position that has read the whole text: [CLS], or a causal model's last.
         pooled = residual[torch.arange(len(tokens)), real.sum(1) - 1 if model.architecture.causal else 0]
         logits = self.head(model.bridge.ln_final(pooled[None])[0] if not model.architecture.post_norm else pooled)
@@ -77,46 +78,33 @@ def collate(rows: Features) -> dict[str, Tensor]:
     return {"tokens": tokens, "real": real, "labels": labels, **segments}
 
 
-@contextmanager
-def _own_random_state(device: torch.device) -> Iterator[None]:
-    """The Trainer seeds every global generator."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def _moved(batch: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
 def train(module: nn.Module, rows: Features, schedule: Schedule, seed: int, device: torch.device) -> None:
-    with tempfile.TemporaryDirectory() as folder, quiet(), torch.enable_grad():
-        arguments = transformers.TrainingArguments(
-            folder,
-            num_train_epochs=schedule.epochs,
-            learning_rate=schedule.learning_rate,
-            per_device_train_batch_size=schedule.train_batch_size,
-            optim="adamw_torch",  # The fused kernel assumes dense weights, and the bridge's q, k and v are slices.
-            seed=seed,
-            use_cpu=device.type == "cpu",
-            dataloader_pin_memory=False,
-            remove_unused_columns=False,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel cannot copy a bridge.
-        trainer = transformers.Trainer(module, arguments, collate, rows)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
+    """AdamW with no weight decay, gradients clipped at 1, and a learning rate that falls linearly to 0."""
+    parameters = [parameter for parameter in module.train().parameters() if parameter.requires_grad]
+    # Not the fused kernel: it assumes dense weights, and the bridge's q, k and v are slices.
+    optimizer = torch.optim.AdamW(parameters, schedule.learning_rate, weight_decay=0.0)
+    steps = schedule.epochs * math.ceil(len(rows) / schedule.train_batch_size)
+    decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    with seeded(seed, device), torch.enable_grad():
+        for epoch in range(schedule.epochs):
+            order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed + epoch)).tolist()
+            for batch in DataLoader(cast(Any, rows), schedule.train_batch_size, sampler=order, collate_fn=collate):
+                module(**_moved(batch, device))["loss"].backward()
+                nn.utils.clip_grad_norm_(parameters, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                decay.step()
 
 
 def fine_tuned_outputs(
     model: Model, plan: Plan, rows: Features, held_out: Features, outputs: int, schedule: Schedule, seed: int, size: int
 ) -> Float[Tensor, "example output"]:
     """The predictions for `held_out`, made `size` at a time. They are NaN if the plan or its training overflowed."""
-    with _own_random_state(model.device):
+    with seeded(seed, model.device):
         classifier = Classifier(Model(copy.deepcopy(model.bridge)), plan, new_head(model.d_model, outputs, seed))
         for parameter in classifier.body.parameters():
             parameter.requires_grad_(not schedule.head_only)
@@ -125,6 +113,6 @@ def fine_tuned_outputs(
     found = []
     with torch.no_grad():
         for start in range(0, len(held_out), size):
-            batch = {name: tensor.to(model.device) for name, tensor in collate(held_out[start : start + size]).items()}
+            batch = _moved(collate(held_out[start : start + size]), model.device)
             found.append(classifier(**batch)["logits"].cpu().double())
     return torch.cat(found)

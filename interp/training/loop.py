@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,21 @@ class Outcome:
         return [record["loss"] for record in self.history]
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators of the host and of `device`, and afterwards put back the user's random state."""
+    devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    with torch.random.fork_rng(devices, device_type=kind):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[
+                torch.cuda.current_device() if device.index is None else device.index
+            ].manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield
+
+
 def warmup_then_decay(warmup: int, steps: int) -> Callable[[int], float]:
     """A learning-rate factor that rises linearly to 1, then falls linearly towards 0."""
     return lambda step: min((step + 1) / warmup, (steps - step) / max(steps - warmup, 1))
@@ -42,9 +58,8 @@ def _accumulate(
     device, found = parameters[0].device, []
     for number in range(processes.index(), len(batches), processes.count()):
         # Dropout depends on the batch alone, and not on which process has it or on where the run resumed.
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
-        with torch.enable_grad():
+        own_seed = int(np.random.SeedSequence([*seed, number]).generate_state(1)[0])
+        with seeded(own_seed, device), torch.enable_grad():
             with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
                 scalars = task(batches[number])
             scalars = scalars if isinstance(scalars, Mapping) else {"loss": scalars}

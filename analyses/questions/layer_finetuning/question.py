@@ -15,8 +15,9 @@ from tqdm.auto import tqdm
 from interp import processes
 from interp.data.batches import Source
 from interp.data.tasks.glue import LabelledTask
-from interp.errors import NormscopeError
+from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
+from interp.models.placement import is_spread
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Context, Options, Probe, Question, Rows
@@ -74,6 +75,8 @@ class LayerFinetuning(Question):
     def probe(self, context: Context) -> Probe:
         if processes.count() > 1:
             raise NormscopeError("layer_finetuning runs in one process: more would multiply its training batch.")
+        if is_spread(context.model.bridge.original_model):
+            raise UnsupportedError("Fine-tuning needs the model on one device, and device_map has spread this one.")
         if context.model.dtype.itemsize < 4:
             raise NormscopeError("Fine-tuning needs float32: in half precision most updates round to nothing.")
         return _Finetuning(self, context)

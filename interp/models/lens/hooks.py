@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from interp.models.lens.bridge import TransformerBridge
@@ -14,9 +15,19 @@ _TORCH_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 @contextmanager
-def hooked(point: Any, function: Hook) -> Iterator[None]:
-    """Call `function` at a hook point, after the user's own hooks. What it returns replaces the activation."""
-    handle = point.add_hook(lambda tensor, hook: function(tensor))
+def hooked(point: Any, function: Hook, device: torch.device | None = None) -> Iterator[None]:
+    """Call `function` at a hook point, after the user's own hooks. What it returns replaces the activation.
+
+    With `device`, the function gets the activation there, wherever a `device_map` has put that layer.
+    """
+
+    def call(tensor: Tensor, hook: Any) -> Tensor | None:
+        if device is None or tensor.device == device:
+            return function(tensor)
+        edited = function(moved := tensor.to(device))
+        return (moved if edited is None else edited).to(tensor.device)
+
+    handle = point.add_hook(call)
     try:
         yield
     finally:
@@ -26,7 +37,7 @@ def hooked(point: Any, function: Hook) -> Iterator[None]:
 
 
 def _is_users(hook: object) -> bool:
-    """These packages install hooks of their own, as the bridge does in every BERT block."""
+    """The libraries install hooks of their own, as the bridge does in every BERT block."""
     return not str(getattr(hook, "__module__", "")).startswith(("transformer_lens.", "transformers.", "interp."))
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+import transformers
 from rebuilt import rebuilt
 from tiny_tasks import TRAIN, VALIDATION
 
@@ -49,6 +50,17 @@ def test_training_equals_that_of_a_rebuilt_model(bridge, family, head_only):
     literal.body.requires_grad_(not head_only)
     train(literal, rows, schedule, 0, torch.device("cpu"))
     torch.testing.assert_close(found, literal.eval()(**collate(rows))["logits"].detach(), rtol=0, atol=1e-5)
+
+
+def test_training_equals_the_trainers_with_dropout_over_two_epochs(bridge, tmp_path):
+    task = LabelledTask.read(TRAIN[:14], VALIDATION, 64, None, False)
+    rows = task.features(task.train, Model(bridge("bert")).encoder)
+    ours, theirs = (Literal(tiny.plain("bert").double(), causal=False) for _ in range(2))
+    train(ours, rows, Schedule(False, 2, 3e-3, 4), 5, torch.device("cpu"))
+    options = {"num_train_epochs": 2, "learning_rate": 3e-3, "per_device_train_batch_size": 4, "seed": 5}
+    quiet = {"use_cpu": True, "remove_unused_columns": False, "save_strategy": "no", "report_to": "none"}
+    transformers.Trainer(theirs, transformers.TrainingArguments(tmp_path, **options, **quiet), collate, rows).train()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-7)
 
 
 def test_the_task_is_learnt_and_the_model_and_the_random_state_are_left_alone(bridge):
