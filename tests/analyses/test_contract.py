@@ -28,7 +28,7 @@ IN_FULL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", *tiny.MAS
 
 
 @every_analysis
-@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in IN_FULL])
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES + tiny.VARIANTS if family not in IN_FULL])
 def test_it_answers_whatever_the_padding(bridge, name, family):
     result = ask(name, bridge(family))
     assert result.summary["value"].notna().all()
