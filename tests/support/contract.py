@@ -12,7 +12,7 @@ from analyses.declaration import declarations
 def sizes(model, tokens):
     names = [f"blocks.{layer}.hook_out" for layer in range(model.cfg.n_layers)]
     _, cache = model.run_with_cache(tokens, names_filter=names)
-    return {"size": torch.stack([cache[name].abs().mean() for name in names])}
+    return {"size": torch.stack([cache[name].abs().mean().cpu() for name in names])}
 
 
 #: Every analysis that takes checkpoints is tested. These need more than `texts` or `pairs`, or are slow without it.
