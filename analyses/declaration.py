@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 import analyses
-from analyses.options import DOCUMENTATION, INPUTS, SHARED, Result
+from analyses.options import DOCUMENTATION, INPUTS, RUNNER, SHARED, Result
 from interp.validation import checked
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ class Declaration:
     def question(self, **arguments: Any) -> "Question":
         """The call as a question that has not been asked yet, so that several can share one pass over the text."""
         options = self.options(arguments)
-        own = (p for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY and p.name not in INPUTS | SHARED)
+        shared = INPUTS | SHARED | RUNNER
+        own = (p for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY and p.name not in shared)
         defaults = {
             parameter.name: checked(parameter.name, parameter.annotation, parameter.default) for parameter in own
         }

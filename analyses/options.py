@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, PlainValidator
+from pydantic import AfterValidator, Field, PlainValidator
 
 from interp.layer_plans.plan import Plan, Variant
 from interp.validation import AnyNumberOf, Count, Several, Whole, as_list
@@ -46,6 +46,8 @@ ASCENDING = AfterValidator(lambda values: sorted(set(values)))
 DISTINCT = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Indices = Annotated[Several[Whole], ASCENDING]
 Counts = Annotated[Several[Count], ASCENDING]
+Norms: TypeAlias = Literal["live", "frozen", "both"]
+By = Annotated[str, Field(strict=True, min_length=1), "the name of one extra column of the input"] | None
 Variants: TypeAlias = AnyNumberOf[Variant]
 Plans = Annotated[
     Plan | str | Iterable[Any],
@@ -66,13 +68,19 @@ SHARED = {
     "dtype": "For checkpoints given by name: float32 (the default), float64, bfloat16 or float16.",
     "tokenizer": "For checkpoints given by name that have no tokenizer files.",
 }
+#: Options that the runner acts on, for the analyses that declare them.
+RUNNER = {
+    "norms": "live runs the model as it is. frozen makes each norm of a patched or ablated run divide by the σ that it "
+    "had at that token in the untouched run. both gives each checkpoint twice, as gpt2 and gpt2 (frozen norms).",
+    "by": "An extra column of the input. The summary, the tables and the figures are split by its values.",
+}
 INPUTS = {
     "models": "One checkpoint, a list or a {label: checkpoint} dict, of names or bridges. The first is the baseline.",
     "texts": "Strings, a file, a DataFrame or a Dataset. By default, the model-written sample.",
     "pairs": "Prompts as dicts, a DataFrame or a file. See `interp.read_pairs`.",
 }
 #: An analysis's docstring gains the entry of each of these that it takes and does not describe itself.
-DOCUMENTATION = INPUTS | SHARED
+DOCUMENTATION = INPUTS | SHARED | RUNNER
 DOCUMENTATION |= {
     "variants": "The paper's changes to the layer order. See `interp.Plan.variant`. By default all if you give "
     "`starts`.",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from analyses.cli.output import OutputFlags
 from analyses.cli.subcommands import command
 from analyses.declaration import Declaration, Section, declarations
-from analyses.options import SHARED
+from analyses.options import DOCUMENTATION
 from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
@@ -70,6 +70,5 @@ def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
 
 _SHARED = declarations()["confidence"].parameters.values()  # It has no options of its own.
 _BRIEF = Parameter("brief", Parameter.KEYWORD_ONLY, default=False, annotation=bool)
-report = command(
-    "report", _HELP + "".join(f"    {name}: {text}\n" for name, text in SHARED.items()), [*_SHARED, _BRIEF], _run
-)
+_ARGUMENTS = "".join(f"    {parameter.name}: {DOCUMENTATION[parameter.name]}\n" for parameter in list(_SHARED)[2:])
+report = command("report", _HELP + _ARGUMENTS, [*_SHARED, _BRIEF], _run)

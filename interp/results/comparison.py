@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.stats import rankdata
 
-from interp.results import improvement
+from interp.results import improvement, splits
 from interp.results.intervals import Draws, UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Scatter, View
@@ -32,12 +32,22 @@ class Measurements:
     tables: dict[str, pd.DataFrame]
 
     def sample(self, seed: int) -> UnitStatistics:
-        return UnitStatistics(self.stats, self.units.set_index("unit")["hash"], seed)
+        return UnitStatistics.of(self.stats, self.units, seed)
 
 
 def identity(provenance: Mapping[str, Any]) -> list[Any]:
     """Equal for two runs of the same model. A hook can do anything, so a hooked run equals only itself."""
-    return [provenance.get(key) for key in ("weights_hash", "epsilon", "dtype", "hooked_run")]
+    keys = ("weights_hash", "epsilon", "dtype", "hooked_run")
+    return [provenance.get(key) for key in keys] + ["frozen norms"] * provenance.get("frozen_norms", False)
+
+
+def _unlike_choices(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """The names of the choices (heads, neurons, cells) in which two checkpoints differ."""
+    a, b = (
+        {name: (choice["shape"], choice["chosen"]) for name, choice in provenance.get("choices", {}).items()}
+        for provenance in (ours, theirs)
+    )
+    return [name for name in a if name in b and a[name] != b[name]]
 
 
 @dataclass
@@ -110,7 +120,7 @@ def _scatter(metric: Metric, baseline: str, other: str, first: bool, caveat: str
     )
 
 
-def compare_checkpoints(presentation: Presentation, parts: Mapping[str, Measurements], seed: int) -> Comparison:
+def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed: int) -> Comparison:
     notes: list[str] = []
     summary = _summary(presentation, parts, seed, notes)
     reported = set(zip(summary["checkpoint"], summary["metric"], strict=True))
@@ -124,17 +134,24 @@ def compare_checkpoints(presentation: Presentation, parts: Mapping[str, Measurem
         if (mine := part.provenance.get("pairs_with")) != (base := first.provenance.get("pairs_with")):
             notes.append(f"{label} measured {mine} and {baseline} measured {base}, so they are not paired.")
             continue
+        unlike = _unlike_choices(part.provenance, first.provenance)
+        if unlike:
+            chose = f"{label} and {baseline} each chose their own {' and '.join(unlike)}"
+            if set(unlike) - {metric.choice for metric in [*presentation.metrics, *presentation.components]}:
+                notes.append(f"{chose}, so they are not paired.")
+                continue
+            notes.append(f"{chose}, so what depends on that choice has no difference.")
         if len(shared) < max(len(first.units), len(part.units)):
             notes.append(f"{label} is paired with {baseline} on only the {len(shared)} inputs that both read alike.")
         ours, theirs = part.sample(seed).only(shared), first.sample(seed).only(shared)
         for metric in presentation.metrics:
-            wanted = {(label, metric.name), (baseline, metric.name)} <= reported
+            wanted = {(label, metric.name), (baseline, metric.name)} <= reported and metric.choice not in unlike
             if wanted and (a := ours.draw(metric)) and (b := theirs.draw(metric)) and a.n == b.n:
                 differences.append({**_row(label, metric.name, a.minus(b)), "baseline": baseline})
         gains += improvement.measure(presentation, ours, theirs, label, baseline)
         for metric in presentation.components:
             a, b = ours.draw(metric), theirs.draw(metric)
-            if a is None or b is None or a.n != b.n:
+            if a is None or b is None or a.n != b.n or metric.choice in unlike:
                 continue
             if not a.cells.equals(b.cells):
                 notes.append(f"{label} and {baseline} differ in shape, so only their overall figures are compared.")
@@ -163,3 +180,32 @@ def compare_checkpoints(presentation: Presentation, parts: Mapping[str, Measurem
         result.tables |= improvement.tables(gains)
         result.views += improvement.views(presentation, baseline)
     return result
+
+
+def compare_checkpoints(
+    presentation: Presentation, parts: Mapping[str, Measurements], seed: int, by: str | None = None
+) -> Comparison:
+    """With `by`, each table has rows for each level, and `overall` and `overall_differences` cover all the input."""
+    whole = _compare(presentation, parts, seed)
+    if by is None:
+        return whole
+    subsets: dict[Any, dict[str, Measurements]] = {}
+    for label, part in parts.items():
+        for level, units in splits.subsets(part.units, by).items():
+            subsets.setdefault(level, {})[label] = replace(part, units=units)
+    found = {level: _compare(presentation, subset, seed) for level, subset in subsets.items()}
+    tables = {
+        name: splits.joined(by_level)
+        for name in whole.tables
+        if (by_level := {level: one.tables[name] for level, one in found.items() if name in one.tables})
+    }
+    summary = splits.joined({level: one.summary for level, one in found.items()})
+    differences = splits.joined({level: one.differences for level, one in found.items()})
+    tables |= {"overall": whole.summary, "overall_differences": whole.differences}
+    own = [
+        f"Where {by} is {level}: {note}"
+        for level, one in found.items()
+        for note in one.notes
+        if note not in whole.notes
+    ]
+    return Comparison(summary, differences, tables, whole.views, whole.notes + own)

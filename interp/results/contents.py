@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from interp.results import splits
 from interp.results.comparison import Comparison, Measurements, compare_checkpoints
 from interp.results.intervals import filtered
 from interp.results.notes import checkpoint_notes
@@ -21,6 +22,15 @@ def stack(by_checkpoint: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[str, 
     return joined
 
 
+def _shown(part: Measurements, by: str | None) -> dict[str, pd.DataFrame]:
+    """A checkpoint's tables as users get them: split where they can be, and with the input's extra columns."""
+    return {
+        name: part.tables.get(splits.PREFIX + name, splits.with_extra_columns(table, part.units, by))
+        for name, table in part.tables.items()
+        if not name.startswith(splits.PREFIX)
+    }
+
+
 class ResultContents:
     def __init__(
         self,
@@ -32,14 +42,23 @@ class ResultContents:
     ) -> None:
         """`defaults` gives each option the value that it has in a result from before the option was added."""
         self._presentation, self._parts = presentation, dict(parts)
-        self._derived = derived or compare_checkpoints(presentation, parts, options["seed"])
+        by = options.get("by")
+        self._derived = derived or compare_checkpoints(presentation, parts, options["seed"], by)
         self.analysis = presentation.name
         self.options, self._defaults = dict(options), dict(defaults or {})
-        self.summary, self.differences = self._derived.summary, self._derived.differences
-        own = {label: part.tables | {"inputs": part.units} for label, part in parts.items()}
-        self.tables = stack(own) | self._derived.tables
+        tables = stack({label: _shown(part, by) for label, part in parts.items()}) | self._derived.tables
+        summary, differences = self._derived.summary, self._derived.differences
+        #: The column by which the summary and the tables are split, if they are.
+        self._by = by and splits.shown_name(by, [differences, *tables.values()])
+        self.summary, self.differences = (splits.named(table, self._by) for table in (summary, differences))
+        self.tables = {name: splits.named(table, self._by) for name, table in tables.items()}
+        self.tables |= stack({label: {"inputs": part.units} for label, part in parts.items()})
         self.provenance = {label: part.provenance for label, part in parts.items()}
         self.notes = checkpoint_notes(self.provenance) + self._derived.notes
+
+    def _drawable(self, table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, dict[str, Any]]]:
+        """A table and the provenance as figures take them. Under `by=`, each level is drawn as a checkpoint."""
+        return splits.as_checkpoints(table, self.provenance, self._by)
 
     @property
     def _views(self) -> dict[str, View]:

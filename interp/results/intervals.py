@@ -4,7 +4,7 @@ One resampling of the units serves every sum, so a ratio's parts move together, 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,17 +54,36 @@ class Draws:
 
 @dataclass(frozen=True)
 class UnitStatistics:
-    """One checkpoint's statistics. `hashes` maps each unit's number to its token hash."""
+    """One checkpoint's statistics. `hashes` maps each unit's number to its token hash, and `groups` to its group."""
 
     stats: Mapping[str, pd.DataFrame]
     hashes: pd.Series
     seed: int
+    groups: pd.Series | None = None
+
+    @classmethod
+    def of(cls, stats: Mapping[str, pd.DataFrame], units: pd.DataFrame, seed: int) -> "UnitStatistics":
+        """`units` is a checkpoint's table of inputs."""
+        inputs = units.set_index("unit")
+        return cls(stats, inputs["hash"], seed, inputs.get("group"))
+
+    def with_stats(self, stats: Mapping[str, pd.DataFrame]) -> "UnitStatistics":
+        """Other statistics of the same units, which are resampled in the same groups."""
+        return replace(self, stats=stats)
+
+    def restrict(self, table: pd.DataFrame, column: str = "unit") -> pd.DataFrame:
+        """The rows of `table` that belong to this sample's units."""
+        kept = table[column].isin(self.hashes.index)
+        return table if kept.all() else table[kept].reset_index(drop=True)
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         return self.stats[name]
 
     def only(self, hashes: Sequence[str] | set[str]) -> "UnitStatistics":
-        return UnitStatistics(self.stats, self.hashes[self.hashes.isin(hashes)], self.seed)
+        if (kept := self.hashes.isin(hashes)).all():
+            return self
+        fewer = replace(self, hashes=self.hashes[kept])
+        return fewer.with_stats({name: fewer.restrict(table) for name, table in self.stats.items()})
 
     def _weights(self, n: int) -> Iterator[Float[np.ndarray, "draw unit"]]:
         yield np.ones((1, n))

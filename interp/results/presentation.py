@@ -34,6 +34,7 @@ class Metric:
     from_baseline: bool = False  # A distance from the baseline, which means nothing beside another baseline.
     within: list[str] = field(default_factory=list)
     exponentiate: bool = False  # Makes a mean loss a perplexity.
+    choice: str = ""  # The name of the `Context.choose` that it depends on.
 
     @property
     def title(self) -> str:

@@ -63,16 +63,18 @@ class Result(ResultContents):
         views = self._views
         view = next(iter(views), series.NAME) if view is None else view
         if view not in views and str(view).partition(":")[0] == series.NAME:
-            chosen, table = series.view(view, self._presentation, self.summary, list(self.provenance))
+            summary, provenance = self._drawable(self.summary)
+            chosen, table = series.view(view, self._presentation, summary, list(provenance))
         else:
             check_choice("view", view, [*views, series.NAME])
-            chosen, table = views[view], self.tables[views[view].table]
+            chosen = views[view]
+            table, provenance = self._drawable(self.tables[chosen.table])
         if layer is not None:
             if not isinstance(chosen, TokenMaps | Ranking):
                 raise NormscopeError(f"The view {view!r} has no menu of layers, so leave out layer.")
             check_choice("layer", layer, table["layer"].unique().tolist())
             table = table[table["layer"] == layer]
-        return draw(chosen, table, self.provenance, size_of(size))
+        return draw(chosen, table, provenance, size_of(size))
 
     def export(
         self,
@@ -190,8 +192,8 @@ def compare(*results: Result) -> Result:
     for result in results:
         if result.analysis != first.analysis:
             raise NormscopeError(f"Cannot compare a result of {first.analysis} with one of {result.analysis}.")
-        # max_docs only chooses the inputs, and those are matched by their tokens.
-        for key in sorted({*first.options, *result.options} - {"max_docs"}):
+        # max_docs only chooses the inputs, which are matched by their tokens. Frozen norms count as a checkpoint.
+        for key in sorted({*first.options, *result.options} - {"max_docs", "norms"}):
             if (ours := (defaults | first.options).get(key)) != (theirs := (defaults | result.options).get(key)):
                 raise NormscopeError(f"The results conflict: one has {key}={ours!r} and another {key}={theirs!r}.")
         for label, part in result._parts.items():
@@ -199,7 +201,10 @@ def compare(*results: Result) -> Result:
                 parts[unique_label(label, parts)] = part
             elif parts[label].stats.keys() < part.stats.keys():
                 parts[label] = part
-    return Result(first._presentation, defaults | first.options, parts, defaults=defaults)
+    options = defaults | first.options
+    if len({result.options.get("norms", "live") for result in results}) > 1:
+        options["norms"] = "both"
+    return Result(first._presentation, options, parts, defaults=defaults)
 
 
 def _same_run(a: Measurements, b: Measurements) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import json
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -47,6 +47,25 @@ class Context:
     notes: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
     sharded: bool = False
+    #: Whether a patched or ablated run must divide by the untouched run's σ at each token (`norms="frozen"`).
+    frozen_norms: bool = False
+    #: Every checkpoint's twin manifest or None, by label, if the question `reads_manifests`.
+    manifests: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
+
+    def choose(self, name: str, pick: Callable[[], Any], shape: Sequence[Any] | None = None) -> Any:
+        """Choose heads, neurons or cells once, on the baseline, so that a paired difference compares like with like.
+
+        `pick` is called only on the first checkpoint of each `shape`, which is by default its layers, heads and width.
+        The choice is returned as JSON would give it back, so tuples become lists. Checkpoints that chose differently
+        get no difference in the metrics whose `choice` is `name`, or in any metric if none names it.
+        """
+        model = self.model
+        shape = list((model.n_layers, model.n_heads, model.d_model) if shape is None else shape)
+        made, key = self.memo.setdefault("choices", {}), f"{name} {shape}"
+        if key not in made:
+            made[key] = json.loads(json.dumps({"shape": shape, "chosen": pick(), "on": self.label}))
+        self.provenance.setdefault("choices", {})[name] = made[key]
+        return made[key]["chosen"]
 
     def batches(self, stage: str = "") -> Iterator[Batch]:
         """A pass over this process's share of the input, with a progress bar.
@@ -79,7 +98,11 @@ class Probe(ABC):
 
     @abstractmethod
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        """The tables that users see."""
+        """The tables that users see.
+
+        Under `by=` this is called again with each level's inputs, so rows that the probe kept for itself must go
+        through `sample.restrict`. Notes and provenance are kept from the first call only.
+        """
 
 
 class Question(ABC):
@@ -91,6 +114,8 @@ class Question(ABC):
     #: Whether later checkpoints read tensors that the baseline left in `memo` or `spill`. A resumed run then runs the
     #: baseline again.
     reads_baseline: ClassVar[bool] = False
+    #: Whether probes read `Context.manifests`. Every twin in the call is then made before the first checkpoint runs.
+    reads_manifests: ClassVar[bool] = False
     #: The options that change no number. Results that differ in them can be compared.
     unsaved: ClassVar[tuple[str, ...]] = ()
 
@@ -103,12 +128,17 @@ class Question(ABC):
         return json.loads(json.dumps({name: x for name, x in values.items() if name not in self.unsaved}, default=str))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.own})"
+        return f"{type(self).__name__}({self.own | self.runner_options})"
 
     @property
     def saved_options(self) -> dict[str, Any]:
         """What the result records. `interp.compare` refuses two results in which these differ."""
         return self._as_json(self.own)
+
+    @property
+    def runner_options(self) -> dict[str, Any]:
+        """`norms` and `by`, as far as the analysis declares them."""
+        return {name: value for name, value in vars(self.options).items() if name in ("norms", "by")}
 
     def source(self) -> Source:
         """Read the input."""

@@ -10,6 +10,7 @@ import shutil
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def key_of(*inputs: object) -> str:
 @dataclass(frozen=True)
 class Finished:
     key: str
-    part: Measurements
+    parts: dict[str, Measurements]  # By label. A checkpoint that is run with live and with frozen norms has two.
     memo: dict[str, Any]  # As the question left it for the next checkpoint.
 
 
@@ -56,12 +57,14 @@ class Store:
     def put(self, analysis: str, index: int, finished: Finished) -> None:
         if not processes.is_main():
             return
-        part = finished.part
-        about = {"key": finished.key, "memo": finished.memo, "provenance": part.provenance}
-        about |= {"stats": list(part.stats), "tables": list(part.tables)}
+        about: dict[str, Any] = {"key": finished.key, "memo": finished.memo, "parts": {}}
+        frames = []
+        for label, part in finished.parts.items():
+            about["parts"][label] = {"provenance": part.provenance, "stats": [*part.stats], "tables": [*part.tables]}
+            frames += [part.units, *part.stats.values(), *part.tables.values()]
         with staged(self._place(analysis, index)) as scratch:
             scratch.mkdir()
-            for number, table in enumerate([part.units, *part.stats.values(), *part.tables.values()]):
+            for number, table in enumerate(frames):
                 table.to_parquet(scratch / f"{number}.parquet")
             (scratch / _INDEX).write_text(json.dumps(about), encoding="utf-8")
 
@@ -70,10 +73,12 @@ class Store:
         place = self._place(analysis, index)
         try:
             about = json.loads((place / _INDEX).read_bytes())
-            count = 1 + len(about["stats"]) + len(about["tables"])
-            units, *frames = (pd.read_parquet(place / f"{number}.parquet") for number in range(count))
-            stats, tables = ({name: frames.pop(0) for name in about[kind]} for kind in ("stats", "tables"))
-            return Finished(about["key"], Measurements(about["provenance"], units, stats, tables), about["memo"])
+            files, parts = (place / f"{number}.parquet" for number in count()), {}
+            for label, entry in about["parts"].items():
+                units = pd.read_parquet(next(files))
+                stats, tables = ({x: pd.read_parquet(next(files)) for x in entry[kind]} for kind in ("stats", "tables"))
+                parts[label] = Measurements(entry["provenance"], units, stats, tables)
+            return Finished(about["key"], parts, about["memo"])
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             return None
 

@@ -3,10 +3,12 @@
 import gc
 import sys
 import tempfile
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -16,38 +18,31 @@ from interp.data.batches import Source
 from interp.errors import UnsupportedError
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
-from interp.results.comparison import Measurements, compare_checkpoints, identity
+from interp.results import splits
+from interp.results.comparison import Measurements, identity
 from interp.results.intervals import UnitStatistics
 from interp.results.result import Result
 from interp.runner import provenance
 from interp.runner.checkpoints import PreparedCheckpoint, prepare_checkpoints
 from interp.runner.options import Options
+from interp.runner.progress import Progress
 from interp.runner.question import Context, Probe, Question, Rows
 from interp.runner.resume import Finished, Store, key_of
 from interp.runner.spill import Spill
 
+#: Calls from several threads take turns. They would otherwise hook, and share the tokenizer of, the same model.
+_TURN = threading.RLock()
 
-@dataclass
-class _Progress:
-    """One question's progress over the checkpoints."""
 
-    question: Question
-    spill: Spill
-    lenient: bool
-    memo: dict[str, Any] = field(default_factory=dict)
-    parts: dict[str, Measurements] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-    key: str = ""  # Of the last part.
-    restored: dict[str, Finished] = field(default_factory=dict)
+@dataclass(frozen=True)
+class _Probing:
+    """One question's probe in one checkpoint, and the statistics that it has given so far."""
 
-    @contextmanager
-    def attempt(self, label: str) -> Iterator[None]:
-        try:
-            yield
-        except UnsupportedError as error:
-            if not self.lenient:
-                raise UnsupportedError(f"{label}: {error}") from None
-            self.skipped[label] = str(error)
+    progress: Progress
+    context: Context
+    probe: Probe
+    record: dict[str, Any]
+    rows: list[Rows]
 
 
 @dataclass(frozen=True)
@@ -56,8 +51,9 @@ class _Run:
     source: Source
     options: Options
     store: Store | None
+    manifests: Mapping[str, dict[str, Any] | None]
 
-    def _has_others(self, progress: _Progress) -> bool:
+    def _has_others(self, progress: Progress) -> bool:
         return len(self.checkpoints) - len(progress.skipped) > 1
 
     def _open(self, checkpoint: PreparedCheckpoint) -> tuple[Model, pd.DataFrame, dict[str, Any]]:
@@ -67,17 +63,18 @@ class _Run:
         return model, units, provenance.record(model, checkpoint.tokenised, units, self.options.seed)
 
     def _inputs(self, checkpoint: PreparedCheckpoint, model: Model, units: pd.DataFrame, record: dict[str, Any]) -> str:
-        """All that a checkpoint and its tokens bring to a part's key."""
+        """All that a checkpoint and its tokens bring to a resume key."""
         config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
         read = [self.source.options, units.to_dict("list"), model.encoder.vocabulary_digest]
         special = model.encoder.tokenizer.special_tokens_map
         record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
         return key_of(checkpoint.label, record, config, read, special, self.options.batch_size)
 
-    def _key(self, progress: _Progress, previous: str, inputs: str) -> str:
-        return key_of(previous, repr(progress.question), self._has_others(progress), inputs)
+    def _key(self, progress: Progress, previous: str, inputs: str) -> str:
+        manifests = progress.question.reads_manifests and self.manifests
+        return key_of(previous, repr(progress.question), self._has_others(progress), inputs, manifests)
 
-    def restore(self, in_progress: Sequence[_Progress], store: Store) -> None:
+    def restore(self, in_progress: Sequence[Progress], store: Store) -> None:
         """Find the parts that are still good. Only a checkpoint's weights tell that, so each one is opened."""
         unbroken = dict.fromkeys(range(len(in_progress)), "")  # The last key of each question with no gap so far.
         for place, checkpoint in enumerate(self.checkpoints):
@@ -96,64 +93,97 @@ class _Run:
             if progress.restored and progress.question.reads_baseline and index not in unbroken:
                 del progress.restored[next(iter(progress.restored))]  # What the others read of it was not kept.
         if (count := sum(len(progress.restored) for progress in in_progress)) and processes.is_main():
-            print(f"Resuming from {store.folder}. Finished parts reused: {count}.", file=sys.stderr)
+            print(f"Resuming from {store.folder.name}. Finished parts reused: {count}.", file=sys.stderr)
         processes.wait()  # Until all have read the parts, none may replace one.
 
-    def visit(self, place: int, in_progress: Sequence[_Progress]) -> None:
+    def visit(self, place: int, in_progress: Sequence[Progress]) -> None:
         """Put every question to one checkpoint. They share one forward pass."""
-        checkpoint, options = self.checkpoints[place], self.options
+        checkpoint = self.checkpoints[place]
         model, units, record = self._open(checkpoint)
         inputs = self._inputs(checkpoint, model, units, record) if self.store else ""
-        active: list[tuple[_Progress, Context, Probe, list[Rows]]] = []
+        has_live_norms = any(norm.state == "live" for norm in model.norms.values())
+        labels = [other.label for other in self.checkpoints]
+        arms = [(progress, progress.arms(checkpoint.label, has_live_norms, labels)) for progress in in_progress]
         with model.evaluating():
-            for progress in in_progress:
-                context = Context(
-                    checkpoint.label,
-                    model,
-                    checkpoint.tokenised.units,
-                    options.seed,
-                    options.batch_size,
-                    identity(record),
-                    is_baseline=not progress.parts,
-                    has_others=self._has_others(progress),
-                    memo=progress.memo,
-                    spill=progress.spill,
-                    sharded=progress.question.sharded and processes.count() > 1,
-                )
-                with progress.attempt(checkpoint.label):
-                    active.append((progress, context, progress.question.probe(context), []))
+            for turn in range(max(len(own) for _, own in arms)):  # A frozen run may read what the live one chose.
+                active = []
+                for progress, own in arms:
+                    if turn < len(own) and checkpoint.label not in progress.skipped:
+                        with progress.attempt(checkpoint.label):
+                            active.append(self._start(progress, checkpoint, model, record, own, turn))
+                for sharded in (False, True):
+                    _listen([one for one in active if one.probe.taps and one.context.sharded == sharded])
+                for one in active:
+                    with one.progress.attempt(checkpoint.label):
+                        one.progress.parts[one.context.label] = self._finish(one, units)
+                    own = next(own for progress, own in arms if progress is one.progress)
+                    if self.store and turn == len(own) - 1 and checkpoint.label not in one.progress.skipped:
+                        self._keep(self.store, one.progress, list(own), place, inputs)
 
-            for sharded in (False, True):
-                _listen([(c, probe, rows) for _, c, probe, rows in active if probe.taps and c.sharded == sharded])
+    def _start(
+        self,
+        progress: Progress,
+        checkpoint: PreparedCheckpoint,
+        model: Model,
+        record: dict[str, Any],
+        arms: Mapping[str, bool],
+        turn: int,
+    ) -> _Probing:
+        label, frozen = list(arms.items())[turn]
+        record = record | ({"frozen_norms": True} if frozen else {})
+        context = Context(
+            label,
+            model,
+            checkpoint.tokenised.units,
+            self.options.seed,
+            self.options.batch_size,
+            identity(record),
+            is_baseline=not progress.parts,
+            has_others=self._has_others(progress) or len(arms) > 1,
+            memo=progress.memo,
+            spill=progress.spill,
+            sharded=progress.question.sharded and processes.count() > 1,
+            frozen_norms=frozen,
+            manifests=self.manifests,
+        )
+        return _Probing(progress, context, progress.question.probe(context), record, [])
 
-            for progress, context, probe, rows in active:
-                rows += probe.revisit()
-                stats = _gather(processes.gathered(rows) if context.sharded else rows)
-                if not any(len(table) for table in stats.values()):
-                    with progress.attempt(checkpoint.label):
-                        noun = self.source.noun
-                        raise UnsupportedError(f"Every {noun} is one token long, so there is nothing to predict.")
-                    continue
-                tables = probe.tables(UnitStatistics(stats, units.set_index("unit")["hash"], options.seed))
-                notes = [*record["notes"], *context.notes, *provenance.overflow_notes(stats, self.source.noun)]
-                progress.parts[checkpoint.label] = Measurements(
-                    record | context.provenance | {"notes": notes}, units, stats, tables
-                )
-                if self.store:
-                    progress.key = self._key(progress, progress.key, inputs)
-                    memo = {} if progress.question.reads_baseline else progress.memo
-                    finished = Finished(progress.key, progress.parts[checkpoint.label], memo)
-                    self.store.put(progress.question.presentation.name, place, finished)
+    def _finish(self, probing: _Probing, units: pd.DataFrame) -> Measurements:
+        context, probe, rows = probing.context, probing.probe, probing.rows
+        rows += probe.revisit()
+        stats = _gather(processes.gathered(rows) if context.sharded else rows)
+        rows.clear()
+        if not any(len(table) for table in stats.values()):
+            raise UnsupportedError(f"Every {self.source.noun} is one token long, so there is nothing to predict.")
+        sample = UnitStatistics.of(stats, units, self.options.seed)
+        tables = probe.tables(sample)
+        notes = [*probing.record["notes"], *context.notes, *provenance.overflow_notes(stats, self.source.noun)]
+        record = probing.record | deepcopy(context.provenance) | {"notes": notes}
+
+        def tables_of(subset: pd.DataFrame) -> dict[str, pd.DataFrame]:
+            own = sample.only(subset["hash"])
+            return probe.tables(own) if any(len(table) for table in own.stats.values()) else {}
+
+        if by := probing.progress.by:
+            tables |= splits.split_tables(tables, units, by, tables_of)
+        return Measurements(record, units, stats, tables)
+
+    def _keep(self, store: Store, progress: Progress, labels: Sequence[str], place: int, inputs: str) -> None:
+        progress.key = self._key(progress, progress.key, inputs)
+        memo = {} if progress.question.reads_baseline else progress.memo
+        parts = {label: progress.parts[label] for label in labels}
+        store.put(progress.question.presentation.name, place, Finished(progress.key, parts, memo))
 
 
-def _listen(listeners: Sequence[tuple[Context, Probe, list[Rows]]]) -> None:
+def _listen(listeners: Sequence[_Probing]) -> None:
+    """The forward pass that the probes share."""
     if listeners:
-        context, products = listeners[0][0], FastProducts()
+        context, products = listeners[0].context, FastProducts()
         for batch in context.batches():
             with products:
-                captured = context.model.capture(batch, [probe.taps for _, probe, _ in listeners])
-            for _, probe, rows in listeners:
-                rows.append(probe.observe(batch, captured.pop(0)))
+                captured = context.model.capture(batch, [listener.probe.taps for listener in listeners])
+            for listener in listeners:
+                listener.rows.append(listener.probe.observe(batch, captured.pop(0)))
 
 
 def _gather(batches: Iterable[Rows]) -> dict[str, pd.DataFrame]:
@@ -166,6 +196,17 @@ def _gather(batches: Iterable[Rows]) -> dict[str, pd.DataFrame]:
     }
 
 
+def _check(in_progress: Sequence[Progress], checkpoints: Sequence[PreparedCheckpoint]) -> None:
+    """Refuse what can be refused before any weights are read."""
+    for progress in in_progress:
+        if progress.by:
+            splits.levels(checkpoints[0].tokenised.table(), progress.by)
+    for checkpoint in checkpoints:
+        for progress in in_progress:
+            with progress.attempt(checkpoint.label):
+                progress.question.check(checkpoint.architecture)
+
+
 def answer_all(
     questions: Sequence[Question], *, source: Source | None = None, lenient: bool = True, store: Store | None = None
 ) -> tuple[list[Result], dict[str, str]]:
@@ -176,38 +217,35 @@ def answer_all(
     Each finished part is put in `store`, and those that are there from the same inputs are not computed again.
     """
     options, source = questions[0].options, source or questions[0].source()
-    checkpoints = prepare_checkpoints(options.models, source, options)
-    run = _Run(checkpoints, source, options, store)
-    with ExitStack() as files:
+    with _TURN, ExitStack() as files:
+        checkpoints = prepare_checkpoints(options.models, source, options)
         in_progress = [
-            _Progress(question, Spill(files.enter_context(tempfile.TemporaryFile())), lenient) for question in questions
+            Progress(question, Spill(files.enter_context(tempfile.TemporaryFile())), lenient) for question in questions
         ]
-        for checkpoint in checkpoints:
-            for progress in in_progress:
-                with progress.attempt(checkpoint.label):
-                    progress.question.check(checkpoint.architecture)
+        _check(in_progress, checkpoints)
+        reads_manifests = any(question.reads_manifests for question in questions)
+        manifests = {one.label: one.open().origin.twin for one in checkpoints} if reads_manifests else {}
+        run = _Run(checkpoints, source, options, store, manifests)
         if store:
             run.restore(in_progress, store)
         for place, checkpoint in enumerate(checkpoints):
+            wanted = []
             for progress in in_progress:
                 if found := progress.restored.get(checkpoint.label):
-                    progress.parts[checkpoint.label], progress.key = found.part, found.key
+                    progress.parts |= found.parts
                     progress.memo |= found.memo
-            if wanted := [
-                i for i in in_progress if checkpoint.label not in i.skipped and checkpoint.label not in i.parts
-            ]:
+                    progress.key = found.key
+                elif checkpoint.label not in progress.skipped:
+                    wanted.append(progress)
+            if wanted:
                 run.visit(place, wanted)
 
-    results, unanswered = [], {}
-    for progress in in_progress:
-        presentation = progress.question.presentation
-        if progress.parts:
-            saved = progress.question.saved_options | source.options | {"seed": options.seed}
-            derived = compare_checkpoints(presentation, progress.parts, options.seed)
-            derived.notes += [f"{label} is left out. {reason}" for label, reason in progress.skipped.items()]
-            results.append(Result(presentation, saved, progress.parts, derived, progress.question.defaults))
-        else:
-            unanswered[presentation.title] = " ".join(dict.fromkeys(progress.skipped.values()))
+    results = [progress.result(source.options, options.seed) for progress in in_progress if progress.parts]
+    unanswered = {
+        progress.question.presentation.title: " ".join(dict.fromkeys(progress.skipped.values()))
+        for progress in in_progress
+        if not progress.parts
+    }
     return results, unanswered
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Models, Result, Texts
+from analyses.options import By, Device, DType, Models, Result, Texts
 from interp.validation import Count, Fraction, Whole
 
 
@@ -23,6 +23,7 @@ def attention_sinks(
     texts: Texts | None = None,
     *,
     threshold: Fraction = 0.3,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

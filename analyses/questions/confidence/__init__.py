@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Models, Result, Texts
+from analyses.options import By, Device, DType, Models, Result, Texts
 from interp.validation import Count, Whole
 
 
@@ -20,6 +20,7 @@ def confidence(
     models: Models,
     texts: Texts | None = None,
     *,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

@@ -4,10 +4,12 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
 
+from interp.results import splits
 from interp.results.contents import ResultContents
 from interp.results.presentation import Metric
 
@@ -19,13 +21,26 @@ def visible(text: object) -> str:
     return str(text).translate(_CONTROLS)
 
 
+#: A value, and the two ends of its interval.
+Estimate = tuple[float, float, float]
+
+
 @dataclass(frozen=True)
 class Line:
-    """One metric across the checkpoints. Each cell is a value and its interval."""
+    """One metric across the checkpoints, or under `by=` one level of it. Both dicts are keyed by checkpoint."""
 
     metric: Metric
-    values: dict[str, tuple[str, str]]
-    differences: dict[str, tuple[str, str]]
+    estimates: dict[str, Estimate]
+    paired: dict[str, Estimate]  # Each checkpoint minus the baseline.
+
+    @property
+    def values(self) -> dict[str, tuple[str, str]]:
+        """Each value and its interval, as they are printed."""
+        return {label: self.metric.interval(*estimate) for label, estimate in self.estimates.items()}
+
+    @property
+    def differences(self) -> dict[str, tuple[str, str]]:
+        return {label: self.metric.interval(*estimate, signed=True) for label, estimate in self.paired.items()}
 
 
 @dataclass(frozen=True)
@@ -50,15 +65,27 @@ def comparison_table(results: Sequence[ResultContents], *, headline: bool = Fals
                 continue
             metric = replace(metrics[stem], name=name, label=name) if origin else metrics[stem]
             paired = result.differences[(result.differences["metric"] == name) & (not metric.from_baseline)]
-            lines.append(Line(metric, _cells(metric, rows), _cells(metric, paired, signed=True)))
+            if result._by is None:
+                lines.append(Line(metric, _estimates(rows), _estimates(paired)))
+                continue
+            for level, own in rows.groupby(result._by, sort=False):
+                words = splits.level_label(result._by, level)
+                split = replace(metric, name=f"{name}, {words}", label=f"{metric.label}, {words}")
+                lines.append(Line(split, _estimates(own), _estimates(paired[paired[result._by] == level])))
     labels = list(dict.fromkeys(label for result in results for label in result.provenance))
     return ComparisonTable(
         labels, [label for label in labels if any(label in line.differences for line in lines)], lines
     )
 
 
-def _cells(metric: Metric, rows: pd.DataFrame, *, signed: bool = False) -> dict[str, tuple[str, str]]:
-    return {row.checkpoint: metric.interval(row.value, row.low, row.high, signed=signed) for row in rows.itertuples()}
+def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
+    return {row.checkpoint: (row.value, row.low, row.high) for row in rows.itertuples()}
+
+
+def _records(result: ResultContents, name: str) -> list[SimpleNamespace]:
+    """A table's rows. Under `by=`, each checkpoint's name has its level added."""
+    table = result._drawable(result.tables[name])[0] if name in result.tables else pd.DataFrame()
+    return [SimpleNamespace(**row) for row in table.to_dict("records")]
 
 
 def findings(result: ResultContents) -> list[str]:
@@ -67,11 +94,11 @@ def findings(result: ResultContents) -> list[str]:
         unit = f" {line.metric.unit}" if line.metric.unit not in ("", "%") else ""
         values = ", ".join(f"{value}{unit} in {label}" for label, (value, _) in line.values.items())
         sentence = f"{line.metric.label}: {values}."
-        for row in result.differences[result.differences["metric"] == line.metric.name].itertuples():
-            if row.checkpoint in line.differences and not math.isnan(row.low):
-                verdict = "higher than" if row.low > 0 else "lower than" if row.high < 0 else "not told apart from"
-                difference = " ".join(line.differences[row.checkpoint])
-                sentence += f" {row.checkpoint} is {verdict} {row.baseline} (paired difference {difference})."
+        for label, (_, low, high) in line.paired.items():
+            if not math.isnan(low):
+                verdict = "higher than" if low > 0 else "lower than" if high < 0 else "not told apart from"
+                difference = " ".join(line.differences[label])
+                sentence += f" {label} is {verdict} {next(iter(result.provenance))} (paired difference {difference})."
         sentences.append(sentence)
     return sentences + agreement(result)
 
@@ -87,19 +114,21 @@ def agreement(result: ResultContents) -> list[str]:
 
     return [
         f"{labels[row.metric]}, {row.checkpoint} against {row.baseline}: {ranks(row)}."
-        for row in result.tables.get("agreement", pd.DataFrame()).itertuples()
+        for row in _records(result, "agreement")
     ] + _improvement(result)
 
 
 def _improvement(result: ResultContents) -> list[str]:
     """The first series of each checkpoint. The table has the rest."""
     labels = {metric.name: metric.label for metric in result._presentation.improvements}
-    table = result.tables.get("improvement_summary")
+    first: dict[tuple[str, str], SimpleNamespace] = {}
+    for row in _records(result, "improvement_summary"):
+        first.setdefault((row.checkpoint, row.averaging), row)
     return [
         f"Improvement of {row.checkpoint} on {row.baseline} ({row.series}; {labels[row.averaging].lower()}): "
         f"mean {row.mean:+.3f}{'' if math.isnan(row.mean_low) else f' [{row.mean_low:.3f}, {row.mean_high:.3f}]'}, "
         f"SD {row.sd:.3f} over {row.layers} layers. Above 0 means less error."
-        for row in (() if table is None else table.drop_duplicates(["checkpoint", "averaging"]).itertuples())
+        for row in first.values()
     ]
 
 
