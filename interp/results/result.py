@@ -1,20 +1,18 @@
 """What every analysis returns."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
-from interp.errors import NormscopeError, check_choice
-from interp.files import staged
+from interp.errors import NormscopeError
 from interp.results import storage
 from interp.results.comparison import Measurements, identity
 from interp.results.contents import ResultContents
 from interp.results.figures import series
-from interp.results.figures.sizes import size_of
+from interp.results.figures.styling import Styling
 from interp.results.text import prose, tables
 from interp.results.text.html import fragment
-from interp.results.views import Ranking, TokenMaps
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -43,38 +41,34 @@ class Result(ResultContents):
         """The names that `plot` takes. The first is the main figure."""
         return [*self._views, *[series.NAME] * series.is_series(list(self.provenance))]
 
-    def plot(self, view: str | None = None, *, size: str | float = "screen", layer: int | None = None) -> "Figure":
+    def plot(
+        self,
+        view: str | None = None,
+        *,
+        size: str | float = "screen",
+        layer: int | None = None,
+        **styling: Unpack[Styling],
+    ) -> "Figure":
         """Draw the main figure, or another of `views`.
 
         Args:
             view: One of `views`; or "series:loss", for any metric of the summary across the checkpoints.
             size: "screen", "column", "two-columns", "slide", or a paper's width in inches.
             layer: For a figure that has a menu of layers, the one to show.
+            **styling: Your own `title`, `x_title`, `y_title`, `colour_title` and `footnote`; `x_limits`, `y_limits` and
+                `colour_limits`, each (low, high); `names`, such as {"gpt2": "GPT-2"}; `difference=False`, for two maps
+                without their difference; and `head_labels`, to print each head's behaviour on a map of heads.
 
         Returns:
-            A plotly Figure.
+            A plotly Figure. `interp.export` writes it at its true size, after any changes of your own.
 
         Example:
             >>> result = analyses.confidence("gpt2", max_docs=4)
             >>> figure = result.plot("documents", size="column")
         """
-        from interp.results.figures.drawing import draw
+        from interp.results.figures.plotting import plot
 
-        views = self._views
-        view = next(iter(views), series.NAME) if view is None else view
-        if view not in views and str(view).partition(":")[0] == series.NAME:
-            summary, provenance = self._drawable(self.summary)
-            chosen, table = series.view(view, self._presentation, summary, list(provenance))
-        else:
-            check_choice("view", view, [*views, series.NAME])
-            chosen = views[view]
-            table, provenance = self._drawable(self.tables[chosen.table])
-        if layer is not None:
-            if not isinstance(chosen, TokenMaps | Ranking):
-                raise NormscopeError(f"The view {view!r} has no menu of layers, so leave out layer.")
-            check_choice("layer", layer, table["layer"].unique().tolist())
-            table = table[table["layer"] == layer]
-        return draw(chosen, table, provenance, size_of(size))
+        return plot(self, view, size, layer, styling)
 
     def export(
         self,
@@ -83,6 +77,10 @@ class Result(ResultContents):
         *,
         size: str | float = "screen",
         layer: int | None = None,
+        top: int | None = None,
+        by: str | None = None,
+        columns: Sequence[str] | Mapping[str, str] | None = None,
+        **styling: Unpack[Styling],
     ) -> Path:
         """Write a figure to `.pdf`, `.svg`, `.png` or `.html`, or a table to `.tex`, `.md` or `.csv`.
 
@@ -91,6 +89,10 @@ class Result(ResultContents):
             name: The view or the table. By default the main figure, or the summary.
             size: As in `plot`. The file has that true size.
             layer: As in `plot`.
+            top: For a table, keep only this many rows of each checkpoint: those in which `by` is largest in size.
+            by: The column that orders the rows. By default, the first that has an interval.
+            columns: For a table, the columns to keep, or a dict from each to its header.
+            **styling: As in `plot`. A table takes `names`.
 
         Returns:
             The path.
@@ -100,20 +102,9 @@ class Result(ResultContents):
             >>> result.export("loss.tex").name
             'loss.tex'
         """
-        path = Path(path).expanduser()
-        kind = path.suffix.lower()
-        check_choice("file type", kind, (".pdf", ".svg", ".png", ".html", *tables.KINDS))
-        if kind in tables.KINDS:
-            if size != "screen" or layer is not None:
-                raise NormscopeError(f"size and layer are for figures, and a {kind} file holds a table.")
-            content = tables.render(self, name or "summary", kind)
-            with staged(path) as scratch:
-                scratch.write_bytes(content)
-        else:
-            from interp.results.figures.export import write_figures
+        from interp.results.exporting import export_result
 
-            write_figures({path: self.plot(name, size=size, layer=layer)}, size)
-        return path
+        return export_result(self, path, name, size, layer, tables.Selection(top, by, columns), styling)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write Parquet tables and `result.json`, for `interp.load_result`. Replaces a result saved there before.
@@ -137,11 +128,9 @@ class Result(ResultContents):
         return fragment(self)
 
     def _ipython_display_(self) -> None:
-        from IPython.display import display
+        from interp.results.exporting import show_in_notebook
 
-        display({"text/html": self._repr_html_(), "text/plain": repr(self)}, raw=True)
-        if self.views:
-            display(self.plot())
+        show_in_notebook(self)
 
 
 def load_result(folder: str | os.PathLike[str]) -> Result:

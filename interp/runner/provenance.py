@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +14,18 @@ from interp.data.batches import Tokenised
 from interp.models.lens.model import Model
 
 _PACKAGES = ("normscope", "transformer-lens", "transformers", "torch", "numpy")
+_version = cache(version)
+
+
+def inputs_table(tokenised: Tokenised) -> pd.DataFrame:
+    """A row for each unit, with its group if any unit has one, and the user's extra columns."""
+    table = tokenised.table()[["unit", "hash", "tokens", "text"]]
+    if any(unit.group is not None for unit in tokenised.units):
+        table["group"] = pd.Series([unit.group for unit in tokenised.units], dtype="str")
+    if not any(unit.extras for unit in tokenised.units):
+        return table
+    taken = {*table, "group", "checkpoint"}
+    return table.join(tokenised.extras().rename(columns=lambda x: f"input_{x}" if x in taken else x), on="unit")
 
 
 def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -> dict[str, Any]:
@@ -46,7 +59,7 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
 
 
 def versions() -> dict[str, str]:
-    return {package: version(package) for package in _PACKAGES}
+    return {package: _version(package) for package in _PACKAGES}
 
 
 def some(items: Sequence[object], most: int = 10) -> str:

@@ -59,7 +59,7 @@ class _Run:
     def _open(self, checkpoint: PreparedCheckpoint) -> tuple[Model, pd.DataFrame, dict[str, Any]]:
         if checkpoint.by_name and (checkpoint is not self.checkpoints[0] or self.store):
             gc.collect()  # A bridge is full of cycles, so the last one's weights are still held.
-        model, units = checkpoint.open(), checkpoint.tokenised.table()
+        model, units = checkpoint.open(), provenance.inputs_table(checkpoint.tokenised)
         return model, units, provenance.record(model, checkpoint.tokenised, units, self.options.seed)
 
     def _inputs(self, checkpoint: PreparedCheckpoint, model: Model, units: pd.DataFrame, record: dict[str, Any]) -> str:
@@ -200,7 +200,7 @@ def _check(in_progress: Sequence[Progress], checkpoints: Sequence[PreparedCheckp
     """Refuse what can be refused before any weights are read."""
     for progress in in_progress:
         if progress.by:
-            splits.levels(checkpoints[0].tokenised.table(), progress.by)
+            splits.levels(provenance.inputs_table(checkpoints[0].tokenised), progress.by)
     for checkpoint in checkpoints:
         for progress in in_progress:
             with progress.attempt(checkpoint.label):
@@ -224,7 +224,7 @@ def answer_all(
         ]
         _check(in_progress, checkpoints)
         reads_manifests = any(question.reads_manifests for question in questions)
-        manifests = {one.label: one.open().origin.twin for one in checkpoints} if reads_manifests else {}
+        manifests = {one.label: one.manifest() for one in checkpoints} if reads_manifests else {}
         run = _Run(checkpoints, source, options, store, manifests)
         if store:
             run.restore(in_progress, store)

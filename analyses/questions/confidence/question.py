@@ -110,8 +110,8 @@ class _Baseline:
 
 
 def _log_probs(readout: Readout, residual: Float[Tensor, "token d_model"], rows: int) -> Iterator[LogProbs]:
-    for logits in readout.project(readout.norm.normalise(residual), rows):
-        yield logits.add_(readout.bias).log_softmax(-1)
+    for logits in readout.logits_in_pieces(residual, rows):
+        yield logits.log_softmax(-1)
 
 
 class _Confidence(Probe):
@@ -151,7 +151,7 @@ class _Confidence(Probe):
         self, batch: Batch, residual: Float[Tensor, "token d_model"]
     ) -> tuple[Tensor | None, list[bool]]:
         """The baseline's final residuals, and the rows that it read too. Zeros stand in for the other rows."""
-        spill, sizes = self.context.spill, (batch.lengths - 1).tolist()
+        spill, sizes = self.context.spill, batch.predicting.sum(1).tolist()
         if not self.baseline:
             return None, []
         if self.context.is_baseline:

@@ -70,7 +70,7 @@ def test_a_checkpoint_with_live_norms_is_run_as_asked(bridge, tmp_path):
 
 
 def test_a_choice_is_the_baselines_and_another_shape_gets_no_difference(bridge):
-    asked = Echo({"a": bridge(), "same": bridge(seed=1), "deeper": bridge(n_layer=4)})
+    asked = Echo({"a": bridge(), "same": bridge(seed=1), "deeper": bridge(num_hidden_layers=4)})
     result = answer(asked)
     assert values(result, "chosen") == {"a": 1, "same": 1, "deeper": 6}
     assert result.differences[["checkpoint", "metric"]].values.tolist() == [
