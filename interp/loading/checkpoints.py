@@ -1,5 +1,6 @@
 """`load`, in two steps, so that a run can check every name and input before it reads any weights."""
 
+import gc
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +30,17 @@ DType = str | torch.dtype | None
 DeviceMap = str | Mapping[str, int | str] | None
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
+
+
+#: Weights of fewer bytes load in less time than a garbage collection takes.
+_LARGE = 2**25
+
+
+def _read_model(folder: Path, name: str, dtype: torch.dtype, device_map: DeviceMap = None) -> tuple[Any, bool]:
+    """A bridge is full of cycles, so a model that an earlier call dropped is freed first."""
+    if sum(file.stat().st_size for file in checkpoint.weight_files(folder) if file.exists()) > _LARGE:
+        gc.collect()
+    return checkpoint.read_model(folder, name, dtype, device_map)
 
 
 def pick_device(device: Device) -> torch.device:
@@ -65,7 +77,7 @@ class Located:
 
     def original(self) -> Original:
         """The model to make a twin of."""
-        module, has_head = checkpoint.read_model(self.folder, self.name.base, torch.float32)
+        module, has_head = _read_model(self.folder, self.name.base, torch.float32)
         if not has_head:
             raise NormscopeError(f"{self.name.base} {NO_HEAD} for a twin to imitate.")
         return Original(module, self.tokenizer, self.name.base, self.commit)
@@ -92,7 +104,7 @@ class Located:
                 f"{self.name} marks its attention sinks by the small difference of two large neurons, which half "
                 "precision loses. Use float32."
             )
-        module, has_head = checkpoint.read_model(folder, str(self.name), self.dtype, self.device_map)
+        module, has_head = _read_model(folder, str(self.name), self.dtype, self.device_map)
         origin = Origin(str(self.name), self.commit, has_head, manifest, folder)
         return boot(module, self.tokenizer, origin, self.device)
 

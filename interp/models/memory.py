@@ -61,7 +61,7 @@ def token_budget(architecture: Architecture, device: torch.device, length: int =
 def halving_batches(work: Callable[[], T], label: str, least_tokens: int) -> T:
     """Call `work`, and after each out-of-memory error call it afresh with every `token_budget` halved.
 
-    It ends in an error once a batch is one row of `least_tokens`, or if `work` chose its batches without a budget.
+    It ends in an error once the budget is down to `least_tokens`, which is one row, or if `work` asked for none.
     Processes that work in step do not try again, because the others would wait for ever.
     """
     limit = _MOST_TOKENS
@@ -76,7 +76,7 @@ def halving_batches(work: Callable[[], T], label: str, least_tokens: int) -> T:
             _ATTEMPT.reset(token)
         gc.collect()  # Outside the handler, whose traceback holds the failed batch.
         clear_device_cache()
-        if attempt.largest < 2 * least_tokens or processes.count() > 1:
+        if attempt.largest <= least_tokens or processes.count() > 1:
             raise NormscopeError(
                 f"{label} ran out of memory. Lower max_tokens or batch_size, or load it with dtype='bfloat16'."
             )
