@@ -1,7 +1,9 @@
 """Match a table's column names to ours: in any letter case, or through the user's `columns=` mapping."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -22,6 +24,13 @@ _OTHER_NAMES = {
 
 def plain_name(name: object) -> str:
     return str(name).strip().casefold()
+
+
+def refuse_repeats(where: str, names: Iterable[object]) -> None:
+    """Two columns with one name would leave only one of them in a row."""
+    counts = Counter(str(name).strip() for name in names)
+    if repeated := [name for name, count in counts.items() if name and count > 1]:
+        raise NormscopeError(f"{where}: more than one column is called {repeated[0]!r}. Rename or delete one.")
 
 
 def suggest(ours: Iterable[str], found: Iterable[object]) -> dict[str, str]:
@@ -54,13 +63,22 @@ class Columns:
             swapped = " Ours is the key and yours the value." * (self.mapping[unknown[0]] in self.known)
             raise NormscopeError(f"columns: {unknown[0]!r} is not one of {', '.join(self.known)}.{swapped}")
 
-    @property
+    @cached_property
     def wanted(self) -> list[str]:
         """The table's names for the main columns. A mapped one is the only one that will do."""
         return [self.mapping[name] for name in self.main if name in self.mapping] or list(self.main)
 
     def is_header(self, names: Iterable[object]) -> bool:
-        return not set(map(plain_name, self.wanted)).isdisjoint(map(plain_name, names))
+        """Whether the names include a main column, or the object that a dotted one is a field of."""
+        wanted = {part for name in map(plain_name, self.wanted) for part in (name, name.partition(".")[0])}
+        return not wanted.isdisjoint(map(plain_name, names))
+
+    @cached_property
+    def _theirs(self) -> dict[str, str]:
+        """The table's name, in plain spelling, for each of our columns that may be read."""
+        taken = set(map(plain_name, self.mapping.values())) | (set(self.main) - set(self.wanted))
+        own = {name: plain_name(name) for name in self.known if name not in taken}
+        return own | {ours: plain_name(theirs) for ours, theirs in self.mapping.items()}
 
     def missing(self, where: str, found: Iterable[object], name: str | None = None) -> NormscopeError:
         """The error for a table without the column `name`, by default the main one."""
@@ -68,7 +86,8 @@ class Columns:
         listed = ", ".join(repr(str(column)[:40]) for column in found) or "none"
         message = f"{where}: no column called {name or self.wanted[0]!r}. Columns found: {listed}."
         if self.reader and not name and self.wanted[0] in self.known:
-            mapping = {self.main[0]: "..."} | suggest(self.known, found) | dict(self.mapping)
+            mapping = suggest(self.known, found) | dict(self.mapping)
+            mapping = ({self.main[0]: "NAME"} if mapping.keys().isdisjoint(self.main) else {}) | mapping
             message += f" Give {self.reader} your names, as in {how_to_map(mapping)}."
         return NormscopeError(message)
 
@@ -80,16 +99,32 @@ class Columns:
         keys: dict[str, list[Any]] = {}
         for key in flat:
             keys.setdefault(plain_name(key), []).append(key)
-        if repeated := [same for same in keys.values() if len(same) > 1]:
-            raise NormscopeError(f"{where}: more than one column is called {repeated[0][0]!r}: {repeated[0]}.")
-        taken = set(map(plain_name, self.mapping.values()))
-        unwanted = set(self.main) - set(self.wanted) - set(self.mapping)
-        names = {name: name for name in self.known if name not in taken | unwanted} | dict(self.mapping)
-        found = {ours: keys[plain_name(name)][0] for ours, name in names.items() if plain_name(name) in keys}
+        if repeated := [name for name in self._theirs.values() if len(keys.get(name, ())) > 1]:
+            raise NormscopeError(f"{where}: more than one column could be {repeated[0]!r}: {keys[repeated[0]]}.")
+        found = {ours: keys[name][0] for ours, name in self._theirs.items() if name in keys}
         if found.keys().isdisjoint(self.main):
             raise self.missing(where, flat)
-        others = {key: flat[key] for key in flat if key not in found.values() and plain_name(key) not in self.known}
+        used = {key for ours, key in found.items() if ours != "group"}  # A group's column is also one to split by.
+        others = {key: flat[key] for key in flat if key not in used and plain_name(key) not in self.known}
         return {ours: flat[key] for ours, key in found.items()}, others
+
+
+@dataclass
+class MappingCheck:
+    """Refuses a name in `columns=` that no row has. It is probably misspelt, and its column would be lost."""
+
+    columns: Columns
+    seen: set[str] = field(default_factory=set)
+    first: tuple[str, list[Any]] | None = None  # Where the first row is, and its names.
+
+    def see(self, where: str, ours: Iterable[str], row: Iterable[Any]) -> None:
+        self.first = self.first or (where, list(row))
+        self.seen.update(ours)
+
+    def finish(self) -> None:
+        absent = [theirs for ours, theirs in self.columns.mapping.items() if ours not in self.seen]
+        if absent and self.first:
+            raise self.columns.missing(*self.first, absent[0])
 
 
 def _opened(row: Mapping[Any, Any], paths: set[str], outer: str = "") -> dict[Any, Any]:

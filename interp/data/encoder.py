@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,11 @@ from interp.errors import NormscopeError
 
 _CHARACTERS_PER_TOKEN = 16  # A first guess at how much of a long document to tokenise.
 _MARGIN = 32  # Cutting a text can change its last few tokens.
+_PLAIN_BOS = re.compile(r"\W*(s|bos|endoftext|startoftext|begin.of.(text|sentence))\W*", re.IGNORECASE)
+#: The byte that each character of a byte-level BPE token stands for. Bytes that do not print are moved past 255.
+_PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTING}
+_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTING)))}
 _ANCHORS = "|0a"  # One character of each class that tokenizers split between.
 
 
@@ -25,6 +31,7 @@ class Encoder:
     context: int
     vocab_size: int
     causal: bool
+    token_types: int = 1  # How many segments the model tells apart: 2 for BERT.
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A text's tokens, with none added. With `limit`, only enough of them to tell whether it has more."""
@@ -107,7 +114,23 @@ class Encoder:
             )
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
+        """Each token as text. Where a token is only a part of a character, that part is shown as bytes: `\\xe4`."""
+        return [self._piece(int(token)) for token in ids]
+
+    def _piece(self, token: int) -> str:
+        text = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        spelling = self.tokenizer.convert_ids_to_tokens(token) or ""
+        if "\ufffd" in text and (byte := re.fullmatch(r"<0x(\w\w)>", spelling)):
+            return f"\\x{byte[1].lower()}"
+        if "\ufffd" in text and _BYTES.keys() >= set(spelling):
+            return bytes(_BYTES[character] for character in spelling).decode(errors="backslashreplace")
+        # SentencePiece drops the space of a sequence's first token.
+        return spelling.replace("▁", " ") if spelling.startswith("▁") else text
+
+    def labels(self, ids: Sequence[int]) -> list[str]:
+        """`pieces`, with "BOS" for a BOS token. A chat marker that serves as one, like <|im_start|>, is kept."""
+        bos = self.tokenizer.bos_token or self.tokenizer.eos_token
+        return ["BOS" if piece == bos and _PLAIN_BOS.fullmatch(piece) else piece for piece in self.pieces(ids)]
 
     def digest(self, *sequences: Sequence[int]) -> str:
         """A hash of tokens. It covers their spelling too, so equal ids from unlike tokenizers never pair up."""

@@ -2,19 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from interp.data import cells, records, roles
-from interp.data.columns import Columns
+from interp.data import cells, roles
+from interp.data.columns import Columns, MappingCheck
+from interp.data.files.opening import Located, Wanted
 from interp.data.problems import Problems
+from interp.data.records import Input, read_rows
 from interp.errors import NormscopeError
 from interp.validation import Count, validated
 
-#: Dicts, a DataFrame or a file's path.
-Pairs = str | os.PathLike[str] | Iterable[Any]
+#: Dicts, a DataFrame, a Dataset or files.
+Pairs = str | os.PathLike[str] | Iterable[Any] | Input
 
 #: The columns that have a meaning in a pair. Any other is an extra column.
 PAIR_COLUMNS = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", "roles", "group")
@@ -22,9 +23,10 @@ PAIR_COLUMNS = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", 
 
 @validated
 def read_pairs(
-    source: str | os.PathLike[str] | Iterable[Any],
+    source: Pairs,
     *,
     columns: Mapping[str, str] | None = None,
+    table: str | None = None,
     max_docs: Count | None = None,
 ) -> list[dict[str, Any]]:
     """Read a task: prompts with their answers, from files, a DataFrame, a Dataset or dicts.
@@ -43,7 +45,8 @@ def read_pairs(
     Args:
         source: A file, a folder, a glob or a list of files; or a DataFrame, a Dataset or dicts.
         columns: Your names for our columns, as in {"corrupt": "corrupted", "answer_id": "correct_idx"}.
-        max_docs: Read only this many pairs.
+        table: The sheet of a workbook, or the key of a JSON object, if several hold rows.
+        max_docs: Read only this many pairs. The files may then have any size.
 
     Returns:
         A dict for each pair, without the rows and cells that are empty.
@@ -53,26 +56,19 @@ def read_pairs(
         >>> interp.read_pairs(rows, columns={"clean": "prompt"})
         [{'clean': 'The keys', 'answer': ' are', 'number': 'plural'}]
     """
-    names = Columns(PAIR_COLUMNS, ["clean"], {} if columns is None else columns, "interp.read_pairs")
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        records.check_file(path, records.TABLE_SUFFIXES)
-        name, rows = str(path), records.read_rows(path, names.wanted, exact_spaces=True)
-    else:
-        name, rows = "The input", records.number_rows([source] if isinstance(source, Mapping) else source, "pair")
-    split = ((where, *names.split(where, row)) for where, row in rows)
-    filled = (row for row in split if not all(map(cells.is_empty, row[1].values())))
-    reader, seen = _PairReader(), set[str]()
-    pairs = []
-    for where, ours, others in islice(filled, max_docs):
-        if not pairs:
-            first = where, [*(names.mapping.get(key, key) for key in ours), *others]
-        seen.update(ours)
-        pairs.append(reader.pair(where, ours) | cells.extra_columns(others))
+    given = source if isinstance(source, Input) else Input(source, {} if columns is None else columns, table)
+    names = Columns(PAIR_COLUMNS, ["clean"], given.columns, "interp.read_pairs")
+    found = read_rows(
+        [given.source] if isinstance(given.source, Mapping) else given.source,
+        Wanted(names, given.table, exact_spaces=True),
+        "pair",
+        any_size=max_docs is not None,
+    )
+    reader = _PairReader(names)
+    pairs = list(islice(reader.pairs(found.rows), max_docs))
     if not pairs:
-        raise NormscopeError(f"{name} holds no pairs.")
-    if absent := [theirs for ours, theirs in names.mapping.items() if ours not in seen]:
-        raise names.missing(*first, absent[0])
+        raise NormscopeError(f"{found.name} holds no pairs.")
+    reader.mapped.finish()
     reader.problems.refuse()
     for message in reader.doubts.values():
         warnings.warn(message, stacklevel=3)
@@ -82,11 +78,24 @@ def read_pairs(
 class _PairReader:
     """Turns rows into pairs, and remembers what was wrong or doubtful in them."""
 
-    def __init__(self) -> None:
-        self.problems = Problems("pair")
+    def __init__(self, columns: Columns) -> None:
+        self.columns, self.mapped, self.problems = columns, MappingCheck(columns), Problems("pair")
         self.doubts: dict[str, str] = {}  # The first warning of each kind.
 
-    def pair(self, where: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    def pairs(self, rows: Iterable[Located]) -> Iterator[dict[str, Any]]:
+        for where, row in rows:
+            try:
+                ours, others = self.columns.split(where, row)
+            except NormscopeError as error:
+                if not self.mapped.first:  # A first row without our column: no other will have it.
+                    raise
+                self.problems.add("No clean prompt", str(error))
+                continue
+            self.mapped.see(where, ours, row)
+            if not all(cells.is_empty(cell.strip() if isinstance(cell, str) else cell) for cell in ours.values()):
+                yield self._pair(where, ours) | cells.extra_columns(others)
+
+    def _pair(self, where: str, row: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: row[name] for name in PAIR_COLUMNS if name in row and not cells.is_empty(row[name])}
         if "clean" not in given:
             self.problems.add("No clean prompt", f"{where}: 'clean' is empty.")

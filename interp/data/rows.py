@@ -1,11 +1,11 @@
 """Rows with cells of any type, for benchmark items and labelled examples."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from interp.data import records
+from interp.data.columns import Columns, plain_name
+from interp.data.files.opening import Wanted
+from interp.data.records import read_rows
 from interp.errors import NormscopeError
 
 
@@ -16,22 +16,17 @@ def read_records(
 
     `header` finds the first line of a CSV file. `columns` get that spelling, whatever their letter case was.
     """
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        records.check_file(path, records.TABLE_SUFFIXES)
-        rows = list(records.read_rows(path, header))
-    else:
-        rows = list(records.number_rows(source, noun))
+    rows = list(read_rows(source, Wanted(Columns(columns, header[:1], {})), noun).rows)
     if not rows:
         raise NormscopeError(f"There is not one {noun}.")
-    spellings = {records.plain_name(name): name for name in columns}
+    spellings = {plain_name(name): name for name in columns}
     return [(where, _respelt(where, row, spellings)) for where, row in rows]
 
 
 def _respelt(where: str, row: object, spellings: Mapping[str, str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise NormscopeError(f"{where}: expected an object with named columns, not {type(row).__name__}.")
-    cells = {spellings.get(records.plain_name(key), key): cell for key, cell in row.items()}
+    cells = {spellings.get(plain_name(key), key): cell for key, cell in row.items()}
     if len(cells) < len(row):
         raise NormscopeError(f"{where}: two of the columns {list(row)} differ only in letter case or spaces.")
     return cells

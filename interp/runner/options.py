@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from interp.data.corpus import Corpus
 from interp.data.pairs import Pairs, Prompts, read_pairs
-from interp.data.texts import SAMPLE, load_texts
+from interp.data.texts import SAMPLE, load_documents
 from interp.errors import NormscopeError
 
 
@@ -12,12 +12,12 @@ class Options(SimpleNamespace):
     """Each parameter of the analysis's declaration is an attribute, with its value already validated."""
 
     def corpus(self) -> Corpus:
-        documents = load_texts(SAMPLE if self.texts is None else self.texts, limit=self.max_docs)
-        return Corpus(documents, self.max_tokens, self.max_docs, self.pack, bool(self.bos))
+        documents = load_documents(SAMPLE if self.texts is None else self.texts, limit=self.max_docs)
+        return Corpus(documents, self.max_tokens, self.max_docs, self.pack, bool(self.bos), self.texts is None)
 
     def prompts(self, pairs: Pairs) -> Prompts:
         self.refuse_packing("pairs")
-        return Prompts(read_pairs(pairs)[: self.max_docs], self.max_tokens, self.max_docs, self.bos is not False)
+        return Prompts(read_pairs(pairs, max_docs=self.max_docs), self.max_tokens, self.max_docs, self.bos is not False)
 
     def refuse_packing(self, kind: str) -> None:
         if self.pack:

@@ -1,4 +1,4 @@
-"""Your own measurement, as an analysis: a function of one document becomes a result with intervals and figures."""
+"""Your own measurement, as an analysis: a function of one input becomes a result with intervals and figures."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from analyses.declaration import analysis, ask
-from analyses.options import Device, DType, Models, Result, Texts
+from analyses.options import By, Device, DType, Models, Pairs, Result, Texts
 from interp.validation import Count, Whole
 
 
@@ -16,6 +16,8 @@ def custom(
     measure: Callable[..., Mapping[str, Any]],
     texts: Texts | None = None,
     *,
+    pairs: Pairs | None = None,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -26,15 +28,20 @@ def custom(
     dtype: DType = None,
     tokenizer: Any = None,
 ) -> Result:
-    """Your own measurement, as a mean over documents with intervals, paired differences and figures.
+    """Your own measurement, as a mean over documents or pairs, with intervals, paired differences and figures.
 
     Results compare only if their functions have the same source. What a function reads from outside itself is not
     recorded.
 
     Args:
-        measure: A function (model, tokens [1, position]) -> {name: value}, called once for each document with the
-            TransformerLens bridge. A value is a number, or has the shape [layer] or [layer, head]. Gradients are off
-            unless it turns them on. Every document counts equally, whatever its length.
+        measure: A function (model, tokens [1, position]) -> {name: value}, called once for each document or pair
+            with the TransformerLens bridge. A value is a number, or has the shape [layer] or [layer, head]. Gradients
+            are off unless it turns them on. Every input counts equally, whatever its length. It is also given those
+            of these parameters that it has: `answer` and `wrong` (a token id each); `answers` and `wrongs` (a list
+            of phrases, each a list of ids); `corrupt` (tokens); `roles` ({name: position}); `columns` (the row's
+            extra columns); `scored` ([1, position], true at the assistant's tokens if only those count); and
+            `token_type_ids` ([1, position], for BERT's sentence pairs).
+        pairs: In place of `texts`, a task: see `interp.read_pairs`. `tokens` is then the clean prompt, after a BOS.
 
     Returns:
         For each name: a metric, which is its mean over layers and heads, a table and a view.
@@ -44,5 +51,10 @@ def custom(
         ...     return {"largest": model(tokens).max()}
         >>> analyses.custom("gpt2", largest_logit, max_docs=4).summary["metric"].tolist()
         ['largest']
+        >>> def margin(model, tokens, answer, wrong):
+        ...     logits = model(tokens)[0, -1]
+        ...     return {"margin": logits[answer] - logits[wrong]}
+        >>> len(analyses.custom("gpt2", margin, pairs=interp.ioi(8, names=["Mary", "John"])).tables["margin"])
+        8
     """
     return ask(custom, locals())

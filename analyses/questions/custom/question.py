@@ -7,17 +7,19 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from interp.data.batches import Batch
+from analyses.questions.custom.arguments import Arguments
+from interp.data.batches import Batch, Source
 from interp.errors import NormscopeError
+from interp.models.architecture.description import Architecture
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Scatter, View
 from interp.runner import Context, Options, Probe, Question, Rows
 
-Measure = Callable[[Any, Int[Tensor, "1 position"]], Mapping[str, Any]]
+Measure = Callable[..., Mapping[str, Any]]
 
 _AXES = ["layer", "head"]
 #: The names of a result's own tables, columns and views.
@@ -31,6 +33,15 @@ class Custom(Question):
             raise NormscopeError(f"The second argument is a function of (model, tokens), not {options.measure!r:.60}.")
         self.measure: Measure = options.measure
         self.ranks: dict[str, int] = {}  # Each name's number of axes, from the first document.
+        self.noun = "document" if options.pairs is None else "pair"
+        if options.pairs is not None and options.texts is not None:
+            raise NormscopeError("Give texts or pairs, not both.")
+        self.arguments = Arguments(self.measure, self.title, on_pairs=options.pairs is not None)
+
+    def source(self) -> Source:
+        if self.options.pairs is None:
+            return self.options.corpus()
+        return self.options.prompts(self.options.pairs).needing(self.title, **self.arguments.needs)
 
     @property
     def title(self) -> str:
@@ -42,7 +53,8 @@ class Custom(Question):
             source = inspect.getsource(self.measure)
         except (OSError, TypeError):  # It has no source, so it equals only itself.
             source = repr(self.measure)
-        return {"measure": f"{self.title}, hash {hashlib.sha256(source.encode()).hexdigest()[:12]}"}
+        digest = hashlib.sha256(source.encode()).hexdigest()[:12]
+        return super().saved_options | {"measure": f"{self.title}, hash {digest}"}
 
     @property
     def presentation(self) -> Presentation:
@@ -53,15 +65,14 @@ class Custom(Question):
                 )
             if rank == 1:
                 return Lines(name=name, title=f"{name}, by layer", x="layer", y=name, labels={name: name})
-            return Scatter(
-                name=name, title=f"{name}, by document", x="unit", y=name, labels={name: name, "unit": "Document"}
-            )
+            labels = {name: name, "unit": self.noun.capitalize()}
+            return Scatter(name=name, title=f"{name}, by {self.noun}", x="unit", y=name, labels=labels)
 
         return Presentation(
             name="custom",
             title=self.title,
             measures=(inspect.getdoc(self.measure) or "Your own measurement.").split("\n")[0],
-            reading="Each figure is a mean over documents.",
+            reading=f"Each figure is a mean over {self.noun}s.",
             metrics=[Metric(name, name, stats=name, top=name) for name in self.ranks],
             views=[view(name, rank) for name, rank in sorted(self.ranks.items(), key=lambda entry: not entry[1])],
             headline=list(self.ranks),
@@ -69,6 +80,10 @@ class Custom(Question):
                 Metric(name, name, stats=name, top=name, by=_AXES[:rank]) for name, rank in self.ranks.items() if rank
             ],
         )
+
+    def check(self, architecture: Architecture) -> None:
+        if self.options.pairs is not None:
+            architecture.require_next_token("A task with answers")
 
     def probe(self, context: Context) -> Probe:
         return _Measured(self, context)
@@ -94,7 +109,7 @@ class _Measured(Probe):
 
     def _rows(self, batch: Batch) -> Rows:
         model, ranks = self.context.model, self.question.ranks
-        returned = self.question.measure(model.bridge, batch.tokens)
+        returned = self.question.measure(model.bridge, batch.tokens, **self.question.arguments.of(batch))
         if not isinstance(returned, Mapping) or not returned:
             raise NormscopeError(f'{self.question.title} must return a dict, such as {{"loss": loss}}.')
         values = {name: _value(name, value) for name, value in returned.items()}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from interp.data import records
+from interp.data import cells
 from interp.data.batches import PREVIEW, Tokenised, Unit
 from interp.data.encoder import Encoder
 from interp.data.rows import read_records
@@ -80,7 +80,7 @@ def _local_rows(name: str, source: Any) -> list[dict[str, Any]]:
                 f"{where}: no value for {', '.join(missing)}. {name} needs {', '.join(columns)}. "
                 f"Columns found: {', '.join(map(str, row))}."
             )
-        if name == "lambada" and " " not in records.as_text(where, "text", row["text"]).strip():
+        if name == "lambada" and " " not in cells.as_text(where, "text", row["text"]).strip():
             raise NormscopeError(f"{where}: a LAMBADA passage needs a context and a last word.")
         if name == "hellaswag":  # The Hub's copy splits the context in two, and lm-eval joins the halves.
             row = {"ctx_a": row["ctx"], "ctx_b": "", **row}

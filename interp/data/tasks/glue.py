@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from interp.data.batches import PREVIEW, Tokenised, Unit
+from interp.data.cells import as_text
 from interp.data.encoder import Encoder
-from interp.data.records import as_text
 from interp.data.rows import read_records
 from interp.errors import NormscopeError
 

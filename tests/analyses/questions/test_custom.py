@@ -50,3 +50,34 @@ def test_results_of_different_functions_do_not_compare(bridge):
 def test_a_mistake_is_named(bridge, measure, message):
     with pytest.raises(interp.NormscopeError, match=message):
         analyses.custom(bridge(), measure, tiny.TEXTS)
+
+
+def test_pairs_come_with_their_bos_and_their_answers(bridge):
+    def margin(model, tokens, answer, wrong, corrupt, roles, columns):
+        clean, corrupted = (model(row)[0, roles["END"]] for row in (tokens, corrupt))
+        return {"clean": clean[answer] - clean[wrong], "corrupt": corrupted[answer] - corrupted[wrong], **columns}
+
+    pair = tiny.PAIRS[0] | {"roles": {"END": -1}, "size": 3}
+    result = analyses.custom(bridge(), margin, pairs=[pair])
+    for name in ("clean", "corrupt"):
+        logits = tiny.plain()(tiny.ids(tiny.END + pair[name])).logits[0, -1]
+        expected = (logits[tiny.ids(" Mary")] - logits[tiny.ids(" John")]).item()
+        assert tiny.value(result, name) == pytest.approx(expected, rel=1e-4)
+    assert tiny.value(result, "size") == 3
+
+
+def test_a_pair_needs_only_what_the_function_names(bridge):
+    pairs = [{"clean": tiny.P, "answer": [" Mary", " Anastasia"]}]
+    result = analyses.custom(bridge(), lambda model, tokens, answers: {"x": len(answers[1])}, pairs=pairs)
+    assert tiny.value(result, "x") == tiny.ids(" Anastasia").shape[1]
+    with pytest.raises(interp.NormscopeError, match=r"(?s)no 'wrong' answer.*is a set of 2"):
+        analyses.custom(bridge(), lambda model, tokens, answer, wrong: {"x": 1}, pairs=pairs)
+    with pytest.raises(interp.NormscopeError, match="Pass pairs="):
+        analyses.custom(bridge(), lambda model, tokens, answer: {"x": 1}, tiny.TEXTS)
+
+
+def test_a_function_cannot_run_a_sentence_pair_as_one_segment(bridge):
+    with pytest.raises(interp.NormscopeError, match="the parameter token_type_ids"):
+        analyses.custom(bridge("bert"), shapes, [("a", "a")])
+    result = analyses.custom(bridge("bert"), lambda m, t, token_type_ids: {"x": token_type_ids.sum()}, [("a", "a")])
+    assert tiny.value(result, "x") == 2

@@ -78,7 +78,8 @@ def test_parquet_frames_and_datasets(tmp_path):
         ("number.jsonl", '{"text": 3}', "line 1: 'text' must be text, not int"),
         ("half.jsonl", '{"text": "\\ud83d"}', "line 1: character 0 is half of a surrogate pair"),
         ("fake.parquet", "text", "not a readable Parquet file"),
-        ("book.xlsx", "text", "cannot read this kind of file"),
+        ("book.xlsx", "text", "not a readable Excel workbook"),
+        ("book.docx", "text", "cannot read this kind of file"),
     ],
 )
 def test_bad_files_are_named_with_the_cause(tmp_path, name, content, message):
