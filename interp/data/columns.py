@@ -129,7 +129,7 @@ class MappingCheck:
 
 def _opened(row: Mapping[Any, Any], paths: set[str], outer: str = "") -> dict[Any, Any]:
     """The row, with each nested object that a dotted path reaches into replaced by its fields."""
-    flat = {}
+    flat: dict[Any, Any] = {}
     for key, cell in row.items():
         name = f"{outer}{key}" if outer else key
         if isinstance(cell, Mapping) and any(path.startswith(f"{plain_name(name)}.") for path in paths):

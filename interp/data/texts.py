@@ -175,7 +175,7 @@ def stream_documents(
     def documents() -> Iterator[tuple[int, Document]]:
         count, check = 0, MappingCheck(columns)
         for place, (where, row) in enumerate(found.rows):
-            ours, others = {}, {}
+            ours: dict[str, Any] = {}
             try:
                 ours, others = _as_cells(where, row, columns)
                 document = _document(where, ours, others, given.assistant_only)
