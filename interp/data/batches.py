@@ -68,7 +68,7 @@ def _one_type(column: pd.Series) -> pd.Series:
         return numbers.reindex(column.index)
     if len(given) == len(column) and text.str.casefold().isin(["true", "false"]).all():
         return text.str.casefold() == "true"
-    return text.astype("str").reindex(column.index)
+    return text.reindex(column.index)
 
 
 class Source(Protocol):
@@ -150,9 +150,11 @@ class Batch:
         return frame if keep is None else frame[keep.cpu().repeat_interleave(len(frame) // shape[0]).numpy()]
 
 
-def batches(units: Sequence[Unit], device: torch.device, batch_size: int | None) -> Iterator[Batch]:
-    """Longest first, so that little is padding and a batch too large for memory fails at once."""
-    budget = 1024 if device.type == "cpu" else 8192  # tokens
+def batches(units: Sequence[Unit], device: torch.device, batch_size: int | None, budget: int = 1024) -> Iterator[Batch]:
+    """Batches of `batch_size` rows, or else of about `budget` tokens.
+
+    The longest come first, so that little is padding and a batch too large for memory fails at once.
+    """
     ordered = sorted(units, key=lambda unit: -len(unit.tokens))
     start = 0
     while start < len(ordered):
