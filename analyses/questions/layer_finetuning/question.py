@@ -123,7 +123,7 @@ class _Finetuning(Probe):
     def _correlation(self, sample: UnitStatistics) -> pd.DataFrame:
         """Pearson's, which for two classes is Matthews's. A constant prediction scores 0, as in GLUE."""
         rows = sample["examples"].eval("xx = x * x\nyy = y * y\nxy = x * y")
-        moments = replace(sample, stats={"moments": rows})
+        moments = sample.with_stats({"moments": rows})
         draws = [
             moments.draw(Metric("", "", stats="moments", top=top, by=["case"])) for top in ("x", "y", "xx", "yy", "xy")
         ]

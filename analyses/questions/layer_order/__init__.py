@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Counts, Device, DType, Indices, Models, Plans, Result, Texts, Variants
+from analyses.options import By, Counts, Device, DType, Indices, Models, Plans, Result, Texts, Variants
 from interp.validation import Count, Whole
 
 
@@ -32,6 +32,7 @@ def layer_order(
     starts: Indices | None = None,
     loops: Counts = 3,
     permutations: Count = 10,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

@@ -127,7 +127,7 @@ class _Order(Probe):
         if not len(targets):
             return {}
         runner, plans, chunks = self.runner, list(self.cases["plan"]), spans(self.model, len(targets))
-        embedded = runner.embed(tokens, batch.real)
+        embedded = runner.embed(tokens, batch.real, token_type_ids=batch.token_types)
         references: list[Reference] = []
         totals, early = {}, []
         for plan, residual in finals(self.model, plans, *embedded):

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Flag, Models, Result, Texts
+from analyses.options import By, Device, DType, Flag, Models, Result, Texts
 from interp.layer_plans.plan import Plan
 from interp.validation import SCALAR, Count, Whole
 
@@ -30,6 +30,7 @@ def layer_similarity(
     *,
     plan: OnePlan | None = None,
     threshold: Cosine = 0.8,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

@@ -119,7 +119,7 @@ class _Similarity(Probe):
         return _cosines(grams.sum(0)), _cosines(grams[1:]).sum(0), x.var((0, 2), correction=0), rest
 
     def _observe(self, batch: Batch) -> Rows:
-        residual, attention = self.runner.embed(batch.tokens, batch.real)
+        residual, attention = self.runner.embed(batch.tokens, batch.real, token_type_ids=batch.token_types)
         stack = torch.stack([residual, *states(self.context.model, self.plan, residual, attention)], 2)
         documents = [self._document(row[:length]) for row, length in zip(stack, batch.lengths.tolist(), strict=True)]
         flattened, per_token, variance, rest = map(torch.stack, zip(*documents, strict=True))
