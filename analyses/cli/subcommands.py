@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from cyclopts import Parameter
 
-from analyses.cli.inputs import INPUT_FLAGS, SAMPLE
+from analyses.cli.inputs import INPUT_FLAGS, SAMPLE, TableFlags
 from analyses.cli.output import OutputFlags
 from analyses.declaration import Declaration
 from analyses.options import SHARED, Flag
@@ -48,6 +48,8 @@ def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run
     """A function for cyclopts. The first parameter is positional, and the others become flags."""
     declared = {parameter.name: parameter for parameter in parameters}
     flags = [_flag(parameter, not index) for index, parameter in enumerate(declared.values())]
+    if declared.keys() & INPUT_FLAGS.keys():
+        flags.append(Declared("table_flags", Declared.KEYWORD_ONLY, default=TableFlags(), annotation=TableFlags))
     signature = inspect.Signature(
         [*flags, Declared("output", Declared.KEYWORD_ONLY, default=OutputFlags(), annotation=OutputFlags)]
     )
@@ -55,9 +57,10 @@ def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run
     def call(*positional: Any, **keywords: Any) -> None:
         given = signature.bind(*positional, **keywords).arguments
         output, sources = given.pop("output", OutputFlags()), []
+        table_flags = given.pop("table_flags", None)
         for key, value in given.items():
             if key in INPUT_FLAGS:
-                given[key] = value.read(given.get("seed", 0))
+                given[key] = value.read(given.get("seed", 0), table_flags)
                 sources.append(value.source)
             elif value is not None:
                 given[key] = _spelling(declared[key]).read(value)

@@ -101,7 +101,7 @@ class _Gradients(Probe):
             for key in ((layer, matrix) for layer in range(self.model.n_layers) for matrix in MLP_MATRICES):
                 hooks.enter_context(self.model.around_matrix(*key, partial(read, key), partial(handle, key)))
             with torch.no_grad():
-                residual, attention = self.runner.embed(tokens.clone(), batch.real)
+                residual, attention = self.runner.embed(tokens.clone(), batch.real, token_type_ids=batch.token_types)
             with torch.enable_grad():
                 for layer in range(self.model.n_layers):
                     residual = self.runner.block(layer, residual, attention)
