@@ -19,6 +19,7 @@ from interp.layer_plans.plan import Plan
 from interp.layer_plans.running import finals, log_probs, spans
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
+from interp.models.memory import token_budget
 
 #: The tokens that the model reads, and those that its last positions are scored on.
 Request = tuple[tuple[int, ...], tuple[int, ...]]
@@ -72,8 +73,9 @@ class LmEvalModel(TemplateLM):
             if key not in self.scores[self.plan]:
                 targets[key[0]].append(key)
         units = [Unit(number, "", "", np.array(tokens)) for number, tokens in enumerate(targets)]
+        budget = token_budget(self.model.architecture, self.model.device, max(map(len, targets), default=0))
         with tqdm(total=sum(map(len, targets)), unit=" tokens", **self.bar) as bar, FastProducts():
-            for batch in batches(units, self.model.device, self.rows):
+            for batch in batches(units, self.model.device, self.rows, budget):
                 self._read(batch, targets)
                 bar.update(int(batch.lengths.sum()))
         return [self.scores[self.plan][key] for key in keys]

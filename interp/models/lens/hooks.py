@@ -41,10 +41,15 @@ def _is_users(hook: object) -> bool:
     return not str(getattr(hook, "__module__", "")).startswith(("transformer_lens.", "transformers.", "interp."))
 
 
+def _is_users_handle(handle: Any) -> bool:
+    """`with bridge.hooks(...)` wraps the user's function in one of TransformerLens's own, and gives it a level."""
+    return handle.context_level is not None or _is_users(handle.user_hook)
+
+
 def user_hook_names(bridge: TransformerBridge) -> list[str]:
     """Where the user has a forward hook, of TransformerLens's kind or of PyTorch's."""
     points = bridge.hook_dict.values()
-    names = {point.name for point in points if any(_is_users(handle.user_hook) for handle in point.fwd_hooks)}
+    names = {point.name for point in points if any(_is_users_handle(handle) for handle in point.fwd_hooks)}
     for name, module in bridge.named_modules():
         if any(_is_users(hook) for kind in _TORCH_HOOKS for hook in vars(module)[kind].values()):
             names.add(name.replace("._original_component", ""))
@@ -57,7 +62,7 @@ def without_user_hooks(bridge: TransformerBridge) -> Iterator[None]:
     with ExitStack() as restore:
         for module in {*bridge.modules(), *bridge.original_model.modules()}:
             state: dict[str, Any] = vars(module)
-            wrapped = {handle.hook.id for handle in state.get("fwd_hooks", ()) if _is_users(handle.user_hook)}
+            wrapped = {handle.hook.id for handle in state.get("fwd_hooks", ()) if _is_users_handle(handle)}
             for kind in filter(state.get, _TORCH_HOOKS):
                 restore.callback(state.__setitem__, kind, hooks := state[kind])
                 state[kind] = OrderedDict((n, x) for n, x in hooks.items() if n not in wrapped and not _is_users(x))
