@@ -96,7 +96,7 @@ def require_head(model: Model) -> None:
 
 
 def masking_notes(model: Model) -> list[str]:
-    """What to know of `scored_tokens` in a masked model. Refuses one that cannot be scored."""
+    """The note on how a masked model is scored. Refuses one whose tokenizer has no mask token."""
     if model.architecture.causal:
         return []
     if model.encoder.tokenizer.mask_token_id is None:

@@ -1,4 +1,4 @@
-"""`load`, in two steps, so that a run can check every name and input before it reads any weights."""
+"""Find a checkpoint, then open it. A run checks every name and input between the two, before it reads weights."""
 
 import gc
 import os

@@ -34,7 +34,7 @@ def input_of(target: nn.Module, module: nn.Module, *inputs: Any, **options: Any)
 def watching(
     inputs: Iterable[nn.Module] = (), outputs: Iterable[nn.Module] = ()
 ) -> Iterator[tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]]:
-    """What these modules last read and last returned."""
+    """Yield two dicts, which hold the last input of each of `inputs` and the last output of each of `outputs`."""
     read: dict[nn.Module, Tensor] = {}
     returned: dict[nn.Module, Tensor] = {}
     with ExitStack() as hooks:

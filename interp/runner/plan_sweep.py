@@ -117,7 +117,7 @@ class Sweep:
 
 
 def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
-    """`scores` gives the axis title of each column to draw. The first is the main one."""
+    """The figures of a sweep. `scores` gives the axis title of each column to draw, the main one first."""
     main, labels = next(iter(scores)), {**_LABELS, **scores, "number": "Your plans, in order"}
     shared: dict[str, Any] = {"labels": labels, "hover": ["change"], "log": list(log)}
     title, ticks = "Changing the middle layers", {"layers": "layers", "loops": "loops"}

@@ -56,7 +56,7 @@ class Saving:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
     def write(self, task: nn.Module, optimizer: torch.optim.Optimizer, history: History) -> None:
-        """Every process holds the same state, so one writes it."""
+        """Save the weights, the optimiser and the history. Every process holds the same, so one writes them."""
         if not processes.is_main():
             return
         tensors = {f"task/{name}": tensor for name, tensor in task.state_dict().items()}

@@ -24,7 +24,7 @@ from interp.runner import Context, Options, Probe, Question, Rows
 from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, case_table, views
 from interp.training.classify import Schedule, fine_tuned_outputs
 
-_WIDE = 128  # A narrower model trains in less time than a collection takes, and its copies are small.
+_WIDE = 128  # Below this width, a garbage collection takes longer than the training and frees little.
 
 
 class LayerFinetuning(Question):

@@ -114,7 +114,7 @@ def read_config(folder: Path, name: str) -> Any:
 
 
 def check_architecture(folder: Path) -> None:
-    """From config.json alone. normscope's own formats are checked when they are read."""
+    """Refuse an unknown family, from config.json alone. normscope's own formats are checked when they are read."""
     if (folder / "config.json").exists():
         model_type = _read_json(folder / "config.json").get("model_type")
         if not str(model_type).startswith("normscope"):
@@ -122,7 +122,7 @@ def check_architecture(folder: Path) -> None:
 
 
 def check_tokenizer(tokenizer: Any, name: str) -> None:
-    """Without tokenizer files transformers builds a vocabulary of special tokens alone, and does not warn."""
+    """Refuse the tokenizer of special tokens alone that transformers builds, in silence, from a folder with none."""
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise NormscopeError(
             f"{name} has no tokenizer files. Name the tokenizer that it was trained with: "
