@@ -48,10 +48,12 @@ class HeadWriter:
 
 
 class Logit:
-    """One logit direction for each token, read from that token's final residual."""
+    """One logit direction for each token, read from that token's final residual. `frozen` holds σ at σ(r)."""
 
-    def __init__(self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]) -> None:
-        self.norm, self.r, self.u = norm, norm.centre(r), u
+    def __init__(
+        self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], frozen: bool = False
+    ) -> None:
+        self.norm, self.r, self.u, self.frozen = norm, norm.centre(r), u, frozen
         self._rr = _exact(self.r).square().sum(-1, keepdim=True)
         self._ur = (_exact(u) * _exact(self.r)).sum(-1, keepdim=True)
         self._scale = norm.scale_from(self._rr)
@@ -63,6 +65,8 @@ class Logit:
 
     def _effects(self, uc: Tensor, rc: Tensor, cc: Tensor) -> Effects:
         uc, rc, cc = map(_exact, (uc, rc, cc))
+        if self.frozen:
+            return uc / self._scale, uc / self._scale
         without = self.norm.scale_from(self._rr - 2 * rc + cc)
         return uc / self._scale, self._ur / self._scale - (self._ur - uc) / without
 
@@ -101,17 +105,19 @@ class SquashedLogit:
 
 
 def logit_under(
-    norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]
+    norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], frozen: bool = False
 ) -> Logit | SquashedLogit:
-    return (SquashedLogit if norm.saturates else Logit)(norm, r, u)
+    return SquashedLogit(norm, r, u) if norm.saturates else Logit(norm, r, u, frozen)
 
 
 class CappedLogit:
     """One token's soft-capped logit at each position, or the first of two tokens' minus the second's."""
 
-    def __init__(self, readout: Readout, r: Float[Tensor, "token d_model"], *tokens: Int[Tensor, " token"]) -> None:
+    def __init__(
+        self, readout: Readout, r: Float[Tensor, "token d_model"], *tokens: Int[Tensor, " token"], frozen: bool = False
+    ) -> None:
         self.cap = readout.cap
-        self._logits = [logit_under(readout.norm, r, readout.directions[ids]) for ids in tokens]
+        self._logits = [logit_under(readout.norm, r, readout.directions_of(ids), frozen) for ids in tokens]
         biases = torch.stack([_exact(readout.bias[ids]) for ids in tokens])
         values = torch.stack([logit.value for logit in self._logits])
         self._uncapped = (values + biases)[..., None]
@@ -139,12 +145,13 @@ def logit_of(
     r: Float[Tensor, "token d_model"],
     tokens: Int[Tensor, " token"],
     wrong: Int[Tensor, " token"] | None = None,
+    frozen: bool = False,
 ) -> tuple[Logit | SquashedLogit | CappedLogit, Float[Tensor, " token"]]:
     """The logit of `tokens`, minus that of `wrong`, at each final residual. Its bias is returned apart, on the CPU."""
     if readout.cap:
-        capped = CappedLogit(readout, r, tokens, *([] if wrong is None else [wrong]))
+        capped = CappedLogit(readout, r, tokens, *([] if wrong is None else [wrong]), frozen=frozen)
         return capped, capped.bias
-    direction, bias = readout.directions[tokens], readout.bias[tokens]
+    direction, bias = readout.directions_of(tokens), readout.bias[tokens]
     if wrong is not None:
-        direction, bias = direction - readout.directions[wrong], bias - readout.bias[wrong]
-    return logit_under(readout.norm, r, direction), _exact(bias)
+        direction, bias = direction - readout.directions_of(wrong), bias - readout.bias[wrong]
+    return logit_under(readout.norm, r, direction, frozen), _exact(bias)

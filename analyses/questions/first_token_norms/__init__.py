@@ -33,7 +33,8 @@ def first_token_norms(
 
     Returns:
         The metrics `first_norm_peak` and `first_to_rest_peak`, and the table `sites`, with a row for each site and each
-        of the two groups of positions.
+        of the two groups of positions. A model with norms on q and k, or after a branch, also has the table `branches`:
+        the length of what each of those norms reads.
 
     Example:
         >>> result = analyses.first_token_norms(["gpt2", "gpt2:ln-free"], max_docs=4)

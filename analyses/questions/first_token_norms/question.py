@@ -4,6 +4,7 @@ import pandas as pd
 import torch
 
 from interp.data.batches import Batch
+from interp.models.architecture.families import Place
 from interp.models.lens.model import Activations, Model, Tap
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
@@ -13,7 +14,15 @@ from interp.runner import Context, Probe, Question, Rows
 _BUILT_IN = "A twin's recipe takes the huge first-token vector out, so its first-token norms are built in."
 _GROUPS = {"first": "position 0", "rest": "later positions"}
 _AFTER_SUBLAYERS = {"kind": ["attention", "mlp"]}
+#: For each place inside a branch that can have a norm, the site that it reads, and that site in words.
+_INSIDE_BRANCHES: dict[tuple[str, Place], tuple[str, str]] = {
+    ("attention", "q"): ("q", "Queries"),
+    ("attention", "k"): ("k", "Keys"),
+    ("attention", "after"): ("attn_unnormed", "Attention output"),
+    ("mlp", "after"): ("mlp_unnormed", "MLP output"),
+}
 _LABELS = {
+    "length": "Mean length before the norm (L2)",
     "depth": "Depth (layers completed)",
     "norm": "Mean residual norm (L2)",
     "growth": "Norm ÷ norm at the previous site",
@@ -78,6 +87,15 @@ class FirstTokenNorms(Question):
                 view("norm", "Residual norm through the model", ["embedding", "attention", "mlp"]),
                 view("growth", "Growth of the residual at each sublayer", ["attention", "mlp"]),
                 view("cosine", "How far each sublayer turns the residual", ["attention", "mlp"]),
+                Lines(
+                    name="branches",
+                    title="What the norms inside attention and the MLP read",
+                    x="layer",
+                    y="length",
+                    panel="site",
+                    series="positions",
+                    log=["length"],
+                ),
             ],
             published="In Baroni et al.'s plots for GPT-2 small, position 0 peaks near 3,110 with LayerNorm, and stays "
             "under about 300, like the other positions, in their LN-free fine-tune.",
@@ -90,7 +108,7 @@ class FirstTokenNorms(Question):
 
 
 def _sites(model: Model) -> pd.DataFrame:
-    """In the order of the stream. A parallel block has no residual between its attention and its MLP."""
+    """The residual stream's sites, in order. A parallel block has none between its attention and its MLP."""
     rows: list[tuple[str, str, int | None, float]] = [("embedding", "embedding", None, 0)]
     for layer in range(model.n_layers):
         if "resid_mid" in model.architecture.sites:
@@ -109,6 +127,18 @@ class _Norms(Probe):
         self.taps = {"embedding": Tap("resid_pre", [0]), "mlp": Tap("resid_post")}
         if "resid_mid" in model.architecture.sites:
             self.taps = {**self.taps, "attention": Tap("resid_mid")}
+        self.inner = dict(site for at, site in _INSIDE_BRANCHES.items() if model.architecture.norm_at(*at))
+        lengths = {site: Tap(site, keep=lambda x: x.flatten(2).norm(dim=-1)) for site in self.inner}
+        self.taps = {**self.taps, **lengths}
+
+    def _branches(self, batch: Batch, activations: Activations, groups: dict[str, torch.Tensor]) -> pd.DataFrame:
+        """Each document's summed lengths of what the norms on q and k, and after a branch, read."""
+        lengths = torch.stack([torch.stack(activations[site], -1) for site in self.inner], 2)
+        columns = {}
+        for group, where in groups.items():
+            columns[f"{group}_count"] = where.sum(1)[:, None, None]
+            columns[f"{group}_length"] = batch.sum_rows(lengths[where].cpu().double(), where)
+        return batch.frame({"site": list(self.inner.values()), "layer": range(lengths.shape[3])}, columns)
 
     def observe(self, batch: Batch, activations: Activations) -> Rows:
         measures, previous = [], None
@@ -124,17 +154,19 @@ class _Norms(Probe):
 
         columns = {}
         first = batch.real & (batch.positions == 0)
-        for group, where in (("first", first), ("rest", batch.real & ~first)):
+        groups = {"first": first, "rest": batch.real & ~first}
+        for group, where in groups.items():
             columns[f"{group}_count"] = where.sum(1, keepdim=True)
             for name, values in zip(("norm", "growth", "cosine"), torch.stack(measures, -1), strict=True):
                 values = values[where].cpu().double()
                 columns[f"{group}_{name}"] = batch.sum_rows(values, where)
                 columns[f"{group}_{name}_squared"] = batch.sum_rows(values.square(), where)
         frame = batch.frame({"index": self.sites["index"].tolist()}, columns)
-        return {"sites": frame.merge(self.sites[["index", "kind"]])}
+        branches = {"branches": self._branches(batch, activations, groups)} if self.inner else {}
+        return {"sites": frame.merge(self.sites[["index", "kind"]]), **branches}
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        tables = []
+        tables, branches = [], []
         for group, label in _GROUPS.items():
             sums = sample["sites"].groupby("index").sum(numeric_only=True, skipna=False)
             if not sums[f"{group}_count"].any():
@@ -148,4 +180,8 @@ class _Norms(Probe):
                 table[f"{name}_sd"] = variance.clip(lower=0) ** 0.5
             table.loc[0, table.columns.str.startswith(("growth", "cosine"))] = float("nan")  # No site comes before.
             tables.append(self.sites.assign(positions=label).merge(table))
-        return {"sites": pd.concat(tables, ignore_index=True)}
+            if self.inner:
+                table = sample.table("branches", ["layer", "site"], length=ratio(f"{group}_length", f"{group}_count"))
+                branches.append(table.assign(positions=label))
+        found = {"sites": tables, "branches": branches}
+        return {name: pd.concat(parts, ignore_index=True) for name, parts in found.items() if parts}

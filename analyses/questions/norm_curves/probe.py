@@ -28,7 +28,7 @@ _SHOWN, _OUTLIERS, _LINE_POINTS = 4, 3, 32
 
 @dataclass
 class _NormStatistics:
-    """What is known of one norm. `first` and `later` are positions; a fit to `all` joins their clouds."""
+    """One norm's points and fits, kept apart for the `first` position and `later` ones. `all` joins the two."""
 
     index: int
     norm: Norm
@@ -39,6 +39,10 @@ class _NormStatistics:
     fits: dict[str, Fits] = field(default_factory=dict)
     chances: dict[str, Float[Tensor, " bin"]] = field(default_factory=dict)
     in_tails: dict[str, Float[Tensor, " d_model"]] = field(default_factory=dict)
+
+    def by_head(self, x: Vectors) -> Float[Tensor, "position head width"]:
+        """A norm on each head's q or k normalises several vectors for a token. Any other has one."""
+        return x.unflatten(1, (-1, len(self.norm.weight)))
 
     def gather(self, unit: Unit, x: Vectors, y: Vectors) -> None:
         for kind, start, end in (("first", 0, 1), ("later", 1, len(x)))[: len(x)]:
@@ -56,11 +60,11 @@ class _NormStatistics:
         self.fits = {"all": (first + later).fits(), "later": later.fits()} if later else {"all": first.fits()}
         self.chances = {kind: cloud.chances() for kind, cloud in self.clouds.items()}
         self.peaks["all"] = torch.stack(list(self.peaks.values())).amax(0)
-        self.in_tails = {group: torch.zeros(len(self.norm.weight)) for group in self.fits}
+        self.in_tails = {group: torch.zeros(len(self.peaks["all"])) for group in self.fits}
 
     def drawn(self, unit: Unit, bins: Tensor, luck: Vectors) -> Bool[Tensor, "position d_model"]:
         chances = [self.chances[kind][rows] for kind, rows in (("first", bins[:1]), ("later", bins[1:])) if len(rows)]
-        chosen = luck < torch.cat(chances)
+        chosen = luck[:, : bins.shape[1]] < torch.cat(chances)
         chosen.view(-1)[[place for _, number, place in self.extremes.values() if -number == unit.number]] = True
         return chosen
 
@@ -78,7 +82,9 @@ def _lines(x: Vectors) -> tuple[list[int], Bool[Tensor, "position d_model"]]:
 class Curves(Probe):
     def __init__(self, context: Context, show: list[str] | None) -> None:
         self.context, self.model = context, context.model
-        self.sites = {name: _NormStatistics(index, norm) for index, (name, norm) in enumerate(self.model.norms.items())}
+        self.sites = {
+            name: _NormStatistics(index, norm.to("cpu")) for index, (name, norm) in enumerate(self.model.norms.items())
+        }
         names = list(self.sites)
         if show is None:
             show = [names[round(index)] for index in np.linspace(0, len(names) - 1, _SHOWN)]
@@ -92,8 +98,10 @@ class Curves(Probe):
         for batch in self.context.batches(stage):
             inputs = self.model.norm_inputs(batch)
             for row, unit in enumerate(batch.units):
-                xs = ((site, inputs[name][row, : len(unit.tokens)].cpu()) for name, site in self.sites.items())
-                yield unit, ((site, x, site.norm.normalise(x)) for site, x in xs)
+                xs = (
+                    (site, inputs[name][row, : len(unit.tokens)].flatten(1).cpu()) for name, site in self.sites.items()
+                )
+                yield unit, ((site, x, site.norm.normalise(site.by_head(x)).flatten(1)) for site, x in xs)
 
     def revisit(self) -> Iterator[Rows]:
         for unit, sites in self._passes("fitting"):
@@ -101,10 +109,11 @@ class Curves(Probe):
                 site.gather(unit, x, y)
         for site in self.sites.values():
             site.fit()
+        widest = max(len(site.peaks["all"]) for site in self.sites.values())
         for unit, sites in self._passes("scoring"):
             # The draw depends on the seed and the document alone, and not on the batch.
             random = np.random.default_rng([self.context.seed, unit.number])
-            luck = torch.from_numpy(random.random((len(unit.tokens), self.model.d_model), np.float32))
+            luck = torch.from_numpy(random.random((len(unit.tokens), widest), np.float32))
             rows: list[Any] = []
             points = defaultdict(list)
             for site, x, y in sites:
@@ -122,7 +131,7 @@ class Curves(Probe):
 
     @staticmethod
     def _scored(site: _NormStatistics, unit: Unit, x: Vectors, y: Vectors, bins: Tensor) -> Iterator[dict[str, Any]]:
-        log_scale = site.norm.scale(x).abs().log().double()
+        log_scale = site.norm.scale(site.by_head(x)).abs().log().double().mean(1)
         for group, rows in list(_GROUPS.items())[: len(x)]:
             fits = site.fits[group]
             site.in_tails[group] += (bins[rows] >= fits.tail_bin).sum(0)

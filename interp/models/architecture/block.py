@@ -7,6 +7,7 @@ hooks, so they serve only a model that has none, and only once `Model.blocks_mat
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
@@ -107,31 +108,33 @@ class Block:
 
     def attention_bias(self, z: Z) -> Float[Tensor, "*tokens d_model"]:
         """The part of `attn_out` that belongs to no head."""
-        bias, norm = precise(self.o.bias), self._norm_after_attention
+        bias, norm = precise(self.o.bias), self.norm_after("attention")
         if norm:
-            return norm.centre(bias) * norm.gain / self._output_scale(norm, z) + norm.bias
+            return norm.centre(bias) * norm.gain / self.attention_scale(z) + norm.bias
         return bias.expand(*z.shape[:-2], -1)
 
     def landed_z(self, z: Z) -> Z:
-        """The factor of `head_outputs` that depends on the token: z, over the σ of a norm that follows attention."""
-        z, norm = z.to(precise(self.o.bias).dtype), self._norm_after_attention
-        return z / self._output_scale(norm, z)[..., None] if norm else z
+        """The factor of `head_outputs` that depends on the token: z, over `attention_scale`."""
+        z = z.to(precise(self.o.bias).dtype)
+        return z / self.attention_scale(z)[..., None] if self.norm_after("attention") else z
 
     @property
     def landed_W_O(self) -> Float[Tensor, "head d_head d_model"]:
         """The constant factor of `head_outputs`: W_O, times the gain of a norm that follows attention."""
-        norm = self._norm_after_attention
+        norm = self.norm_after("attention")
         return norm.centre(self.W_O) * norm.gain if norm else self.W_O
 
-    @property
-    def _norm_after_attention(self) -> Norm | None:
-        name = self.architecture.norm_at("attention", "after")
-        if name and self.norms[name].saturates:
-            raise UnsupportedError("A DyT follows this model's attention, so its heads have no outputs of their own.")
-        return self.norms[name] if name else None
+    def attention_scale(self, z: Z) -> Float[Tensor, "*tokens 1"]:
+        """The σ by which a norm that follows attention divides the heads' sum, or 1 if there is no such norm."""
+        norm, flat = self.norm_after("attention"), z.flatten(-2).to(precise(self.o.bias).dtype)
+        return norm.scale(self.o.precise()(flat)) if norm else torch.ones_like(flat[..., :1])
 
-    def _output_scale(self, norm: Norm, z: Z) -> Float[Tensor, "*tokens 1"]:
-        return norm.scale(self.o.precise()(z.flatten(-2).to(norm.weight.dtype)))
+    def norm_after(self, branch: str) -> Norm | None:
+        """The norm on the output of `attention` or `mlp`, for a method that splits that output into parts."""
+        name = self.architecture.norm_at(branch, "after")
+        if name and self.norms[name].saturates:
+            raise UnsupportedError(f"A DyT follows this model's {branch}, so its output is no sum of parts.")
+        return self.norms[name] if name else None
 
     def attend(self, inputs: AttentionInputs, past: KeyValues) -> Attend:
         model, layer = self.architecture, self.layer

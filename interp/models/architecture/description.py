@@ -28,7 +28,13 @@ _HOOKS = {
 #: TransformerLens's aliases name other tensors in a post-norm block: its `hook_attn_out` is the first norm's output.
 _POST_NORM_HOOKS = {"attn_out": "attn.o.hook_out", "resid_mid": "ln1.hook_out", "mlp_out": "mlp.out.hook_out"}
 #: `attn_out` and `mlp_out` are what is added to the stream, so they follow a norm that comes after the branch.
-_NORMED_OUTPUT_HOOKS = {"attn_out": "ln1_post.hook_out", "resid_mid": "mlp.hook_in", "mlp_out": "ln2_post.hook_out"}
+_NORMED_OUTPUT_HOOKS = {
+    "attn_unnormed": "ln1_post.hook_in",
+    "attn_out": "ln1_post.hook_out",
+    "resid_mid": "mlp.hook_in",
+    "mlp_unnormed": "ln2_post.hook_in",
+    "mlp_out": "ln2_post.hook_out",
+}
 #: Each norm that a block can have, in the order of the computation: its name in the bridge, its branch and place, and
 #: the share of the block that is complete at its input. The shares inside a branch only put those norms in order.
 _BLOCK_NORMS: list[tuple[str, str, Place, float]] = [
@@ -145,10 +151,12 @@ class Architecture:
         has_final = not self.post_norm if self.causal else has_head
         return depths | ({"ln_final": self.n_layers + 0.5 * self.post_norm} if has_final else {})
 
-    def norms_around_mlp(self, layer: int) -> tuple[str, str]:
-        """The norm whose output a layer's MLP reads, and the next norm to read what that MLP wrote."""
+    def norms_around_mlp(self, layer: int) -> tuple[str | None, str]:
+        """The norm whose output a layer's MLP reads, if any, and the next norm to read the stream that it wrote to."""
         if self.post_norm:
             return f"blocks.{layer}.ln1", f"blocks.{layer}.ln2"
+        if not self.norm_at("mlp", "before"):
+            return None, "ln_final"
         return f"blocks.{layer}.ln2", f"blocks.{layer + 1}.ln1" if layer + 1 < self.n_layers else "ln_final"
 
     def require_next_token(self, method: str) -> None:

@@ -29,7 +29,7 @@ def _suits(x: Tensor) -> bool:
 def linear(
     x: Float[Tensor, "*rows inputs"], weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, " outputs"] | None
 ) -> Float[Tensor, "*rows outputs"]:
-    """With no gradient."""
+    """x @ weight.T + bias, by the faster kernel where there is one. Autograd cannot follow it."""
     if not _suits(x):
         return torch.nn.functional.linear(x.contiguous(), weight, bias)
     flat = x.contiguous().view(-1, x.shape[-1])
@@ -40,8 +40,8 @@ def product(matrix: Float[Tensor, "inputs outputs"]) -> Callable[[Tensor], Tenso
     """x ↦ x @ matrix, for a matrix that is used many times."""
     if not _suits(matrix):
         return lambda x: x @ matrix
-    held = matrix.T.contiguous().to_mkldnn()
-    return lambda x: torch.nn.functional.linear(x.to_mkldnn(), held).to_dense() if x.numel() else x @ matrix
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.T.contiguous(), 1024)
+    return lambda x: linear(x, packed, None) if x.numel() else x.new_zeros(*x.shape[:-1], packed.shape[0])
 
 
 def _repays(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:

@@ -23,9 +23,29 @@ def soft_cap(x: Float[Tensor, "*shape"], cap: float | None) -> Float[Tensor, "*s
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
+def column_slices(weight: Float[Tensor, "inputs outputs"]) -> list[slice]:
+    """The columns of a matrix, in pieces that are small enough to convert to float32."""
+    step = max(1, (2**22 if weight.is_cpu else 2**25) // len(weight))
+    return [slice(start, start + step) for start in range(0, weight.shape[1], step)]
+
+
+class _Converting(torch.autograd.Function):
+    """A product in the input's dtype with a narrower weight. No converted copy is ever whole, or kept for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.weight, parts = weight, column_slices(weight)
+        return torch.cat([functional.linear(x, weight.T[at].to(x.dtype), bias[at].to(x.dtype)) for at in parts], -1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, None, None]:
+        slope, weight = gradients[0], ctx.weight
+        return sum(slope[..., at] @ weight.T[at].to(slope.dtype) for at in column_slices(weight)), None, None
+
+
 @dataclass(frozen=True)
 class LinearMap:
-    """x ↦ x @ weight + bias."""
+    """x ↦ x @ weight + bias, computed in the dtype of x if the weight is stored in a narrower one."""
 
     weight: Float[Tensor, "inputs outputs"]
     bias: Float[Tensor, " outputs"]
@@ -42,8 +62,12 @@ class LinearMap:
         return LinearMap(precise(self.weight), precise(self.bias))
 
     def __call__(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
+        if x.dtype.itemsize > self.weight.dtype.itemsize:
+            return _Converting.apply(x.contiguous(), self.weight, self.bias)
         return functional.linear(x.contiguous(), self.weight.T, self.bias)
 
     def without_gradient(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
         """The same product by the CPU's faster kernel, which autograd cannot follow."""
+        if x.dtype.itemsize > self.weight.dtype.itemsize:
+            return LinearMap.__call__(self, x)
         return kernels.linear(x, self.weight.T, self.bias)

@@ -12,6 +12,7 @@ from interp.errors import NormscopeError
 from interp.models.architecture.clamp import Clamp
 from interp.models.architecture.description import CONSTANT_ABOVE
 from interp.models.architecture.dyt import SQUASHES, DyT
+from interp.models.placement import resident
 
 
 def precise(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
@@ -60,9 +61,17 @@ class Norm:
             )
         centres = isinstance(module, torch.nn.LayerNorm)
         epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
-        weight, bias = precise(module.weight), getattr(module, "bias", None)
+        weight, bias = (
+            precise(resident(module, "weight")),
+            resident(module, "bias") if hasattr(module, "bias") else None,
+        )
         weight = weight + gain_offset if gain_offset else weight
         return cls(weight, torch.zeros_like(weight) if bias is None else precise(bias), float(epsilon), centres)
+
+    @classmethod
+    def absent(cls, ones: Float[Tensor, " d_model"]) -> "Norm":
+        """The identity, for a place that has no norm."""
+        return cls(ones, 0 * ones, 0.0, False, "identity")
 
     @classmethod
     def replacing(cls, module: Any, ones: Float[Tensor, " d_model"]) -> "Norm":
@@ -71,7 +80,7 @@ class Norm:
             limits = precise(module.low), precise(module.high)
             return cls(precise(module.weight), 0 * ones, 0.0, False, "clamp", limits=limits)
         if isinstance(module, torch.nn.Identity):
-            return cls(ones, 0 * ones, 0.0, False, "identity")
+            return cls.absent(ones)
         if not isinstance(module, DyT):
             raise NormscopeError(f"A norm was replaced by {type(module).__name__}, which the analyses cannot read.")
         weight, bias = precise(module.weight), precise(0 * module.weight if module.bias is None else module.bias)

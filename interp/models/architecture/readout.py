@@ -10,8 +10,10 @@ from torch import Tensor
 
 from interp.errors import UnsupportedError
 from interp.models.architecture import kernels
-from interp.models.architecture.linear import LinearMap, soft_cap
+from interp.models.architecture.linear import LinearMap, column_slices, soft_cap
 from interp.models.architecture.norms import Norm, precise
+
+_LARGEST_FOLDED = 2**26  # Entries of an unembedding, up to which a folded float32 copy is made for speed.
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,6 @@ class Unembed(LinearMap):
 
     def without_gradient(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape vocab"]:
         return soft_cap(super().without_gradient(x), self.cap)
-
-    def precise(self) -> "Unembed":
-        return Unembed(precise(self.weight), precise(self.bias), self.cap)
 
     def at(self, x: Float[Tensor, "*shape d_model"], tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         """The logit of one token for each vector, without the rest of the vocabulary."""
@@ -52,28 +51,42 @@ class Readout:
         return self.unembed.cap if isinstance(self.unembed, Unembed) else None
 
     @cached_property
-    def _folded(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"]]:
-        unembed, bias = precise(self.unembed.weight.T), precise(self.unembed.bias)
-        directions, bias = (unembed.clone(), bias) if self.cap else (unembed - unembed.mean(0), bias - bias.mean())
-        bias = directions @ self.norm.bias + bias
-        directions *= self.norm.gain
-        if self.norm.centres:
-            directions -= directions.mean(-1, keepdim=True)
-        return directions.contiguous(), bias
+    def _mean(self) -> Float[Tensor, " d_model"]:
+        """What centring takes from each token's unembedding."""
+        weight = self.unembed.weight
+        mean = torch.stack([precise(weight.T[at]).sum(0) for at in column_slices(weight)]).sum(0) / weight.shape[1]
+        return torch.zeros_like(mean) if self.cap else mean
 
-    @property
+    def directions_of(self, tokens: Int[Tensor, "*shape"] | slice) -> Float[Tensor, "*shape d_model"]:
+        """Some tokens' unembeddings, centred over the vocabulary, with the final norm's gain and centring folded in."""
+        directions = (precise(self.unembed.weight.T[tokens]) - self._mean).mul_(self.norm.gain)
+        return directions.sub_(directions.mean(-1, keepdim=True)) if self.norm.centres else directions
+
+    @cached_property
     def directions(self) -> Float[Tensor, "vocab d_model"]:
-        """The unembedding, centred over the vocabulary, with the final norm's gain and centring folded in."""
-        return self._folded[0]
+        """`directions_of` every token. For a large model this float32 copy takes gigabytes."""
+        return self.directions_of(slice(None)).contiguous()
 
-    @property
+    @cached_property
     def bias(self) -> Float[Tensor, " vocab"]:
         """What the final norm's bias and the unembedding's add to the logits, centred over the vocabulary."""
-        return self._folded[1]
+        weight, bias = self.unembed.weight, precise(self.unembed.bias)
+        if self.norm.bias.any():
+            bias = bias + torch.cat([precise(weight.T[at]) @ self.norm.bias for at in column_slices(weight)])
+        return bias if self.cap else bias - bias.mean()
+
+    def product(self, x: Float[Tensor, "token d_model"], *, biased: bool = False) -> Float[Tensor, "token vocab"]:
+        """directions · x, and `bias` if asked. A large unembedding is read as it is stored, with no folded copy."""
+        if self.unembed.weight.numel() <= _LARGEST_FOLDED:
+            return kernels.linear(x, self.directions, self.bias if biased else None)
+        read = self.norm.centre(x) * self.norm.gain
+        product = LinearMap(self.unembed.weight, torch.zeros_like(self.unembed.bias))(read)
+        product -= (read @ self._mean)[..., None]
+        return product.add_(self.bias) if biased else product
 
     def logits(self, residual: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
         """The logits, centred over the vocabulary unless they are soft-capped."""
-        return soft_cap(kernels.linear(self.norm.normalise(residual), self.directions, self.bias), self.cap)
+        return soft_cap(self.product(self.norm.normalise(residual), biased=True), self.cap)
 
     def logits_in_pieces(self, residual: Float[Tensor, "token d_model"], rows: int) -> Iterator[Tensor]:
         """`logits`, for `rows` tokens at a time."""
@@ -87,7 +100,7 @@ class Readout:
 
         A soft cap is held at the factor by which it shrinks that logit, so the stream's parts still add up to it.
         """
-        direction, bias = self.directions[tokens], self.bias[tokens]
+        direction, bias = self.directions_of(tokens), self.bias[tokens]
         if not self.cap:
             return direction, bias
         uncapped = (direction * self.norm.normalise(residual)).sum(-1) + bias
@@ -104,7 +117,7 @@ class Readout:
                 "This method needs logits that are linear in the residual, and these are soft-capped."
             )
         for part in x.split(rows * max(1, self.chunk // rows)):
-            yield from kernels.linear(part, self.directions, None).split(rows)
+            yield from self.product(part).split(rows)
 
     @property
     def chunk(self) -> int:

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.models.architecture.norms import precise
+from interp.models.lens.float32 import in_float32
 from interp.models.lens.model import Model
 
 Vectors = Float[Tensor, "position d_model"]
@@ -26,7 +26,7 @@ class BlockActivations:
     values: Float[Tensor, "head position d_head"]
     pattern: Float[Tensor, "head query key"]
     attn_out: Vectors
-    mlp_in: Vectors  # After the norm.
+    mlp_in: Vectors  # After the norm, if one comes before the MLP.
     mlp_out: Vectors
     resid_post: Vectors
 
@@ -41,9 +41,10 @@ def _of_row(seen: dict[str, Tensor], row: int, length: int, model: Model) -> Blo
 def block_activations(
     model: Model, batch: Batch, layers: Sequence[int]
 ) -> Iterator[tuple[int, list[BlockActivations]]]:
-    """Each of `layers` in turn, with each row's activations. One block is held at a time, and later ones never run."""
+    """Each of `layers` in turn, with each row's activations in float32 at least. Later blocks never run."""
     runner = model.runner
-    residual, attention = runner.embed(batch.tokens, batch.real)
+    with in_float32(model.bridge):
+        residual, attention = runner.embed(batch.tokens, batch.real, token_type_ids=batch.token_types)
     seen: dict[str, Tensor] = {}
 
     def read(site: str, tensor: Tensor) -> None:
@@ -51,12 +52,15 @@ def block_activations(
         seen[site] = precise(tensor) if site == "pattern" else precise(tensor).clone()
 
     for layer in range(max(layers) + 1):
-        with ExitStack() as hooks:
+        with in_float32(model.bridge), ExitStack() as hooks:
             if layer in layers:
                 for site in _SITES:
                     hooks.enter_context(model.hook(site, layer, partial(read, site)))
-                norm: torch.nn.Module = model.bridge.get_submodule(model.architecture.norms_around_mlp(layer)[0])
-                hooks.enter_context(norm.register_forward_hook(lambda _, __, output: read("mlp_in", output)))
+                if norm := model.architecture.norms_around_mlp(layer)[0]:
+                    module = model.bridge.get_submodule(norm)
+                    hooks.enter_context(module.register_forward_hook(lambda _, __, output: read("mlp_in", output)))
+                else:
+                    hooks.enter_context(model.hook("resid_mid", layer, partial(read, "mlp_in")))
             residual = runner.block(layer, residual, attention)
         if layer in layers:
             yield layer, [_of_row(seen, row, length, model) for row, length in enumerate(batch.lengths.tolist())]

@@ -37,10 +37,11 @@ class BlockRunner:
         `real` marks the keys that are not padding, the earlier ones included.
         """
         keys = torch.arange(start + tokens.shape[1], device=tokens.device)
-        offset = {"position_ids": keys[None, start:]} if start else {}
+        allowed = ((keys <= keys[start:, None]) | (not self.architecture.causal))[None, None]
+        # Given positions and no mask, transformers would wait for the device to learn whether rows are packed.
+        offset = {"position_ids": keys[None, start:], "attention_mask": allowed} if start else {}
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         args, options = call_to(self.bridge.blocks[0], self.bridge, tokens, use_cache=False, **offset, **segments)
-        allowed = ((keys <= keys[start:, None]) | (not self.architecture.causal))[None, None]
         hidden = ~(allowed if real is None else allowed & real[:, None, None])
         rotary = options["position_embeddings"] if self.architecture.rotary else ()
         if types := self.architecture.rotary_types:
@@ -57,10 +58,12 @@ class BlockRunner:
         if past is not None:
             options[self.architecture.family.cache_argument] = past
         output = self.bridge.blocks[layer](residual, **options)
-        return output[0] if isinstance(output, tuple) else output
+        return (output[0] if isinstance(output, tuple) else output).to(residual.device)  # A device_map may move it.
 
     def logits(self, residual: Residual) -> Float[Tensor, "row position vocab"]:
         """The model's own head, with any hooks on it."""
         if self.architecture.causal:
-            return soft_cap(self.bridge.unembed(self.bridge.ln_final(residual)), self.architecture.logit_cap)
-        return self.bridge.original_model.get_submodule(self.architecture.family.masked_head)(residual)
+            logits = self.bridge.unembed(self.bridge.ln_final(residual))
+        else:
+            logits = self.bridge.original_model.get_submodule(self.architecture.family.masked_head)(residual)
+        return soft_cap(logits, self.architecture.logit_cap).to(residual.device)

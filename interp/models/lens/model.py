@@ -23,9 +23,12 @@ from interp.models.architecture.readout import Readout, Unembed
 from interp.models.formats.checkpoint import check_tokenizer
 from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.bridge import NO_HEAD, TransformerBridge, check_tokens, origin_of
+from interp.models.lens.float32 import in_float32
 from interp.models.lens.hooks import Hook, hooked, user_hook_names, without_user_hooks
 from interp.models.lens.replaced_norms import ReplacedNormBridge
+from interp.models.lens.verdicts import verdicts_on
 from interp.models.module_hooks import call_to, watching
+from interp.models.placement import is_spread, resident, rounding
 from interp.models.weights_hash import weights_digest
 
 #: For each tap's name, its tensors in the order of its layers.
@@ -42,12 +45,14 @@ class Tap:
 
 
 def encoder_for(architecture: Architecture, tokenizer: Any) -> Encoder:
-    return Encoder(tokenizer, architecture.context, architecture.config.vocab_size, architecture.causal)
+    config = architecture.config
+    token_types = getattr(config, "type_vocab_size", 1)
+    return Encoder(tokenizer, architecture.context, config.vocab_size, architecture.causal, token_types)
 
 
 def differ(a: Float[Tensor, "*shape"], b: Float[Tensor, "*shape"], dtype: torch.dtype) -> bool:
     """Whether two computations of one tensor differ by more than rounding in `dtype` explains."""
-    return bool((precise(a) - b).norm() > max(1e-3, 10 * torch.finfo(dtype).eps) * precise(a).norm())
+    return bool((precise(a) - b.to(a.device)).norm() > max(1e-3, 10 * rounding(dtype, a.device)) * precise(a).norm())
 
 
 def _reader(into: list[Tensor], keep: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Hook:
@@ -55,11 +60,16 @@ def _reader(into: list[Tensor], keep: Callable[[Tensor], Tensor] = lambda tensor
     return lambda tensor: into.append(keep(precise(tensor)).clone())
 
 
+def _own_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+
+
 class Model:
     """Made for one analysis. It reads the bridge as it is then, and never changes it.
 
     Whatever is computed from the architecture's description is first compared with the model's own forward pass on a
-    few tokens, so that a wrong description is a refusal and not a wrong number.
+    few tokens, so that a wrong description is a refusal and not a wrong number. A bridge that has not changed since an
+    earlier analysis is not checked again.
     """
 
     def __init__(self, bridge: TransformerBridge) -> None:
@@ -74,7 +84,10 @@ class Model:
             )
         check_tokenizer(bridge.tokenizer, self.origin.name)
         self.encoder = encoder_for(self.architecture, bridge.tokenizer)
-        self.device, self.dtype = bridge.embed.weight.device, bridge.embed.weight.dtype
+        #: Whether a `device_map` has put the weights on several devices, or left some on disk.
+        self.spread = is_spread(bridge.original_model)
+        embedding = resident(bridge.embed.original_component, "weight")
+        self.device, self.dtype = embedding.device, embedding.dtype
         self.n_layers, self.n_heads, self.d_model = len(bridge.blocks), bridge.cfg.n_heads, bridge.cfg.d_model
         self.norms = {name: self._norm(name) for name in self.architecture.norm_depths(self.origin.has_head)}
         for norm in self.norms.values():
@@ -83,9 +96,9 @@ class Model:
     def _norm(self, name: str) -> Norm:
         component = self.bridge.get_submodule(name)
         if isinstance(component, ReplacedNormBridge):
-            ones = precise(self.bridge.embed.weight.new_ones(self._norm_width(name)))
-            return Norm.replacing(component.original_component, ones)
-        return Norm.of(component.original_component, self.architecture.family.gain_offset)
+            ones = precise(torch.ones(self._norm_width(name), dtype=self.dtype, device=self.device))
+            return Norm.replacing(component.original_component, ones).to(self.device)
+        return Norm.of(component.original_component, self.architecture.family.gain_offset).to(self.device)
 
     def _norm_width(self, name: str) -> int:
         """A norm on q or k is as wide as one head or as all of them, whichever the bridge's attention hands it."""
@@ -109,18 +122,31 @@ class Model:
 
     @cached_property
     def weights_hash(self) -> str:
-        tensors = [tensor for _, tensor in sorted(self.bridge.state_dict().items())]
+        tensors = [tensor for _, tensor in sorted(self.bridge.state_dict(keep_vars=True).items())]
         if changes := getattr(self.config, CHANGES, None):  # Equal weights under another squash are another model.
             tensors.append(torch.tensor(list(repr(changes).encode())))
-        return weights_digest(tensors)
+        modules = self.bridge.original_model.modules() if self.spread else ()
+        owners = {id(x): (module, name) for module in modules for name, x in _own_tensors(module)}
+        return weights_digest(tensors, lambda offloaded: resident(*owners[id(offloaded)]))
 
     def block(self, layer: int) -> Block:
         """A layer's weights. Run it only if `blocks_match`."""
+        if self.spread:
+            raise UnsupportedError(
+                "This analysis reads the blocks' weights itself, and a device_map has spread them over several devices "
+                "or left them on disk. Load the model on one device, in bfloat16 if that makes it fit."
+            )
         block, prefix = self.bridge.blocks[layer], f"blocks.{layer}."
         names = [*(f"attn.{name}" for name in "qkvo"), *["mlp.gate"] * self.architecture.gated, "mlp.in", "mlp.out"]
-        q, k, v, o, *readers, writer = (LinearMap.of(block.get_submodule(name).original_component) for name in names)
+        try:
+            q, k, v, o, *readers, writer = (LinearMap.of(block.get_submodule(x).original_component) for x in names)
+            activate = Activate(attrgetter(self.architecture.family.mlp.activation)(block.original_component))
+        except AttributeError as error:
+            raise UnsupportedError(
+                f"This analysis reads the blocks' weights itself, and a module of layer {layer} has been replaced "
+                f"({error}). Load the model afresh, and make your change in the weights or with a hook."
+            ) from None
         norms = {name.removeprefix(prefix): norm for name, norm in self.norms.items() if name.startswith(prefix)}
-        activate = Activate(attrgetter(self.architecture.family.mlp.activation)(block.original_component))
         weights: dict[str, Any] = {"q": q, "k": k, "v": v, "o": o, "mlp_readers": readers, "mlp_writer": writer}
         return Block(architecture=self.architecture, layer=layer, norms=norms, activate=activate, **weights)
 
@@ -130,12 +156,16 @@ class Model:
             yield check_tokens(self.architecture).to(self.device)
 
     @cached_property
-    def _own_pass(self) -> tuple[Float[Tensor, " d_model"], Float[Tensor, " vocab"] | None]:
-        """The last token's final residual and logits, as the model itself computes them."""
+    def _own_pass(self) -> tuple[Float[Tensor, " d_model"], Float[Tensor, " vocab"]]:
+        """The last token's final residual and logits, as the model computes them. With no head, the residual twice."""
         last, stop = self.bridge.blocks[-1].hook_out, None if self.origin.has_head else self.n_layers
         with self._checking() as tokens, watching((), [last]) as (_, outputs):
             logits = self.bridge(tokens, use_cache=False, stop_at_layer=stop)
-        return outputs[last][0, -1], logits[0, -1] if self.origin.has_head else None
+        return outputs[last][0, -1].to(self.device), logits[0, -1].to(self.device)
+
+    @cached_property
+    def _verdicts(self) -> dict[str, bool]:
+        return verdicts_on(self.bridge, self.architecture)
 
     def _require_match(self, part: str, own: Float[Tensor, " width"], described: Float[Tensor, " width"]) -> None:
         if differ(own - own.mean(), described - described.mean(), self.dtype):
@@ -144,36 +174,48 @@ class Model:
                 "says, so the numbers would be wrong. If you replaced one of its modules, load it afresh."
             )
 
-    @cached_property
+    @property
     def blocks_match(self) -> bool:
-        """Whether each `block` computes what the model does. False if the user has swapped a module, for one."""
-        with self._checking() as tokens:
-            x, inputs = BlockRunner(self.bridge, self.architecture).embed(tokens)
-            for layer in range(self.n_layers):
-                x = self.block(layer)(x, inputs, KeyValues(), Visitor())
-        return not differ(self._own_pass[0], x[0, -1], self.dtype)
+        """Whether each `block` computes what the model does. False with a swapped module, or in a spread model."""
+        if "blocks" not in self._verdicts:
+            try:
+                with self._checking() as tokens:
+                    x, inputs = BlockRunner(self.bridge, self.architecture).embed(tokens)
+                    for layer in range(self.n_layers):
+                        x = self.block(layer)(x, inputs, KeyValues(), Visitor())
+            except UnsupportedError:
+                return False
+            self._verdicts["blocks"] = not differ(self._own_pass[0], x[0, -1], self.dtype)
+        return self._verdicts["blocks"]
 
     @cached_property
     def runner(self) -> BlockRunner:
         """Calls the bridge's own blocks one at a time, so it serves a model with hooks or swapped modules too."""
-        runner, (residual, logits) = BlockRunner(self.bridge, self.architecture), self._own_pass
-        with self._checking() as tokens:
-            x, inputs = runner.embed(tokens)
-            for layer in range(self.n_layers):
-                x = runner.block(layer, x, inputs)
-            self._require_match("its blocks", residual, x[0, -1])
-            if logits is not None:
-                self._require_match("its logits", logits, runner.logits(x[:, -1:])[0, 0])
+        runner = BlockRunner(self.bridge, self.architecture)
+        if "runner" not in self._verdicts:
+            residual, logits = self._own_pass
+            with self._checking() as tokens:
+                x, inputs = runner.embed(tokens)
+                for layer in range(self.n_layers):
+                    x = runner.block(layer, x, inputs)
+                self._require_match("its blocks", residual, x[0, -1])
+                if self.origin.has_head:
+                    self._require_match("its logits", logits, runner.logits(x[:, -1:])[0, 0])
+            self._verdicts["runner"] = True
         return runner
 
     @cached_property
     def unembed(self) -> Unembed:
         """From the final norm's output to a causal model's logits."""
-        residual, logits = self._own_pass
-        if logits is None:
+        if not self.origin.has_head:
             raise UnsupportedError(f"{self.origin.name} {NO_HEAD}.")
-        unembed = Unembed(self.bridge.W_U, self.bridge.b_U, self.architecture.logit_cap).precise()
-        self._require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
+        head = self.bridge.unembed.original_component
+        weight, bias = (resident(head, name).detach().to(self.device) for name in ("weight", "bias"))
+        unembed = Unembed(weight.T, bias, self.architecture.logit_cap)
+        if "unembed" not in self._verdicts:
+            residual, logits = self._own_pass
+            self._require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
+            self._verdicts["unembed"] = True
         return unembed
 
     @cached_property
@@ -207,23 +249,25 @@ class Model:
 
     def hook(self, site: str, layer: int, function: Hook) -> AbstractContextManager[None]:
         """Call `function` at a site, after the user's own hooks. What it returns replaces the activation."""
-        return hooked(self.bridge.blocks[layer].get_submodule(self.architecture.sites[site]), function)
+        return hooked(self.bridge.blocks[layer].get_submodule(self.architecture.sites[site]), function, self.device)
 
     @contextmanager
     def around_matrix(self, layer: int, matrix: str, before: Hook, after: Hook) -> Iterator[None]:
         """Call hooks on the input and the output of an MLP's `mlp_in` or `mlp_out`."""
         linear = self.bridge.blocks[layer].mlp.get_submodule(matrix.removeprefix("mlp_"))
-        with hooked(linear.hook_in, before), hooked(linear.hook_out, after):
+        with hooked(linear.hook_in, before, self.device), hooked(linear.hook_out, after, self.device):
             yield
 
     def _pass_options(self, batch: Batch) -> dict[str, Any]:
         """Padding is on the right, so a causal model needs no mask. With one, a sliding window can hide every key."""
-        return {"use_cache": False} | ({} if self.architecture.causal else {"attention_mask": batch.real.long()})
+        mask = {} if self.architecture.causal else {"attention_mask": batch.real.long()}
+        segments = {} if (types := batch.token_types) is None else {"token_type_ids": types}
+        return {"use_cache": False, **mask, **segments}
 
     def capture(self, batch: Batch, taps: Sequence[Mapping[str, Tap]]) -> list[Activations]:
-        """Run the blocks once, without the unembedding, and read each group of taps."""
+        """Run the blocks once, in float32 at least and without the unembedding, and read each group of taps."""
         found: list[dict[str, list[Tensor]]] = [{name: [] for name in group} for group in taps]
-        with ExitStack() as hooks:
+        with in_float32(self.bridge), ExitStack() as hooks:
             for group, tensors in zip(taps, found, strict=True):
                 for name, tap in group.items():
                     for layer in range(self.n_layers) if tap.layers is None else tap.layers:
@@ -240,7 +284,7 @@ class Model:
         options = self._pass_options(batch)
         with ExitStack() as hooks:
             for name, into in found.items():
-                hooks.enter_context(hooked(self.bridge.get_submodule(name).hook_in, _reader(into)))
+                hooks.enter_context(hooked(self.bridge.get_submodule(name).hook_in, _reader(into), self.device))
             if self.origin.has_head:
                 call_to(self.bridge.unembed, self.bridge, batch.tokens, **options)
             else:

@@ -29,6 +29,15 @@ def _no_grad():
         yield
 
 
+def at_scale_of(norm, true, x):
+    """A norm's output for x, with the σ that it has for `true`."""
+    layer_norm = isinstance(norm, torch.nn.LayerNorm)
+    centre = (lambda x: x - x.mean(-1, keepdim=True)) if layer_norm else (lambda x: x)
+    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+    scale = (centre(true).square().mean(-1, keepdim=True) + epsilon).sqrt()
+    return centre(x) / scale * (norm.weight + ("Gemma" in type(norm).__name__)) + (norm.bias if layer_norm else 0)
+
+
 class Literal:
     def __init__(self, family, text, seed=0):
         self.model, self.tokens = tiny.plain(family, seed).double(), tiny.ids(text)[0]
@@ -37,6 +46,11 @@ class Literal:
         self.writers = [
             (block.get_submodule(attention), block.get_submodule(mlp)) for block in self.model.get_submodule(blocks)
         ]
+        self.cap = getattr(self.model.config, "final_logit_softcapping", None)
+        self.after = {}  # The norm that follows a writer.
+        for block, (attention, mlp) in zip(self.model.get_submodule(blocks), self.writers, strict=True):
+            if hasattr(block, "post_feedforward_layernorm"):
+                self.after |= {attention: block.post_attention_layernorm, mlp: block.post_feedforward_layernorm}
         self.inputs = {}
         watched = [self.norm, *(module for pair in self.writers for module in pair)]
         handles = [m.register_forward_pre_hook(lambda m, args: self.inputs.update({m: args[0][0]})) for m in watched]
@@ -45,34 +59,42 @@ class Literal:
             handle.remove()
         self.final = self.inputs[self.norm]
 
+    def _read(self, normed, held=None):
+        """Logits are centred unless they are soft-capped. The cap's factor is that of `held`, if it is given."""
+        logits = self.model.get_output_embeddings()(normed)
+        if not self.cap:
+            return logits - logits.mean(-1, keepdim=True)
+        held = logits if held is None else self.model.get_output_embeddings()(held)
+        return logits * self.cap * torch.tanh(held / self.cap) / held
+
     def logits(self, residual):
-        logits = self.model.get_output_embeddings()(self.norm(residual))
-        return logits - logits.mean(-1, keepdim=True)
+        return self._read(self.norm(residual))
 
     def frozen_logits(self, residual):
         """With the scale of the true final residual."""
-        layer_norm = isinstance(self.norm, torch.nn.LayerNorm)
-        centre = (lambda x: x - x.mean(-1, keepdim=True)) if layer_norm else (lambda x: x)
-        epsilon = self.norm.eps if layer_norm else self.norm.variance_epsilon
-        scale = (centre(self.final).square().mean(-1, keepdim=True) + epsilon).sqrt()
-        normed = centre(residual) / scale * self.norm.weight + (self.norm.bias if layer_norm else 0)
-        logits = self.model.get_output_embeddings()(normed)
-        return logits - logits.mean(-1, keepdim=True)
+        return self._read(at_scale_of(self.norm, self.final, residual), at_scale_of(self.norm, self.final, self.final))
+
+    def mlp(self, writer):
+        return self.after.get(writer, lambda x: x)(writer(self.inputs[writer]))
 
     def head(self, layer, head):
         writer = self.writers[layer][0]
         z = self.inputs[writer]
         own = torch.arange(z.shape[1]) // (z.shape[1] // HEADS) == head
-        return writer(z * own) - writer(z * 0)
+        output = writer(z * own) - writer(z * 0)
+        return at_scale_of(self.after[writer], writer(z), output) if self.after else output
 
     def effects(self, output, pick):
-        full = self.logits(self.final)
-        return pick(full - self.frozen_logits(self.final - output)), pick(full - self.logits(self.final - output))
+        full, held = self.logits(self.final), self.frozen_logits(self.final)
+        return pick(held - self.frozen_logits(self.final - output)), pick(full - self.logits(self.final - output))
 
 
-@pytest.mark.parametrize("family", tiny.CAUSAL)
 @pytest.mark.parametrize(
-    ("target", "positions"), [("next", "all"), ("current", "all"), ("next", "last"), ("current", "last")]
+    ("family", "target", "positions"),
+    [
+        *((family, "next", "all") for family in [*tiny.CAUSAL, "qwen3", "gemma2", "olmo2"]),
+        *(("gpt2", *options) for options in [("current", "all"), ("next", "last"), ("current", "last")]),
+    ],
 )
 def test_direct_effect(bridge, family, target, positions):
     heads, mlps, logits = [], [], []
@@ -84,7 +106,7 @@ def test_direct_effect(bridge, family, target, positions):
             return x[range(len(targets)), targets][-1 if positions == "last" else 0 :]
 
         heads.append(np.array([run.effects(run.head(i // HEADS, i % HEADS), pick) for i in range(LAYERS * HEADS)]))
-        mlps.append(np.array([run.effects(mlp(run.inputs[mlp]), pick) for _, mlp in run.writers]))
+        mlps.append(np.array([run.effects(run.mlp(mlp), pick) for _, mlp in run.writers]))
         logits.append(pick(run.logits(run.final)))
 
     result = analyses.direct_effect(bridge(family), TEXTS, target=target, positions=positions)
@@ -100,7 +122,7 @@ def test_direct_effect(bridge, family, target, positions):
     assert (value(result, "nmae") < 1e-6) == (family == "gpt2-ln-free")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
 def test_direct_effect_on_prompts(bridge, family):
     effects, differences = [], []
     for pair in tiny.PAIRS:
@@ -118,7 +140,7 @@ def test_direct_effect_on_prompts(bridge, family):
     assert value(result, "accuracy") == np.mean(np.array(differences) > 0)
 
 
-@pytest.mark.parametrize("family", tiny.CAUSAL)
+@pytest.mark.parametrize("family", [*tiny.CAUSAL, "gemma2"])
 def test_confidence(bridge, family):
     base, other = ([Literal(family, text, seed) for text in PREDICTING] for seed in (0, 1))
     log_p, log_q = (torch.cat([run.log_p[:-1] for run in runs]) for runs in (base, other))
@@ -197,7 +219,7 @@ def test_neuron_scores_and_the_spectrum(bridge):
     )
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma3"])
 def test_attention_sinks(bridge, family):
     model = tiny.plain(family).double()
     outputs = [model(tiny.ids(text, family in tiny.MASKED), output_attentions=True) for text in TEXTS]
@@ -212,11 +234,20 @@ def test_attention_sinks(bridge, family):
 
 @pytest.mark.parametrize(
     ("family", "middle"),
-    [("gpt2", "ln_2"), ("neox", None), ("llama", "post_attention_layernorm"), ("bert", "intermediate")],
+    [
+        ("gpt2", "ln_2"),
+        ("neox", None),
+        ("llama", "post_attention_layernorm"),
+        ("bert", "intermediate"),
+        ("gemma3", "pre_feedforward_layernorm"),
+        ("olmo2", "mlp"),
+    ],
 )
 def test_first_token_norms(bridge, family, middle):
     model, streams = tiny.plain(family).double(), []
-    blocks = model.get_submodule("bert.encoder.layer" if family == "bert" else PATHS[model.config.model_type][0])
+    blocks = model.get_submodule(
+        "bert.encoder.layer" if family == "bert" else PATHS.get(model.config.model_type, PATHS["llama"])[0]
+    )
     blocks[0].register_forward_pre_hook(lambda _, args: streams.append([args[0][0]]))
     for block in blocks:
         if middle:

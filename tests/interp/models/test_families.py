@@ -1,15 +1,20 @@
 """Each variation on Llama's block, run from its description, against plain transformers in float64."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
 
+import analyses
+import interp
 from interp.models.architecture.attention import KeyValues
 from interp.models.architecture.block import Visitor
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Model
 
 TOKENS = torch.randint(5, tiny.VOCAB, (2, 11), generator=torch.Generator().manual_seed(0))
+NORMS = [("ln1", "attention", "before"), ("attn.q_norm", "attention", "q"), ("attn.k_norm", "attention", "k")]
+NORMS += [("ln1_post", "attention", "after"), ("ln2", "mlp", "before"), ("ln2_post", "mlp", "after")]
 
 
 class Recorder(Visitor):
@@ -77,3 +82,59 @@ def test_the_parts_of_the_stream_add_up_to_the_logit(bridge, family):
 
 def test_a_window_that_the_family_ignores_is_ignored():
     assert Architecture(tiny.config("llama", sliding_window=16)).window(0) is None
+
+
+def read_by_norms(family, text):
+    """What each norm of a plain model reads and gives, as [position, *head, width], by its name in the bridge."""
+    model, found = tiny.plain(family).double(), {}
+    family = Architecture(model.config).family
+    paths = {"ln_final": "model.norm"}
+    for layer in range(tiny.LAYERS):
+        for name, branch, place in NORMS:
+            if path := getattr(family, branch).norms.get(place):
+                paths[f"blocks.{layer}.{name}"] = f"model.layers.{layer}.{path}"
+    for name, path in paths.items():
+
+        def read(norm, args, name=name):
+            x = args[0][0]
+            found[name] = (x.transpose(0, 1) if x.ndim == 3 and family.gain_offset else x), norm.weight.detach()
+
+        model.get_submodule(path).register_forward_pre_hook(read)
+    with torch.no_grad():
+        model(tiny.ids(text))
+    return found
+
+
+@pytest.mark.parametrize("family", ["gemma3", "olmo2"])
+def test_the_analyses_of_norms_cover_those_inside_a_branch(bridge, family):
+    read, model = read_by_norms(family, tiny.P), bridge(family)
+    described = interp.describe(model).norms.set_index("norm")
+    fits = analyses.norm_curves(model, [tiny.P]).tables["fits"].query("positions == 'all'").set_index("norm")
+    assert set(described.index) == set(fits.index) == set(read)
+    for name, (x, weight) in read.items():
+        scale = (x.square().mean(-1, keepdim=True) + model.original_model.config.rms_norm_eps).sqrt()
+        slope = np.polyfit(x.flatten(), (x / scale).flatten(), 1)[0]
+        expected = [(weight + (family == "gemma3")).median(), slope, (-scale.log().mean()).exp()]
+        found = [described.loc[name, "gain"], *fits.loc[name, ["line_slope", "inverse_scale"]]]
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+    result = analyses.first_token_norms(model, [tiny.P])
+    lengths = result.tables["branches"].query("layer == 1").set_index(["site", "positions"])["length"]
+    for site, name in {"Keys": "attn.k_norm", "Queries": "attn.q_norm", "MLP output": "ln2_post"}.items():
+        expected = read[f"blocks.1.{name}"][0].flatten(1).norm(dim=-1)
+        found = lengths[site][["position 0", "later positions"]]
+        np.testing.assert_allclose(found, [expected[0], expected[1:].mean()], rtol=1e-5)
+    assert result.plot("branches").data
+
+
+@pytest.mark.parametrize("family", ["gemma3", "olmo2"])
+@torch.no_grad()
+def test_dyt_takes_the_place_of_every_new_norm(family, tmp_path):
+    module = interp.to_dyt(tiny.plain(family)).double()
+    expected = module(TOKENS).logits
+    model = Model(interp.load(interp.save_converted(module, tiny.tokenizer(), tmp_path / "dyt"), dtype="float64"))
+    assert model.norm_state == "dyt"
+    close(model.bridge(TOKENS), expected)
+    close(model.runner.logits(described_pass(model)[0]), expected)
+    with pytest.raises(interp.NormscopeError, match="DyT"):
+        model.block(0).head_outputs(torch.ones(1, tiny.HEADS, model.architecture.d_head))
