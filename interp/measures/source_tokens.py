@@ -7,6 +7,8 @@ part before the MLP is Σ_h A[h,i,j]·f[j,h], a mix of one vector for each head.
 - before the MLP, a part's length needs only the heads' Gram matrix for its key;
 - the MLP's first matrix is applied to each f[j,h], and only its second to each pair.
 
+A norm that follows a branch is held at its true scale too, and counts as a part of that branch.
+
 Keys are taken a few at a time and only lengths are kept, so nothing of size query × key × width is ever held.
 """
 
@@ -16,11 +18,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from interp.measures.activation_slopes import slopes
 from interp.models.architecture.kernels import product
+from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm, precise
 from interp.models.lens.block_activations import BlockActivations, Vectors
 from interp.models.lens.model import Model
@@ -30,7 +33,6 @@ PerHead = Float[Tensor, "key head width"]
 
 KEYS = 64  # Keys whose vectors are held at once.
 PAIRS = 1024  # Pairs that go through the MLP at once.
-_CAUSAL_KEYS = 8  # A tile is a rectangle, so a wide one would waste work above the diagonal.
 
 
 def length(x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape"]:
@@ -38,7 +40,14 @@ def length(x: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape"]:
 
 
 def is_uniform(norm: Norm) -> bool:
+    """Whether a norm has the same gain in every dimension."""
     return bool(torch.allclose(norm.gain, norm.gain[0], atol=0))
+
+
+def ordinary_dimensions(norm: Norm) -> Float[Tensor, " d_model"]:
+    """0 for the outliers, which are the 1% of dimensions that a norm shrinks most, and 1 for the rest."""
+    count = 0 if is_uniform(norm) else max(1, round(len(norm.gain) / 100))
+    return torch.ones_like(norm.gain).index_fill_(0, norm.gain.abs().argsort(stable=True)[:count], 0)
 
 
 @dataclass(frozen=True)
@@ -83,57 +92,62 @@ class _Keys:
     values: Float[Tensor, "head key d_head"]
 
     def through(self, matrices: Float[Tensor, "head d_head width"]) -> PerHead:
+        """Each key's value in each head, times that head's matrix."""
         return (self.values @ matrices).transpose(0, 1)
 
     def lengths(self, vectors: PerHead) -> Map:
+        """The length of each query's mix of a key's vectors, from their Gram matrix."""
         return ((vectors @ vectors.mT) @ self.weights).mul_(self.weights).sum(1).clamp_(min=0).sqrt_().T
 
 
 class SourceSplitter:
-    """Splits any number of sequences in one block. With no `activation` it stops before the MLP."""
+    """Splits any number of sequences in one block. With no `activation` it stops before the MLP.
+
+    It holds float32 copies of the block's weights, so keep one at a time.
+    """
 
     def __init__(self, model: Model, layer: int, activation: str | None) -> None:
-        block, self.architecture = model.block(layer), model.architecture
+        self.block, self.architecture = model.block(layer), model.architecture
         self.activation = None if self.architecture.parallel else activation
-        self.W_O, self.b_O = block.W_O.contiguous(), precise(block.o.bias)
-        self.readers, self.writer = [reader.precise() for reader in block.mlp_readers], block.mlp_writer.precise()
-        self.norm_before, self.norm_after = (model.norms[name] for name in self.architecture.norms_around_mlp(layer))
+        self.W_O = self.block.landed_W_O.contiguous()
+        before, after = self.architecture.norms_around_mlp(layer)
+        self.norm_after = model.norms[after]
+        self.others = ordinary_dimensions(self.norm_after)
+        self.norm_before = model.norms[before] if before else Norm.absent(torch.ones_like(self.others))
 
     @cached_property
-    def outliers(self) -> Int[Tensor, " outlier"]:
-        """The 1% of dimensions that the norm after the MLP shrinks most. None, if it shrinks them all alike."""
-        norm = self.norm_after
-        return norm.gain.abs().argsort(stable=True)[: 0 if is_uniform(norm) else max(1, round(len(norm.gain) / 100))]
-
-    @cached_property
-    def others(self) -> Float[Tensor, " d_model"]:
-        return torch.ones_like(self.b_O).index_fill_(0, self.outliers, 0)
+    def readers(self) -> list[LinearMap]:
+        return [reader.precise() for reader in self.block.mlp_readers]
 
     @cached_property
     def to_neurons(self) -> list[Float[Tensor, "head d_head neuron"]]:
+        """From a head's value to each of the MLP's inputs, but for the norm's scale."""
         norm = self.norm_before
         return [(norm.centre(self.W_O) * norm.gain) @ reader.weight for reader in self.readers]
 
     @cached_property
     def from_neurons(self) -> Callable[[Tensor], Tensor]:
-        return product(self.writer.weight)
+        """The MLP's second matrix, with the gain of a norm that follows it."""
+        norm, weight = self.block.norm_after("mlp"), precise(self.block.mlp_writer.weight)
+        return product(norm.centre(weight) * norm.gain if norm else weight)
 
-    def _runs(self, seen: BlockActivations) -> Iterator[_Keys]:
-        for start in range(0, len(seen.resid_pre), KEYS):
+    def _runs(self, pattern: Float[Tensor, "head query key"], values: Tensor) -> Iterator[_Keys]:
+        for start in range(0, pattern.shape[2], KEYS):
             keys, first = slice(start, start + KEYS), start if self.architecture.causal else 0
-            weights = seen.pattern[:, first:, keys].permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
+            weights = pattern[:, first:, keys].permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
             weights.diagonal(start - first, 0, 2).zero_()
-            yield _Keys(keys, first, weights, seen.values[:, keys])
+            yield _Keys(keys, first, weights, values[:, keys])
 
     def __call__(self, seen: BlockActivations) -> Parts:
         size, norm = len(seen.resid_pre), self.norm_before
-        scale = norm.scale(seen.resid_pre + seen.attn_out)
+        scale, z = norm.scale(seen.resid_pre + seen.attn_out), (seen.pattern @ seen.values).transpose(0, 1)
+        pattern = seen.pattern / self.block.attention_scale(z) if self.architecture.normed_outputs else seen.pattern
         maps: dict[str, Map] = defaultdict(lambda: seen.resid_pre.new_zeros(size, size))
         mlp = _MLP(self, seen, scale, maps) if self.activation else None
         owns, mixed = [], torch.zeros_like(seen.values)
-        for run in self._runs(seen):
+        for run in self._runs(pattern, seen.values):
             cells, written = (slice(run.first, None), run.keys), run.through(self.W_O)
-            owns.append((seen.pattern.diagonal(0, 1, 2)[:, run.keys].T[:, None] @ written)[:, 0])
+            owns.append((pattern.diagonal(0, 1, 2)[:, run.keys].T[:, None] @ written)[:, 0])
             mixed[:, run.first :] += run.weights.permute(1, 2, 0) @ run.values
             maps["attention"][cells] = run.lengths(written)
             if self.architecture.parallel:
@@ -145,7 +159,7 @@ class SourceSplitter:
                 mlp.add(run, written if not self.architecture.post_norm else normed)
 
         own, context = torch.cat(owns), mixed.transpose(0, 1).flatten(1) @ self.W_O.flatten(0, 1)
-        bias = self.b_O.expand_as(own)
+        bias = self.block.attention_bias(z)
         splits = {
             "attention": Split(own, context, bias, seen.attn_out),
             "residual": Split(own + seen.resid_pre, context, bias, seen.resid_pre + seen.attn_out),
@@ -181,36 +195,62 @@ class _MLP:
         self, splitter: SourceSplitter, seen: BlockActivations, scale: Float[Tensor, "query 1"], maps: dict[str, Map]
     ) -> None:
         self.splitter, self.seen, self.scale, self.maps = splitter, seen, scale, maps
-        self.slopes = slopes(str(splitter.activation), [reader(seen.mlp_in) for reader in self.splitter.readers])
+        inputs = [reader(seen.mlp_in) for reader in splitter.readers]
+        self.slopes = slopes(str(splitter.activation), inputs)
+        self.bias = precise(splitter.block.mlp_writer.bias)
+        if norm := splitter.block.norm_after("mlp"):
+            output_scale = norm.scale(splitter.block.mlp_writer.precise()(splitter.block.activate(*inputs)))
+            self.slopes = [slope / output_scale for slope in self.slopes]
+            self.bias = norm.centre(self.bias) * norm.gain / output_scale + norm.bias
         self.scaled = [slope / scale for slope in self.slopes]
         self.context = torch.zeros_like(seen.mlp_out)
-        self.last_scale = self.splitter.norm_after.scale(seen.mlp_in + seen.mlp_out)
+        self.last_scale = splitter.norm_after.scale(seen.mlp_in + seen.mlp_out)
+        size = len(self.context)
+        self.neurons = scale.new_empty(min(max(PAIRS, size), size**2), inputs[0].shape[1])  # Reused by every tile.
+
+    def _first_query(self, key: int) -> int:
+        return key + 1 if self.splitter.architecture.causal else 0
+
+    def _tiles(self, keys: range) -> Iterator[range]:
+        """Runs of keys whose pairs fit in `neurons`. In a causal model, later keys have fewer pairs."""
+        start, pairs = keys.start, 0
+        for key in keys:
+            pairs += (own := len(self.context) - self._first_query(key))
+            if pairs > len(self.neurons):
+                yield range(start, key)
+                start, pairs = key, own
+        yield range(start, keys.stop)
 
     def add(self, run: _Keys, skip: PerHead) -> None:
-        architecture, size = self.splitter.architecture, len(self.context)
+        """Fill in the maps' columns for a run of keys. `skip` is what bypasses the MLP, for each key and head."""
+        post_norm, size, offset = self.splitter.architecture.post_norm, len(self.context), run.keys.start
         tables = [run.through(matrices) for matrices in self.splitter.to_neurons]
-        step = max(1, min(PAIRS // (size - run.first), _CAUSAL_KEYS if architecture.causal else KEYS))
-        for start in range(0, len(skip), step):
-            here = slice(start, min(start + step, len(skip)))
-            keys = slice(run.keys.start + start, run.keys.start + here.stop)
-            first = keys.start + 1 if architecture.causal else 0
-            weights = run.weights[here, :, first - run.first :].mT
-            neurons = (weights @ tables[0][here]).mul_(self.scaled[0][first:])
-            for table, slope in zip(tables[1:], self.scaled[1:], strict=True):
-                neurons.addcmul_(weights @ table[here], slope[first:])
+        for tile in self._tiles(range(offset, offset + len(skip))):
+            keys = [(key - offset, self._first_query(key)) for key in tile]
+            weights = [run.weights[at, :, first - run.first :].T for at, first in keys]
+            counts = [size - first for _, first in keys]
+            neurons = self.neurons[: sum(counts)]
+            for (at, first), mix, rows in zip(keys, weights, neurons.split(counts), strict=True):
+                torch.mm(mix, tables[0][at], out=rows).mul_(self.scaled[0][first:])
+                for table, slope in zip(tables[1:], self.scaled[1:], strict=True):
+                    rows.addcmul_(mix @ table[at], slope[first:])
             parts = self.splitter.from_neurons(neurons)
-            self.context[first:] += parts.sum(0)
-            self.maps["ff"][first:, keys] = length(parts).T
-            self.maps["ff_trimmed"][first:, keys] = length(parts * self.splitter.others).T
-            parts.baddbmm_(weights if not architecture.post_norm else weights / self.scale[first:], skip[here])
-            self.maps["ff_residual"][first:, keys] = length(parts).T
-            if architecture.post_norm:
-                norm = self.splitter.norm_after
-                self.maps["ff_normed"][first:, keys] = (
-                    length(norm.centre(parts) * norm.gain).T / self.last_scale[first:]
+            lengths = {"ff": length(parts), "ff_trimmed": (parts.square() @ self.splitter.others).sqrt_()}
+            for (at, first), mix, rows in zip(keys, weights, parts.split(counts), strict=True):
+                self.context[first:].add_(rows)
+                rows.addmm_(mix / self.scale[first:] if post_norm else mix, skip[at])
+            lengths["ff_residual"] = length(parts)
+            if post_norm:
+                norm, scales = self.splitter.norm_after, torch.cat([self.last_scale[first:, 0] for _, first in keys])
+                lengths["ff_normed"] = length(norm.centre(parts) * norm.gain) / scales
+            pairs = torch.ones(len(tile), size, dtype=torch.bool, device=parts.device).triu_(keys[0][1] or -size)
+            for stage, found in lengths.items():
+                self.maps[stage][:, tile.start : tile.stop] = (
+                    found.new_zeros(pairs.shape).masked_scatter_(pairs, found).T
                 )
 
     def split(self, normed: Split) -> Split:
+        """The MLP's output, once every run of keys has been added."""
         parts = torch.stack([normed.own, normed.bias])
         neurons = parts.new_zeros(2, *self.slopes[0].shape)
         for reader, slope in zip(self.splitter.readers, self.slopes, strict=True):
@@ -218,4 +258,4 @@ class _MLP:
             inputs[1] += reader.bias
             neurons.addcmul_(inputs, slope)
         own, bias = self.splitter.from_neurons(neurons)
-        return Split(own, self.context, bias + self.splitter.writer.bias, self.seen.mlp_out)
+        return Split(own, self.context, bias + self.bias, self.seen.mlp_out)

@@ -92,12 +92,17 @@ class Heatmap(View):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenMaps(View):
-    """Token-by-token maps of the share `value`, on a logarithmic colour scale, with a menu of layers."""
+    """Token-by-token maps of the share `value`, on a logarithmic colour scale, with a menu of layers.
+
+    `labels` may name the values of `panel` in words. Without `changes_from`, every value of `panel` has a map.
+    """
 
     y: str
     value: str
     panel: str
     hover: Sequence[str]
+    #: For a menu that shows one value of `panel` at a time: each choice, and the value from which its change is drawn.
+    changes_from: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,8 @@ _PLACES = {
     "bert": (*_BERT, ("intermediate.dense",), "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
 }
 _PLACES["roberta"] = _PLACES["bert"]
+#: The families with a norm after each branch, and the norm that each has before its MLP.
+_BEFORE_MLP = {"gemma2": "pre_feedforward_layernorm", "gemma3_text": "pre_feedforward_layernorm", "olmo2": None}
 
 
 def _linear(module, parts):
@@ -37,7 +39,8 @@ def _norm(module, parts):
     if isinstance(module, torch.nn.LayerNorm):
         parts = parts - parts.mean(-1, keepdim=True)
     epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
-    out = module.weight * parts / (parts.sum(1, keepdim=True).square().mean(-1, keepdim=True) + epsilon).sqrt()
+    gain = module.weight + ("Gemma" in type(module).__name__)
+    out = gain * parts / (parts.sum(1, keepdim=True).square().mean(-1, keepdim=True) + epsilon).sqrt()
     out[:, -1] += getattr(module, "bias", 0)
     return out
 
@@ -67,7 +70,7 @@ def literal_parts(model, tokens, layer):
         pattern = model(tokens, output_attentions=True).attentions[layer][0].double()
     x, v = seen["x"], seen["v"]
     v = v.chunk(3, -1)[2] if kind == "gpt2" else v.view(size, heads, 3, -1)[:, :, 2] if kind == "gpt_neox" else v
-    v = v.reshape(size, -1, x.shape[1] // heads)
+    v = v.reshape(size, -1, getattr(model.config, "head_dim", None) or x.shape[1] // heads)
     v = v[:, torch.arange(heads) // (heads // v.shape[1])]
 
     def padded(parts):
@@ -77,13 +80,19 @@ def literal_parts(model, tokens, layer):
     parts = {"Attn-W": padded(pattern.mean(0)[..., None])}
     parts["AttnRes-W"] = (parts["Attn-W"] + padded(eye)) / 2
     parts["Attn-N"] = _linear(at(out), padded(torch.einsum("hij,jhe->ijhe", pattern, v).flatten(2)))
+    if kind in _BEFORE_MLP:
+        parts["Attn-N"], first = _norm(block.post_attention_layernorm, parts["Attn-N"]), _BEFORE_MLP[kind]
     parts["AttnRes-N"] = added = parts["Attn-N"] + padded(eye * x)
     if getattr(model.config, "use_parallel_residual", False):
         return parts | {"ATB": added}
-    normed = _norm(at(first), added)
+    normed = _norm(at(first), added) if first else added
     inputs = [_linear(at(reader), normed) for reader in readers]
     slopes = integrated_gradients(at(activation), [part.sum(1) for part in inputs])
     ff = _linear(at(writer), sum(part * slope[:, None] for part, slope in zip(inputs, slopes, strict=True)))
+    if kind in _BEFORE_MLP:
+        ff = _norm(block.post_feedforward_layernorm, ff)
+    if first is None:
+        return parts | {"ATB": added, "ATBFF": ff, "ATBFFRES": ff + added}
     if second is None:
         return parts | {"ATB": added, "ATBLN": normed, "ATBLNFF": ff, "ATBLNFFRES": ff + added}
     return parts | {"ATB": normed, "ATBFF": ff, "ATBFFRES": ff + normed, "ATBFFRESLN": _norm(at(second), ff + normed)}

@@ -11,6 +11,7 @@ _LABELS = {
     "query": "Target token",
     "key": "Source token",
     "share": "Share of the target's row",
+    **scopes.IN_WORDS,
     "change": "Change, 1 − ρ",
     "change_without_outliers": "The same, outliers dropped",
     "mixing_ratio": "Mixing ratio (%)",
@@ -30,7 +31,7 @@ _CHANGES = {
 }
 
 
-def _maps(name: str, title: str, shown: list[str]) -> View:
+def _maps(name: str, title: str, shown: list[str]) -> TokenMaps:
     ticks = {"query": "query_token", "key": "key_token"}
     rest: dict[str, Any] = {"panel": "scope", "where": {"scope": shown}, "hover": ["norm"]}
     return TokenMaps(name=name, table="sentence", title=title, x="key", y="query", value="share", ticks=ticks, **rest)
@@ -43,7 +44,7 @@ def _by_layer(name: str, table: str, title: str, y: Columns, **rest: Any) -> Lin
 def _views(categories: list[str]) -> list[View]:
     changes = _by_layer("changes", "changes", "How much each step of the FF block reorders the map", "change")
     return [
-        _maps("maps", "Where each token's vector comes from, scope by scope", scopes.MAIN),
+        replace(_maps("maps", "Where each token's vector comes from", scopes.ALL), changes_from=scopes.CHANGES_FROM),
         replace(changes, panel="step", where={"step": scopes.FF_STEPS}),
         Ranking(
             name="top_pairs",
@@ -88,6 +89,7 @@ def _views(categories: list[str]) -> list[View]:
             panel="scope",
             where={"scope": scopes.MAIN},
         ),
+        _maps("scopes", "Where each token's vector comes from, scope by scope", scopes.MAIN),
         _maps("attention_maps", "Attention weights and norms, before the FF block", list(scopes.EARLIER)),
         replace(
             changes,
@@ -108,7 +110,7 @@ def presentation(by_layer: bool, categories: list[str]) -> Presentation:
     mixing = [
         Metric(
             f"mixing_{scope}",
-            f"Mixing ratio, {scope}",
+            f"Mixing ratio, {scopes.IN_WORDS[scope]} ({scope})",
             stats="mixing",
             top="ratio",
             where={"scope": [scope]},

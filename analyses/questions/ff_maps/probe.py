@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -20,8 +19,9 @@ from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.activation_slopes import activation_of
 from interp.measures.ranks import dot, standard_ranks
-from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length
+from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length, ordinary_dimensions
 from interp.models.lens.block_activations import block_activations
+from interp.models.placement import rounding
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
@@ -32,7 +32,7 @@ _TRIMMED = "FF without outliers"
 
 
 def _over(top: PerToken, bottom: PerToken) -> PerToken:
-    """In float64, with 0 / 0 as 0: a sublayer whose weights are zeroed has not overflowed."""
+    """A ratio in float64, with 0 / 0 as 0: a sublayer whose weights are zeroed has not overflowed."""
     return (top / bottom.masked_fill(top == 0, 1)).cpu().double()
 
 
@@ -56,15 +56,16 @@ class Maps(Probe):
         self.scopes, self.steps = scopes.scopes_of(architecture, through_ff), scopes.steps_of(architecture, through_ff)
         self.kept = KeptMaps(context, keep, layers, list(self.scopes))
         self.triangle = architecture.causal and not full_matrix
-        self.skipped = int(
-            architecture.causal
-        )  # Position 0 can be forty times as long as the rest, and would be the mean.
+        # In a causal model position 0 can be forty times as long as the rest, so cancellation's means leave it out.
+        self.skipped = int(architecture.causal)
         self.pairs = Amplification(context, layers, categories) if scopes.FF in self.steps else None
-        activation = activation_of(architecture) if self.pairs else None
-        self.splitters = {layer: SourceSplitter(self.model, layer, activation) for layer in layers}
+        self.activation = activation_of(architecture) if self.pairs else None
+        self.model.block(layers[0])  # Refuses a model whose weights cannot be read, before any pass.
         self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
         if architecture.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)
+        if architecture.normed_outputs:
+            context.notes.append(scopes.NORMED_OUTPUTS)
         distilled = (twin := self.model.origin.twin) and "auxiliary" not in twin["recipe"]
         if not architecture.post_norm and (distilled or all(map(is_uniform, self.model.norms.values()))):
             context.notes.append(scopes.FOLDED)
@@ -75,8 +76,9 @@ class Maps(Probe):
             documents = {unit.number: Document(unit, self.pairs) for unit in batch.units} if self.pairs else {}
             found = block_activations(self.model, batch, self.layers)
             for layer, by_row in tqdm(found, total=len(self.layers), unit=" layers", delay=10, leave=False):
+                splitter = SourceSplitter(self.model, layer, self.activation)
                 for unit, seen in zip(batch.units, by_row, strict=True):
-                    parts = self.splitters[layer](seen)
+                    parts = splitter(seen)
                     records = {"sums": self._sums(layer, parts), "changes": self._changes(parts)}
                     records |= {"mixing": self._mixing(parts), "biases": self._biases(parts)}
                     if self.pairs:
@@ -85,6 +87,7 @@ class Maps(Probe):
                     for name, made in records.items():
                         rows[name] += [{"unit": unit.number, "layer": layer} | record for record in made]
                     self.kept.add(unit, layer, {scope: parts.maps[stage] for scope, stage in self.scopes.items()})
+                del splitter  # Its copies of the weights go before the next block runs.
             if self.pairs:
                 for unit in batch.units:
                     self.pairs.store(unit, documents[unit.number])
@@ -99,7 +102,7 @@ class Maps(Probe):
     def _sums(self, layer: int, parts: Parts) -> Records:
         for scope, split in (self._splits(parts) | {"output": parts.output}).items():
             residual = _over(length(split.own + split.context + split.bias - split.true), length(split.true))
-            if (largest := residual.max().item()) > max(1e-3, 16 * torch.finfo(self.model.dtype).eps):
+            if (largest := residual.max().item()) > max(1e-3, 16 * rounding(split.true.dtype, self.model.device)):
                 hooks = [name for name in self.model.hooked if name.startswith(f"blocks.{layer}.")]
                 cause = f"your hook on {', '.join(hooks)}" if hooks else "rounding, or a module that was replaced,"
                 raise NormscopeError(
@@ -171,12 +174,13 @@ class Maps(Probe):
         if not (count := sample["cancellation"]["count"].sum() / len(self.layers)):
             return {}
         dimensions = []
-        for layer, splitter in self.splitters.items():
+        for layer in self.layers:
+            norm = self.model.norms[self.model.architecture.norms_around_mlp(layer)[1]]
             columns = {
                 "dimension": range(self.model.d_model),
                 "ff_output": self.outputs[layer] / count,
-                "gain": splitter.norm_after.gain.cpu().double().numpy(),
-                "dropped": (splitter.others == 0).cpu().numpy(),
+                "gain": norm.gain.cpu().double().numpy(),
+                "dropped": (ordinary_dimensions(norm) == 0).cpu().numpy(),
             }
             dimensions.append(pd.DataFrame({"layer": layer} | columns))
         lengths = {"ff_norm": ratio("ff", "count"), "skip_norm": ratio("skip", "count")}

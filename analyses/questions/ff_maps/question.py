@@ -53,7 +53,7 @@ class FFMaps(Question):
             activation_of(architecture)
 
     def probe(self, context: Context) -> Probe:
-        if any(norm.saturates for norm in context.model.norms.values()):
+        if any(norm.saturates for name, norm in context.model.norms.items() if ".attn." not in name):
             raise UnsupportedError(
                 "Splitting a norm by source token needs one scale for each token. A DyT or a clamp has none."
             )

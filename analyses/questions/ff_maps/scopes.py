@@ -6,8 +6,23 @@ from interp.models.architecture.description import Architecture
 EARLIER = {"Attn-W": "weights", "AttnRes-W": "residual_weights", "Attn-N": "attention", "AttnRes-N": "residual"}
 _PRE_NORM = {"ATB": "residual", "ATBLN": "normed", "ATBLNFF": "ff", "ATBLNFFRES": "ff_residual"}
 _POST_NORM = {"ATB": "normed", "ATBFF": "ff", "ATBFFRES": "ff_residual", "ATBFFRESLN": "ff_normed"}
+_NO_NORM_BEFORE = {"ATB": "residual", "ATBFF": "ff", "ATBFFRES": "ff_residual"}
 MAIN = [*_PRE_NORM | _POST_NORM]
 ALL = [*EARLIER, *MAIN]
+#: What figures call each scope. The same words stand for the same point in a pre-norm and a post-norm block.
+IN_WORDS = {
+    "Attn-W": "Attention weights",
+    "AttnRes-W": "Attention weights + residual",
+    "Attn-N": "Attention output",
+    "AttnRes-N": "Attention output + residual",
+    "ATB": "Before the FF block",
+    "ATBLN": "FF input, after its norm",
+    **dict.fromkeys(["ATBLNFF", "ATBFF"], "FF output"),
+    **dict.fromkeys(["ATBLNFFRES", "ATBFFRES"], "FF output + residual"),
+    "ATBFFRESLN": "FF output + residual, normed",
+}
+#: The scope from which a figure draws each scope's change: the attention weights, and then the FF block's input.
+CHANGES_FROM = {scope: "ATB" if scope in MAIN[1:] else "Attn-W" for scope in ALL[1:]}
 
 VALUES, ATTENTION_RESIDUAL, ATTENTION_NORM = ATTENTION_STEPS = ["values", "attention residual", "attention norm"]
 FF_STEPS = ["FF", "FF residual", "FF norm", "FF with its norm", "FF block"]
@@ -17,6 +32,10 @@ PARALLEL = (
     "Its MLP runs beside attention and reads only the layer's input, so within a layer it moves nothing between "
     "tokens. The scopes after ATB, FF amplification and cancellation have no meaning, and are left out."
 )
+NORMED_OUTPUTS = (
+    "A norm follows its attention and its FF network. Each counts as a part of its branch, so the scopes Attn-N and FF "
+    "output are what is added to the residual stream."
+)
 FOLDED = (
     "Its norms' gains are folded into the weights that read them. That alone changes ATBLN, the steps FF norm and FF, "
     "and amplification, so compare it with an unfolded model at ATBLNFF and by change_ff_with_norm. The gains that are "
@@ -25,7 +44,14 @@ FOLDED = (
 
 
 def scopes_of(architecture: Architecture, through_ff: bool) -> dict[str, str]:
-    own = _PRE_NORM if not architecture.post_norm else _POST_NORM
+    """The stage of each scope that a model has."""
+    own = (
+        _POST_NORM
+        if architecture.post_norm
+        else _PRE_NORM
+        if architecture.norm_at("mlp", "before")
+        else _NO_NORM_BEFORE
+    )
     if architecture.parallel:
         return EARLIER | {"ATB": own["ATB"]}
     return EARLIER | {name: stage for name, stage in own.items() if through_ff or not stage.startswith("ff")}
@@ -34,9 +60,12 @@ def scopes_of(architecture: Architecture, through_ff: bool) -> dict[str, str]:
 def steps_of(architecture: Architecture, through_ff: bool) -> dict[str, tuple[str, str]]:
     """For each step, the scopes before and after it."""
     steps = {VALUES: ("Attn-W", "Attn-N"), ATTENTION_RESIDUAL: ("Attn-N", "AttnRes-N")}
-    if not architecture.post_norm:
+    if architecture.norm_at("mlp", "before"):
         steps |= {FF_NORM: ("ATB", "ATBLN"), FF: ("ATBLN", "ATBLNFF"), FF_RESIDUAL: ("ATBLNFF", "ATBLNFFRES")}
         steps |= {FF_WITH_NORM: ("ATB", "ATBLNFF"), FF_BLOCK: ("ATB", "ATBLNFFRES")}
+    elif not architecture.post_norm:
+        steps |= {FF: ("ATB", "ATBFF"), FF_RESIDUAL: ("ATBFF", "ATBFFRES")}
+        steps |= {FF_WITH_NORM: ("ATB", "ATBFF"), FF_BLOCK: ("ATB", "ATBFFRES")}
     else:
         steps |= {ATTENTION_NORM: ("AttnRes-N", "ATB"), FF: ("ATB", "ATBFF"), FF_RESIDUAL: ("ATBFF", "ATBFFRES")}
         steps |= {FF_NORM: ("ATBFFRES", "ATBFFRESLN"), FF_BLOCK: ("ATB", "ATBFFRESLN")}

@@ -88,8 +88,8 @@ def test_results_with_other_categories_are_not_compared(bridge):
 
 def test_the_picker_shows_each_layers_own_numbers(bridge):
     result = analyses.ff_maps(bridge(), TEXTS)
-    maps, top = result.plot("maps"), result.plot("top_pairs")
-    assert "layer 1<br><b>ATBLNFF</b>" in maps.layout.annotations[2].text
+    maps, top = result.plot("scopes"), result.plot("top_pairs")
+    assert "layer 1<br><b>FF output</b>" in maps.layout.annotations[2].text
     assert list(maps.layout.xaxis.ticktext).count("John") == 2
     for layer in range(tiny.LAYERS):
         for figure in (maps, top):
@@ -103,13 +103,33 @@ def test_the_picker_shows_each_layers_own_numbers(bridge):
         assert (list(top.data[0].x), list(top.layout.yaxis.ticktext)) == (list(rows.amplification), list(rows.pair))
 
 
+def test_the_menus_of_layer_and_scope_choose_a_map_and_its_change_in_either_order(bridge):
+    result = analyses.ff_maps({"gpt2": bridge(), "neox": bridge("neox")}, TEXTS[:1])
+    before, after = (grid(analyses.ff_maps(bridge(), TEXTS[:1], layers=[2]), scope, 2) for scope in ("ATB", "ATBLNFF"))
+    before, after = (100 * x / x.sum(1, keepdims=True) for x in (before, after))
+    for order in (1, -1):
+        figure = result.plot()
+        for menu, label in list(zip(figure.layout.updatemenus, ["Layer 2", "FF output"], strict=True))[::order]:
+            figure.plotly_update(*next(button.args for button in menu.buttons if button.label == label))
+        shares, change = (trace for trace in figure.data if trace.visible)
+        np.testing.assert_allclose(100 * 10 ** np.array(shares.z, float), np.where(after, after, np.nan), rtol=0.02)
+        np.testing.assert_allclose(np.array(shares.customdata, float), after, rtol=0.01)
+        np.testing.assert_allclose(np.nan_to_num(np.array(change.z, float)), after - before, rtol=0.01)
+        assert ("Share" in shares.hovertemplate, "Change" in change.hovertemplate) == (True, True)
+        headings = " ".join(note.text for note in figure.layout.annotations)
+        assert all(text in headings for text in ("gpt2, layer 2", "Change from “Before the FF", "No such scope"))
+    assert "ATB" not in headings
+    axes = [*figure.select_xaxes(), *figure.select_yaxes()]
+    assert all("John" in axis.ticktext and axis.showticklabels is not False for axis in axes)
+
+
 def test_the_picker_is_in_html_and_not_on_paper(bridge, tmp_path):
     result = analyses.ff_maps(bridge(), TEXTS[:1])
     assert b'"label":"Layer 2"' in result.export(tmp_path / "maps.html").read_bytes()
     assert "updatemenus" not in export.for_paper(result.plot(), "svg")["layout"]
     chosen, menu = result.plot(size="two-columns", layer=2), result.plot().layout.updatemenus[0]
     assert "layer 2" in chosen.layout.annotations[0].text
-    assert np.array_equal(*(np.array(z, float) for z in (chosen.data[0].z, menu.buttons[2].args[0]["z"][0])), True)
+    assert np.array_equal(*(np.array(z, float) for z in (chosen.data[0].z, menu.buttons[2].args[0]["z"][-2])), True)
     with pytest.raises(interp.NormscopeError, match="Unknown layer 7"):
         result.plot(layer=7)
 

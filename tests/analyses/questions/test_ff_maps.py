@@ -45,7 +45,7 @@ def change(before, after, causal):
     return 1 - spearmanr(before[entries], after[entries]).statistic
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen3", "gemma2", "olmo2"])
 def test_maps_mixing_and_bias_equal_the_literal_route(answered, family):
     result, documents = answered(family), [literal(family, text) for text in TEXTS]
     assert set(result.tables["maps"]["scope"]) == set(documents[0])
@@ -81,6 +81,14 @@ def test_float32_takes_another_kernel_to_the_same_maps(bridge, family):
     result = analyses.ff_maps(bridge(family, dtype="float32"), [TEXTS[0], "a"], layers=[LAYER])
     for scope, parts in literal(family, TEXTS[0]).items():
         np.testing.assert_allclose(grid(result, scope, LAYER), map_of(parts), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "olmo2", "bert"])
+def test_weights_in_bfloat16_are_computed_with_in_float32(folder, family):
+    narrow, wide = (interp.load(folder(family), dtype="bfloat16") for _ in range(2))
+    found, expected = (analyses.ff_maps(x, TEXTS[:1], layers=[2]) for x in (narrow, wide.to(torch.float32)))
+    for table, column in (("maps", "norm"), ("amplification", "amplification")):
+        np.testing.assert_allclose(found.tables[table][column], expected.tables[table][column], rtol=2e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "full"), [("gpt2", False), ("gpt2", True), ("bert", False)])
