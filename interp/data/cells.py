@@ -2,6 +2,7 @@
 
 import ast
 import json
+import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -74,7 +75,7 @@ def as_ids(where: str, name: str, cell: Any) -> list[int]:
     """One token id or a list of them."""
     ids = []
     for item in [plain(cell)] if (items := as_list(cell)) is None else items:
-        if isinstance(item, str):
+        if isinstance(item, str) and not item.endswith(".000"):  # 20.000 may be twenty thousand.
             with suppress(ValueError):
                 item = float(item)
         if not is_whole(item) or not 0 <= item < 2**31:
@@ -103,9 +104,14 @@ def as_content(where: str, name: str, cell: Any) -> Content:
     return as_text(where, name, cell) if items is None or isinstance(cell, str) else as_ids(where, name, items)
 
 
+def _tidy(label: object) -> str:
+    """Labels that look the same are the same: spaces around one and the spelling of its accents do not count."""
+    return unicodedata.normalize("NFC", str(label).strip()).encode(errors="replace").decode()
+
+
 def as_group(cell: Any) -> str:
     """A group's name, the same whether the file held it as a number or as text."""
-    return str(int(cell)) if is_whole(cell := plain(cell)) else str(cell).strip()
+    return str(int(cell)) if is_whole(cell := plain(cell)) else _tidy(cell)
 
 
 def _labels(name: str, cell: Any) -> Iterator[tuple[str, Label]]:
@@ -113,8 +119,8 @@ def _labels(name: str, cell: Any) -> Iterator[tuple[str, Label]]:
     if isinstance(cell, Mapping):
         for key, inner in cell.items():
             yield from _labels(f"{name}.{key}", inner)
-    elif not (isinstance(cell, list | bytes) or is_empty(cell)):
-        yield name, cell if isinstance(cell, int | float) else str(cell)[:MAX_LABEL].encode(errors="replace").decode()
+    elif not (isinstance(cell, list | bytes) or is_empty(cell) or str(cell).isspace()):
+        yield name, cell if isinstance(cell, int | float) else _tidy(str(cell)[:MAX_LABEL])
 
 
 def extra_columns(row: Mapping[Any, Any]) -> dict[str, Label]:

@@ -1,5 +1,6 @@
 """Match a table's column names to ours: in any letter case, or through the user's `columns=` mapping."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +24,8 @@ _OTHER_NAMES = {
 
 
 def plain_name(name: object) -> str:
-    return str(name).strip().casefold()
+    """A column's name as it is compared: `Answer ID` is `answer_id`."""
+    return "_".join(str(name).casefold().split())
 
 
 def refuse_repeats(where: str, names: Iterable[object]) -> None:
@@ -43,7 +45,7 @@ def suggest(ours: Iterable[str], found: Iterable[object]) -> dict[str, str]:
 
 
 def how_to_map(mapping: Mapping[str, str]) -> str:
-    flags = " ".join(f"--columns {ours}={theirs}" for ours, theirs in mapping.items())
+    flags = " ".join("--columns " + shlex.quote(f"{ours}={theirs}") for ours, theirs in mapping.items())
     return f"columns={dict(mapping)} (on the command line, {flags})"
 
 

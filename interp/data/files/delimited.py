@@ -134,5 +134,5 @@ def read_delimited(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator
                 f"{where}: {len(cells)} cells, but the header has {width} ({', '.join(header)}). "
                 f"Put quotes around text that holds {separator!r}."
             )
-        if "".join(cells).strip(_SEPARATORS + " ") and cells != header:
+        if "".join(cells).strip(_SEPARATORS + " ") and cells not in (header, ["```"]):  # A code fence, from a chat.
             yield where, dict(zip(header, cells + [""] * width, strict=False))

@@ -64,6 +64,11 @@ def test_other_column_names_are_mapped_and_the_error_shows_how(tmp_path):
         units(interp.read_pairs(path, columns={"clean": "prompt"}), corrupt=True)
 
 
+def test_a_task_as_typed_by_hand(tmp_path):
+    (tmp_path / "a.csv").write_text("```csv\nClean,Answer ID,kind\nA,7.0, cafe\u0301 \n```\n", encoding="utf-8")
+    assert interp.read_pairs(tmp_path / "a.csv") == [{"clean": "A", "answer_id": 7, "kind": "caf\xe9"}]
+
+
 def test_a_field_of_a_nested_object_can_be_mapped(tmp_path):
     rows = [{"case": 1, "rewrite": {"prompt": "Paris is in", "target": {"str": " France", "id": "Q142"}}}]
     (tmp_path / "facts.json").write_text(json.dumps(rows))
@@ -152,6 +157,7 @@ def test_all_bad_pairs_are_reported_at_once_with_counts_by_cause():
     ("row", "message"),
     [
         ({"answer_id": " he"}, "must hold token ids"),
+        ({"answer_id": "20.000"}, "must hold token ids"),
         ({"answer_id": 400}, "answer has the id 400"),
         ({"answer_id": 3, "answer": " a"}, "not both"),
         ({"answer": [" a", ""]}, "has an empty answer"),
