@@ -1,4 +1,4 @@
-"""Tokenised sequences and batches of them. A unit is what the bootstrap resamples: a document, a row or a pair."""
+"""Tokenised sequences and batches of them. A unit is one input: a document, a packed row or a pair."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,7 +41,7 @@ class Tokenised:
     notes: list[str] = field(default_factory=list)
 
     def table(self) -> pd.DataFrame:
-        """One row for each unit. Repeats get hashes of their own, so that each pairs with one other."""
+        """One row for each unit. Its hash matches it across checkpoints, so repeats of an input are numbered."""
         seen: Counter[str] = Counter()
         rows = []
         for unit in self.units:

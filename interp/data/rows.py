@@ -14,7 +14,7 @@ def read_records(
 ) -> list[tuple[str, Mapping[str, Any]]]:
     """A file's or a table's rows, each with where it came from.
 
-    `header` finds the first line of a CSV file. `columns` get that spelling, whatever their letter case was.
+    A CSV file's header is the line with the column `header[0]`. Names in `columns` match in any letter case.
     """
     rows = list(read_rows(source, Wanted(Columns(columns, header[:1], {})), noun).rows)
     if not rows:

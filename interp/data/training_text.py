@@ -22,7 +22,7 @@ Rows = Int[Tensor, "row position"]
 
 
 def small_vocabulary(documents: Iterable[str], size: int = BYTES) -> Tokenizer:
-    """Every byte, and as many byte-pair merges from the documents as make up `size`."""
+    """Train a byte-level BPE tokenizer of `size` tokens on the documents."""
     if size < BYTES:
         raise NormscopeError(f"vocab_size must be at least {BYTES}, the bytes and an end-of-text token, not {size}.")
     tokenizer = Tokenizer(models.BPE())
@@ -100,6 +100,6 @@ class TrainingText:
         return self._rows(split, np.linspace(0, last, count).astype(int))
 
     def unigram_loss(self, rows: Rows) -> float:
-        """What a model scores that knows only how common each token is in the training text."""
+        """The loss of a unigram model: one that knows only how common each token is in the training text."""
         counts = np.bincount(self.tokens["train"], minlength=self.tokenizer.get_vocab_size()) + 1
         return float(-np.log(counts / counts.sum())[rows[:, 1:].numpy()].mean())

@@ -27,7 +27,7 @@ class Word:
 
 
 class Speller:
-    """Reads words back from tokens, so it needs no offsets and serves packed rows too."""
+    """Finds the words in a sequence by decoding its tokens, which works for packed rows and token ids too."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.special = encoder, set(encoder.tokenizer.all_special_ids)
@@ -74,7 +74,7 @@ class Categories:
         self._sizes = sorted({len(phrase) for phrase in self._wanted})
 
     def _read(self, phrase: str) -> tuple[str, ...]:
-        """Through the tokenizer, so that it loses the same accents and spaces as the text did."""
+        """A phrase's words after a trip through the tokenizer, which may drop accents as it does in the text."""
         ids = self.speller.encoder.encode(phrase)
         return () if self.speller.special.intersection(ids) else tuple(word.text for word in self.speller.words(ids))
 

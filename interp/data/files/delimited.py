@@ -30,9 +30,9 @@ def head_of(lines: Iterator[str]) -> list[str]:
 
 def has_header(head: Sequence[str], columns: Columns) -> bool:
     """Whether a text file is a spreadsheet's export: it starts with our column's name, or has it between tabs."""
-    filled = list(islice(filter(str.strip, head), HEADER_WITHIN))
-    headers = (line for index, line in enumerate(filled) if not index or "\t" in line.strip())
-    return any(columns.is_header(cell.strip('"') for cell in line.split("\t")) for line in headers)
+    rows = [[cell.strip('"') for cell in line.split("\t")] for line in islice(filter(str.strip, head), HEADER_WITHIN)]
+    starts_with_name = bool(rows) and plain_name(rows[0][0]) == plain_name(columns.wanted[0])
+    return starts_with_name or any(len(cells) > 1 and columns.is_header(cells) for cells in rows)
 
 
 def _find_header(path: Path, head: Sequence[str], columns: Columns) -> tuple[str, int, list[str]]:

@@ -1,4 +1,4 @@
-"""lm-eval's own definitions of the paper's five tasks, on data from the Hub, a file or memory."""
+"""lm-eval's own definitions of five benchmarks, on data from the Hub, a file or memory."""
 
 import io
 import logging
@@ -57,7 +57,7 @@ def task_sources(tasks: Tasks | None) -> dict[str, Any]:
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    """lm-eval draws bars and logs advice on its own command line, once for every plan."""
+    """Hide lm-eval's progress bars and advice, which it would print again for every layer plan."""
     logger = logging.getLogger("lm_eval")
     level = logger.level
     logger.setLevel(logging.ERROR)

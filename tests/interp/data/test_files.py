@@ -151,6 +151,7 @@ def test_text_is_not_taken_for_a_path(write):
     assert texts([{"text": "corpus/a.txt"}]) == ["corpus/a.txt"]
     with pytest.raises(interp.NormscopeError, match="mixes files"):
         texts(["corpus/a.txt", "A sentence."])
+    assert texts(write("words.txt", "tokens\nmessages")) == ["tokens", "messages"]
     Path("empty").mkdir()
     with pytest.raises(interp.NormscopeError, match="holds no file"):
         texts("empty")
