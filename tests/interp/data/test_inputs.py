@@ -37,7 +37,7 @@ def test_a_one_token_document_has_a_first_token(bridge):
     assert np.isfinite(analyses.first_token_norms(bridge(), ["a", P]).summary[["value", "low", "high"]]).all(axis=None)
     alone = analyses.first_token_norms(bridge(), ["a"])
     assert alone.summary["metric"].tolist() == ["first_norm_peak"]
-    assert value(analyses.attention_sinks(bridge(), ["a"]), "sink_rate") == 1
+    assert analyses.attention_sinks(bridge(), ["a"]).summary.empty
 
 
 @pytest.mark.parametrize(
