@@ -63,7 +63,7 @@ SHARED = {
     "pack": "Join documents with end-of-text tokens into full rows.",
     "bos": "Put a BOS token first. By default off for text, and on for pairs.",
     "batch_size": "Rows in each pass. By default, as many as make about 1,024 tokens (8,192 on a GPU).",
-    "seed": "For the intervals, and any other random choice.",
+    "seed": "For any random choice, such as control neurons or built-in prompts.",
     "device": "For checkpoints given by name: cpu, cuda or mps. By default CUDA if there is one.",
     "dtype": "For checkpoints given by name: float32 (the default), float64, bfloat16 or float16.",
     "tokenizer": "For checkpoints given by name that have no tokenizer files.",

@@ -19,7 +19,7 @@ class AbsentError(LookupError):
 
 @dataclass(frozen=True)
 class Estimate:
-    """A number with its bootstrap rounds. Two with one `basis` were resampled alike, and so can be paired."""
+    """A number with its leave-one-out values. Two with one `basis` read the same inputs, and so can be paired."""
 
     draws: Draws
     basis: tuple[Any, ...]
@@ -33,7 +33,7 @@ class Estimate:
         return self - other * -1
 
     def __mul__(self, factor: float) -> "Estimate":
-        return replace(self, draws=replace(self.draws, values=self.draws.values * factor))
+        return replace(self, draws=self.draws.derived(self.draws.values * factor))
 
     @property
     def value(self) -> float:

@@ -16,7 +16,7 @@ from interp.results.result import Result, compare
 from interp.results.text.prose import visible
 from interp.results.text.tables import Cell, Number, markdown, markdown_cell, rounded
 
-_LEGEND = "Brackets hold 95% bootstrap intervals, and a dash marks a figure that has no meaning for a checkpoint."
+_LEGEND = "Brackets hold 95% intervals, and a dash marks a figure that has no meaning for a checkpoint."
 _BUILT_IN = "† In a twin, the way that it is made decides this figure, wholly or in part."
 _WIDTH = 110
 

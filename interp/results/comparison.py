@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 
 from interp.results import improvement, splits
 from interp.results.intervals import Draws, UnitStatistics
+from interp.results.jackknife import Replicates, correlation_between
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Scatter, View
 
@@ -60,17 +61,21 @@ class Comparison:
 
 
 def _row(label: str, name: str, draws: Draws) -> dict[str, Any]:
-    return {"checkpoint": label, "metric": name, **draws.table().iloc[0].to_dict(), "n": draws.n}
+    value, low, high = (float(column[0]) for column in draws.estimates())
+    return {"checkpoint": label, "metric": name, "value": value, "low": low, "high": high, "n": draws.n}
 
 
 def _summary(
-    presentation: Presentation, parts: Mapping[str, Measurements], seed: int, notes: list[str]
+    presentation: Presentation,
+    parts: Mapping[str, Measurements],
+    samples: Mapping[str, UnitStatistics],
+    notes: list[str],
 ) -> pd.DataFrame:
     baseline = next(iter(parts.values())).provenance
     rows = []
     for label, part in parts.items():
         for metric in presentation.metrics:
-            draws, name = part.sample(seed).draw(metric), metric.name
+            draws, name = samples[label].draw(metric), metric.name
             if draws is None:
                 continue
             if metric.from_baseline and (origin := part.provenance["measured_from"])["identity"] != identity(baseline):
@@ -80,29 +85,55 @@ def _summary(
                 notes.append(f"{label}: divergences were measured from {origin['label']}, not from this baseline.")
             if draws.defined[0, 0]:
                 rows.append(_row(label, name, draws))
+            elif metric.at_least:
+                notes.append(f"{label}: {name} is left out, because it needs {metric.at_least:g} or more predictions.")
             else:
                 notes.append(f"{label}: {name} is left out, because its denominator is zero on this input.")
     return pd.DataFrame(rows, columns=SUMMARY)
 
 
-def _spearman(a: Float[np.ndarray, "draw cell"], b: Float[np.ndarray, "draw cell"]) -> Float[np.ndarray, "draw 1"]:
-    a, b = (rankdata(x, axis=1) - (x.shape[1] + 1) / 2 for x in (a, b))
-    with np.errstate(invalid="ignore"):
-        return ((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1)))[:, None]
+def _pearson(a: Replicates, b: Replicates) -> Float[np.ndarray, " draw"]:
+    a, b = (x - x.sum(1, keepdims=True) / x.shape[1] for x in (a, b))
+    return (a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1))
+
+
+def _spearman(a: Replicates, b: Replicates) -> Float[np.ndarray, " draw"]:
+    return _pearson(rankdata(a, axis=1), rankdata(b, axis=1))
 
 
 def _agreement(ours: Draws, theirs: Draws) -> dict[str, Any]:
-    """Rank correlation of the signed values, and the overlap of the largest by size."""
+    """Two correlations of the signed values, and the overlap of the largest by size."""
     both = ours.defined[0] & theirs.defined[0]
-    a, b = ours.values[:, both], theirs.values[:, both]
-    k = min(TOP_K, max(1, a.shape[1] // 2))
-    tops = [set(np.argsort(-np.abs(x[0]), kind="stable")[:k]) for x in (a, b)]
-    overlap = len(tops[0] & tops[1]) / k if np.isfinite(a[0] + b[0]).all() else np.nan
-    rho = _spearman(a, b)
-    table = Draws(pd.DataFrame(index=[0]), rho, np.ones_like(rho, bool), ours.n).table(
-        "rank_correlation", "rank_correlation_low", "rank_correlation_high"
-    )
-    return {**table.iloc[0].to_dict(), "top_k": k, "top_k_overlap": overlap, "components": a.shape[1], "n": ours.n}
+    a, b = ours.values[0, both], theirs.values[0, both]
+    k = min(TOP_K, max(1, len(a) // 2))
+    tops = [set(np.argsort(-np.abs(x), kind="stable")[:k]) for x in (a, b)]
+    overlap = len(tops[0] & tops[1]) / k if np.isfinite(a + b).all() else np.nan
+    row: dict[str, Any] = {}
+    for name, correlation in (("correlation", _pearson), ("rank_correlation", _spearman)):
+        row |= zip([name, f"{name}_low", f"{name}_high"], correlation_between(ours, theirs, correlation), strict=True)
+    return row | {"top_k": k, "top_k_overlap": overlap, "components": len(a), "n": ours.n}
+
+
+def _paired(part: Measurements, first: Measurements, shared: set[str], seed: int) -> list[UnitStatistics]:
+    """Two checkpoints' statistics on the inputs that they share, in the same groups."""
+    units = [one.units[one.units["hash"].isin(shared)] for one in (part, first)]
+    if grouped := [table.set_index("hash")["group"] for table in units if "group" in table]:
+        units = [table.assign(group=table["hash"].map(grouped[-1])) for table in units]
+    return [UnitStatistics.of(one.stats, table, seed) for one, table in zip((part, first), units, strict=True)]
+
+
+def _difference(ours: Draws, theirs: Draws, same_model: bool) -> Draws:
+    """A model differs from itself by exactly nothing, however few the inputs are."""
+    difference = ours.minus(theirs)
+    return difference.derived(difference.values) if same_model else difference
+
+
+def _components(names: Mapping[str, str], ours: Draws, theirs: Draws, same_model: bool) -> pd.DataFrame:
+    columns = {"value": ours, "baseline_value": theirs, "difference": _difference(ours, theirs, same_model)}
+    found: dict[str, Any] = {}
+    for name, draws in columns.items():
+        found |= zip([name, f"{name}_low", f"{name}_high"], draws.estimates(), strict=True)
+    return pd.concat([pd.DataFrame(names, ours.cells.index), ours.cells, pd.DataFrame(found)], axis=1)
 
 
 def _scatter(metric: Metric, baseline: str, other: str, first: bool, caveat: str) -> View:
@@ -115,19 +146,31 @@ def _scatter(metric: Metric, baseline: str, other: str, first: bool, caveat: str
         labels={"baseline_value": f"{metric.title}, {baseline}", "value": f"{metric.title}, {other}"},
         where={"metric": [metric.name]},
         hover=metric.by,
+        point_names="cell" if "cell" in metric.by else None,
         diagonal=True,
         twin_caveat=caveat,
     )
 
 
+def _independence_notes(sample: UnitStatistics) -> list[str]:
+    inputs = len(sample.hashes)
+    groups = inputs if sample.groups is None else sample.groups.nunique()
+    if groups == inputs:
+        return []
+    why = "Inputs that are identical, or of one group such as an IOI scene, count as one"
+    return [f"{why}. " + (f"The {inputs:,} inputs make n = {groups:,}." if groups > 1 else "That leaves no interval.")]
+
+
 def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed: int) -> Comparison:
     notes: list[str] = []
-    summary = _summary(presentation, parts, seed, notes)
+    samples = {label: part.sample(seed) for label, part in parts.items()}
+    summary = _summary(presentation, parts, samples, notes)
+    notes += _independence_notes(samples[next(iter(parts))])
     reported = set(zip(summary["checkpoint"], summary["metric"], strict=True))
     (baseline, first), *others = parts.items()
     differences, components, agreement, gains = [], [], [], []
     for label, part in others:
-        shared = set(first.units["hash"]) & set(part.units["hash"])
+        shared = set(first.units["hash"].tolist()) & set(part.units["hash"].tolist())
         if not shared:
             notes.append(f"{label} and {baseline} read different tokens, so they have no paired differences.")
             continue
@@ -143,11 +186,14 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
             notes.append(f"{chose}, so what depends on that choice has no difference.")
         if len(shared) < max(len(first.units), len(part.units)):
             notes.append(f"{label} is paired with {baseline} on only the {len(shared)} inputs that both read alike.")
-        ours, theirs = part.sample(seed).only(shared), first.sample(seed).only(shared)
+        ours, theirs = samples[label], samples[baseline]
+        if not part.units.equals(first.units):
+            ours, theirs = _paired(part, first, shared, seed)
+        same_model = identity(part.provenance) == identity(first.provenance)
         for metric in presentation.metrics:
             wanted = {(label, metric.name), (baseline, metric.name)} <= reported and metric.choice not in unlike
             if wanted and (a := ours.draw(metric)) and (b := theirs.draw(metric)) and a.n == b.n:
-                differences.append({**_row(label, metric.name, a.minus(b)), "baseline": baseline})
+                differences.append({**_row(label, metric.name, _difference(a, b, same_model)), "baseline": baseline})
         gains += improvement.measure(presentation, ours, theirs, label, baseline)
         for metric in presentation.components:
             a, b = ours.draw(metric), theirs.draw(metric)
@@ -157,10 +203,7 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
                 notes.append(f"{label} and {baseline} differ in shape, so only their overall figures are compared.")
                 continue
             names = {"checkpoint": label, "baseline": baseline, "metric": metric.name}
-            table = a.minus(b).table("difference", "difference_low", "difference_high")
-            for name, draws in (("baseline_value", b), ("value", a)):
-                table = draws.table(name, f"{name}_low", f"{name}_high").join(table.drop(columns=metric.by))
-            components.append(pd.DataFrame(names, index=table.index).join(table))
+            components.append(_components(names, a, b, same_model))
             agreement.append(names | _agreement(a, b))
 
     paired = pd.DataFrame(differences, columns=[*SUMMARY, "baseline"])
@@ -169,7 +212,7 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
         compared = [
             metric for metric in presentation.components if any(row["metric"] == metric.name for row in agreement)
         ]
-        other, caveat = others[0][0] if len(others) == 1 else "other checkpoint", presentation.views[0].twin_caveat
+        other, caveat = others[0][0] if len(others) == 1 else "other checkpoint", presentation.twin_caveat
         views = [_scatter(metric, baseline, other, metric is compared[0], caveat) for metric in compared]
         tables = {
             "agreement": pd.DataFrame(agreement),
@@ -208,4 +251,5 @@ def compare_checkpoints(
         for note in one.notes
         if note not in whole.notes
     ]
-    return Comparison(summary, differences, tables, whole.views, whole.notes + own)
+    spellings = splits.spelling_notes(next(iter(parts.values())).units, by)
+    return Comparison(summary, differences, tables, whole.views, spellings + whole.notes + own)

@@ -1,22 +1,29 @@
-"""Metrics and their 95% percentile bootstrap intervals, from per-unit statistics.
+"""Metrics with their 95% intervals, from each input's statistics. `jackknife` has the method.
 
-One resampling of the units serves every sum, so a ratio's parts move together, and so do two checkpoints.
+Inputs that are not independent form one group: those that the user or a task grouped, and identical ones. The same
+groups are left out of every sum, so a ratio's parts move together, and so do two checkpoints.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
+from interp.results.jackknife import Draws, Range, Replicates, critical_value
 from interp.results.presentation import Metric
 from interp.results.views import listed
 
-ROUNDS = 1000
-_AT_ONCE = 100
+__all__ = ["Draws", "UnitStatistics", "filtered", "independent_groups", "ratio"]
+
+#: More groups than this are dealt into this many blocks, so that the cost stays linear in the input.
+MOST_BLOCKS = 256
+#: A statistic is taken for one that cannot be negative if it has this many rows and none is.
+_ENOUGH_TO_TELL = 16
 
 
 def filtered(table: pd.DataFrame, where: Mapping[str, Sequence[Any]]) -> pd.DataFrame:
@@ -25,50 +32,141 @@ def filtered(table: pd.DataFrame, where: Mapping[str, Sequence[Any]]) -> pd.Data
     return table
 
 
-@dataclass(frozen=True)
-class Draws:
-    """A metric in each cell. Row 0 is the estimate itself and the other rows are bootstrap rounds."""
+def independent_groups(units: pd.DataFrame) -> pd.Series:
+    """Each unit's group, as a number that follows from the tokens and not from the order of the input."""
+    # A hash ends in the number of the repeat. Where the units are seeds, it ends in the seed.
+    digests = [
+        full if text == f"seed {full.rpartition('-')[2]}" else full.rpartition("-")[0] or full
+        for full, text in zip(units["hash"].tolist(), units["text"].tolist(), strict=True)
+    ]
+    group, distinct = pd.factorize(np.array(digests, object), sort=True)
+    if "group" in units and (named := units["group"].notna().to_numpy()).any():
+        name, names = pd.factorize(units["group"][named])
+        size = len(distinct) + len(names)
+        links = sparse.coo_array((np.ones(len(name)), (group[named], len(distinct) + name)), shape=(size, size))
+        group = connected_components(links, directed=False)[1][group]
+    return pd.Series(group, units["unit"].to_numpy())
 
+
+@dataclass(frozen=True)
+class _Layout:
+    """The rows of one table of statistics that a metric reads, each with its cell and its block of groups."""
+
+    rows: pd.DataFrame
     cells: pd.DataFrame
-    values: Float[np.ndarray, "draw cell"]
-    defined: Bool[np.ndarray, "draw cell"]  # False where a denominator is zero.
+    cell: Int[np.ndarray, " row"]
+    group: Int[np.ndarray, " row"]
     n: int
 
-    def minus(self, other: "Draws") -> "Draws":
-        with np.errstate(invalid="ignore"):
-            return Draws(self.cells, self.values - other.values, self.defined & other.defined, self.n)
+    @property
+    def blocks(self) -> int:
+        return min(self.n, MOST_BLOCKS)
 
-    def table(self, value: str = "value", low: str = "low", high: str = "high") -> pd.DataFrame:
-        """One unit gives no interval. Nor does a cell that is not finite in some round."""
-        bounds = np.full((2, len(self.cells)), np.nan)
-        if self.n > 1:
-            rounds, defined = self.values[1:], self.defined[1:]
-            usable = (np.isfinite(rounds) | ~defined).all(0) & defined.any(0)
-            always = defined.all(0)  # nanpercentile loops over the cells in Python.
-            for cells, percentile in ((usable & always, np.percentile), (usable & ~always, np.nanpercentile)):
-                if cells.any():
-                    bounds[:, cells] = percentile(np.where(defined, rounds, np.nan)[:, cells], [2.5, 97.5], axis=0)
-        estimate = np.where(self.defined[0], self.values[0], np.nan)
-        return self.cells.assign(**{value: estimate, low: bounds[0], high: bounds[1]})
+    def column(self, name: str) -> Float[np.ndarray, " row"]:
+        return self.rows[name].to_numpy(float)
+
+    def by_block(self, values: np.ndarray | None, cell: np.ndarray | None = None) -> Float[np.ndarray, "block cell"]:
+        cell = self.cell if cell is None else cell
+        width = int(cell.max()) + 1
+        return np.bincount(self.group % self.blocks * width + cell, values, self.blocks * width).reshape(-1, width)
+
+    def sums(self, values: np.ndarray | None, cell: np.ndarray | None = None) -> Replicates:
+        """Each cell's sum, and then its sum without each block. With no `values`, the rows are counted."""
+        blocks = self.by_block(values, cell)
+        total = blocks.sum(0, dtype=float)
+        return np.vstack([total, total - blocks])
+
+
+def _is_binary(values: np.ndarray) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def _range(metric: Metric, layout: _Layout) -> Range:
+    """What the metric declares, or else what its statistics plainly are."""
+    if metric.exponentiate:
+        return Range(0, logarithmic=True)
+    tops, bottoms = ([layout.column(name) for name in listed(names)] for names in (metric.top, metric.bottom))
+    successes = len(tops) == 1 and tops[0].any() and all(_is_binary(x) and (tops[0] <= x).all() for x in tops + bottoms)
+    if metric.scale > 0 and (metric.proportion or successes):
+        return Range(0, metric.scale, proportion=True)
+    declared = metric.across == "abs" or metric.within or all(name.startswith("abs_") for name in listed(metric.top))
+    seen = len(layout.rows) >= _ENOUGH_TO_TELL and all(x.min() >= -1e-6 * x.max() for x in tops + bottoms)
+    return Range(0) if metric.scale > 0 and (declared or seen) else Range()
+
+
+def _median(layout: _Layout, values: Float[np.ndarray, " row"]) -> Replicates:
+    """Woodruff's method: the share of rows below the median is left out, and the quantiles' slope scales it.
+
+    NaN sorts last, so a row that overflowed counts as a very large value and is not dropped.
+    """
+    ordered = np.sort(values)
+    median = ordered[[(len(values) - 1) // 2, len(values) // 2]].mean()
+    share = layout.sums((values < median) + 0.5 * (values == median)) / layout.sums(None)
+    influence = np.nan_to_num(share[0] - share)
+    reach = min(0.5, float(critical_value(layout.blocks) * np.linalg.norm(influence)))
+    low, high = ordered[np.rint((0.5 + np.array([-reach, reach])) * (len(values) - 1)).astype(int)]
+    replicates = median + influence * ((high - low) / (2 * reach) if reach else 0.0)
+    replicates[0] = median
+    return replicates
+
+
+def _ratios(metric: Metric, layout: _Layout) -> Draws:
+    top = np.prod([layout.sums(layout.column(name)) for name in listed(metric.top)], axis=0)
+    bottoms = [layout.column(name) for name in listed(metric.bottom)]
+    bottom = np.prod([layout.sums(values) for values in bottoms or [None]], axis=0)
+    counted = np.any([x != 0 for x in (*bottoms, *map(layout.column, listed(metric.top)))], 0) if bottoms else None
+    present, cells = layout.by_block(counted) > 0, layout.cells
+    if metric.within:
+        fine = layout.rows.groupby([*metric.by, *metric.within], dropna=False).ngroup().to_numpy()
+        owner = sparse.csr_array((np.ones(len(fine)), (layout.cell, fine))) > 0
+        top, bottom = (owner @ np.abs(layout.sums(layout.column(str(metric.top)), fine)).T).T, np.abs(bottom)
+    if metric.across == "abs":
+        top, bottom = np.abs(top).sum(1, keepdims=True), bottom.sum(1, keepdims=True)
+    defined, values = (bottom != 0) & ~(np.abs(bottom[0]) < metric.at_least), metric.scale * top / bottom
+    if metric.across == "mean":
+        values = values.sum(1, where=defined, keepdims=True) / defined.sum(1, keepdims=True)
+    elif metric.across == "max":
+        values = values.max(1, where=defined, initial=-np.inf, keepdims=True)
+    elif metric.across == "cell_median":
+        values = np.ma.median(np.ma.array(values, mask=~defined), 1, keepdims=True).filled(np.nan)
+        values[(np.isnan(top) & defined).any(1)] = np.nan
+    if metric.across:
+        cells, defined, present = pd.DataFrame(index=[0]), defined.any(1, keepdims=True), present.any(1, keepdims=True)
+    support, within = present.sum(0), _range(metric, layout)
+    support = np.where(support == layout.blocks, layout.n, support)
+    binomial = (
+        within.proportion
+        and not (bottoms or metric.across)
+        and _is_binary(layout.column(listed(metric.top)[0]))
+        and pd.Index(layout.cell * layout.n + layout.group).is_unique
+    )
+    support = np.bincount(layout.cell) if binomial else support
+    return Draws(cells, np.exp(values) if metric.exponentiate else values, defined, layout.n, support, within, binomial)
 
 
 @dataclass(frozen=True)
 class UnitStatistics:
-    """One checkpoint's statistics. `hashes` maps each unit's number to its token hash, and `groups` to its group."""
+    """One checkpoint's statistics. `hashes` maps each unit's number to its token hash, and `groups` to its group.
+
+    Without `groups`, every unit is independent.
+    """
 
     stats: Mapping[str, pd.DataFrame]
     hashes: pd.Series
     seed: int
     groups: pd.Series | None = None
+    _layouts: dict[str, _Layout | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, stats: Mapping[str, pd.DataFrame], units: pd.DataFrame, seed: int) -> "UnitStatistics":
         """`units` is a checkpoint's table of inputs."""
-        inputs = units.set_index("unit")
-        return cls(stats, inputs["hash"], seed, inputs.get("group"))
+        return cls(stats, units.set_index("unit")["hash"], seed, independent_groups(units))
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        return self.stats[name]
 
     def with_stats(self, stats: Mapping[str, pd.DataFrame]) -> "UnitStatistics":
-        """Other statistics of the same units, which are resampled in the same groups."""
+        """Other statistics of the same units, in the same groups."""
         return replace(self, stats=stats)
 
     def restrict(self, table: pd.DataFrame, column: str = "unit") -> pd.DataFrame:
@@ -76,100 +174,59 @@ class UnitStatistics:
         kept = table[column].isin(self.hashes.index)
         return table if kept.all() else table[kept].reset_index(drop=True)
 
-    def __getitem__(self, name: str) -> pd.DataFrame:
-        return self.stats[name]
-
-    def only(self, hashes: Sequence[str] | set[str]) -> "UnitStatistics":
-        if (kept := self.hashes.isin(hashes)).all():
+    def only(self, hashes: Iterable[str]) -> "UnitStatistics":
+        if (kept := self.hashes.isin(list(hashes))).all():
             return self
-        fewer = replace(self, hashes=self.hashes[kept])
+        fewer = replace(self, hashes=self.hashes[kept], groups=None if self.groups is None else self.groups[kept])
         return fewer.with_stats({name: fewer.restrict(table) for name, table in self.stats.items()})
 
-    def _weights(self, n: int) -> Iterator[Float[np.ndarray, "draw unit"]]:
-        yield np.ones((1, n))
-        random = np.random.default_rng(self.seed)
-        for _ in range(ROUNDS // _AT_ONCE):
-            yield random.multinomial(n, np.full(n, 1 / n), _AT_ONCE).astype(float)
-
-    def draw(self, metric: Metric) -> Draws | None:
-        """None if no unit has the statistics. Units are ordered by hash, so their order in the input is immaterial."""
-        if metric.stats not in self.stats:
-            return None
-        rows = filtered(self.stats[metric.stats], {**metric.where, "unit": self.hashes.index})
+    def _layout(self, metric: Metric) -> _Layout | None:
+        rows = self.stats[metric.stats]  # A result that was saved before a column was added is not filtered by it.
+        rows = filtered(rows, {column: values for column, values in metric.where.items() if column in rows})
+        place = self.hashes.index.get_indexer(pd.Index(rows["unit"]))
+        if (place < 0).any():
+            rows, place = rows[place >= 0], place[place >= 0]
         if rows.empty:
             return None
-        unit, hashes = pd.factorize(rows["unit"].map(self.hashes), sort=True)
-        n, whole = len(hashes), pd.DataFrame(index=[0])
-        if metric.across == "median":
-            medians = _medians(rows[metric.top].to_numpy(float), unit, self._weights(n))
-            return Draws(whole, medians, np.ones_like(medians, bool), n)
+        groups = pd.factorize(self.hashes, sort=True)[0] if self.groups is None else self.groups.to_numpy()
+        rank = np.cumsum(np.bincount(groups[place]) > 0) - 1
+        cells, cell = pd.DataFrame(index=[0]), np.zeros(len(rows), int)
+        if metric.by and metric.across != "median":
+            by_cell = rows.groupby(metric.by, dropna=False)
+            cells, cell = by_cell.size().index.to_frame(index=False), by_cell.ngroup().to_numpy()
+        return _Layout(rows, cells, cell, rank[groups[place]], int(rank[-1]) + 1)
 
-        cells, cell = whole, np.zeros(len(rows), int)
-        if metric.by:
-            groups = rows.groupby(metric.by, dropna=False)
-            cells, cell = groups.size().index.to_frame(index=False), groups.ngroup().to_numpy()
-
-        def sums(values: np.ndarray, cell: np.ndarray = cell) -> Float[np.ndarray, "draw cell"]:
-            by_unit = sparse.csr_array((values, (cell, unit)), shape=(cell.max() + 1, n))
-            return np.concatenate([(by_unit @ weights.T).T for weights in self._weights(n)])
-
-        top = np.prod([sums(rows[column].to_numpy(float)) for column in listed(metric.top)], axis=0)
-        bottoms = [rows[column].to_numpy(float) for column in listed(metric.bottom)] or [np.ones(len(rows))]
-        bottom = np.prod([sums(values) for values in bottoms], axis=0)
-        if metric.within:
-            fine = rows.groupby([*metric.by, *metric.within], dropna=False).ngroup().to_numpy()
-            owner = sparse.csr_array((np.ones(len(rows)), (cell, fine))) > 0
-            top, bottom = (owner @ np.abs(sums(rows[metric.top].to_numpy(float), fine)).T).T, np.abs(bottom)
-        if metric.across == "abs":
-            cells, top, bottom = whole, np.abs(top).sum(1, keepdims=True), bottom.sum(1, keepdims=True)
-        defined = bottom != 0
-        with np.errstate(divide="ignore", invalid="ignore"):
-            values = metric.scale * top / bottom
-            if metric.across == "mean":
-                values = values.sum(1, where=defined, keepdims=True) / defined.sum(1, keepdims=True)
-            elif metric.across == "max":
-                values = values.max(1, where=defined, initial=-np.inf, keepdims=True)
-            elif metric.across == "cell_median":
-                values = np.ma.median(np.ma.array(values, mask=~defined), 1, keepdims=True).filled(np.nan)
-                values[(np.isnan(top) & defined).any(1)] = np.nan
-        if metric.exponentiate:
-            with np.errstate(over="ignore"):
-                values = np.exp(values)
-        if metric.across in ("mean", "max", "cell_median"):
-            cells, defined = whole, defined.any(1, keepdims=True)
-        return Draws(cells, values, defined, n)
+    def draw(self, metric: Metric) -> Draws | None:
+        """None if no unit has the statistics."""
+        if metric.stats not in self.stats:
+            return None
+        if (key := repr((metric.stats, metric.where, metric.by))) not in self._layouts:
+            self._layouts[key] = self._layout(metric)
+        if (layout := self._layouts[key]) is None:
+            return None
+        with np.errstate(all="ignore"):
+            if metric.across != "median":
+                return _ratios(metric, layout)
+            medians = _median(layout, layout.column(str(metric.top)))
+            return Draws(layout.cells, medians, np.ones_like(medians, bool), layout.n, range=_range(metric, layout))
 
     def table(self, stats: str, by: list[str], **columns: str | Metric) -> pd.DataFrame:
         """A row for each cell of `by`, with `name`, `name_low` and `name_high` for each column asked for.
 
         A string asks for the mean of that statistic. `ratio` makes the other kind of request.
         """
-        parts = []
+        cells, found = pd.DataFrame(columns=by), {}
         for name, wanted in columns.items():
-            wanted = ratio(wanted) if isinstance(wanted, str) else wanted
-            draws = self.draw(
-                Metric(name, name, stats=stats, top=wanted.top, bottom=wanted.bottom, by=by, scale=wanted.scale)
+            draws = self.draw(replace(ratio(wanted) if isinstance(wanted, str) else wanted, stats=stats, by=by))
+            cells = cells if draws is None else draws.cells
+            found |= zip(
+                [name, f"{name}_low", f"{name}_high"], draws.estimates() if draws else [np.nan] * 3, strict=True
             )
-            names = [name, f"{name}_low", f"{name}_high"]
-            parts.append((pd.DataFrame(columns=by + names) if draws is None else draws.table(*names)).set_index(by))
-        return pd.concat(parts, axis=1).reset_index()
+        return pd.concat([cells, pd.DataFrame(found, cells.index, dtype=float)], axis=1)
 
 
-def ratio(top: str | list[str], bottom: str | list[str] | None = None, scale: float = 1.0) -> Metric:
+def ratio(
+    top: str | list[str], bottom: str | list[str] | None = None, scale: float = 1.0, *, proportion: bool = False
+) -> Metric:
     """scale · Σ top / Σ bottom, as a column of `UnitStatistics.table`."""
-    return Metric("", "", stats="", top=top, bottom=bottom, scale=scale)
-
-
-def _medians(
-    values: Float[np.ndarray, " row"], unit: np.ndarray, weights: Iterator[Float[np.ndarray, "draw unit"]]
-) -> Float[np.ndarray, "draw 1"]:
-    """NaN sorts last, so a row that overflowed counts as a very large value and is not dropped."""
-    order = np.argsort(values)
-    values, unit = values[order], unit[order]
-    medians = []
-    for block in weights:
-        for counts in block:
-            below = np.cumsum(counts[unit])
-            middle = [np.searchsorted(below, below[-1] / 2), np.searchsorted(below, below[-1] / 2, "right")]
-            medians.append(values[middle].mean())
-    return np.array(medians)[:, None]
+    return Metric("", "", stats="", top=top, bottom=bottom, scale=scale, proportion=proportion)

@@ -35,6 +35,8 @@ class Metric:
     within: list[str] = field(default_factory=list)
     exponentiate: bool = False  # Makes a mean loss a perplexity.
     choice: str = ""  # The name of the `Context.choose` that it depends on.
+    proportion: bool = False  # A share of successes, from 0 to `scale`. Declare it, or 0 of 8 would look certain.
+    at_least: float = 0  # With Σ bottom below this, the input is too small for the metric, which then has no value.
 
     @property
     def title(self) -> str:
@@ -73,6 +75,10 @@ class Presentation:
     #: Errors by layer, the last column of their `by`. Each is reported as the baseline's minus another checkpoint's.
     improvements: list[Metric] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, that all the views share.
+
+    @property
+    def twin_caveat(self) -> str:
+        return self.views[0].twin_caveat if self.views else ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "views", [replace(view, labels=self.labels | view.labels) for view in self.views])

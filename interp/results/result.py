@@ -23,7 +23,7 @@ class Result(ResultContents):
 
     Attributes:
         analysis: The name of the analysis.
-        summary: checkpoint, metric, value, low, high and n. The interval is a 95% bootstrap over the n inputs.
+        summary: checkpoint, metric, value, low, high and n. The 95% interval is over n independent inputs.
         differences: The same columns and `baseline`, for each checkpoint minus the baseline, paired by input.
         tables: Tidy tables, each with a `checkpoint` column. A column `c` has its interval in `c_low` and `c_high`.
         options: The options that the analysis ran with.

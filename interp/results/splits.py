@@ -4,6 +4,7 @@ The extra columns live in each checkpoint's table of inputs. A split table is st
 `by.<name>` with its value in the column `by_level`, and is given the user's own column name when a result is built.
 """
 
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -42,13 +43,25 @@ def levels(units: pd.DataFrame, by: str) -> pd.Series:
     """Each input's value in the column `by`. Inputs that have none make a level of their own."""
     values = units[_column(units, by)]
     if values.isna().any():
-        values = values.convert_dtypes().astype("str").fillna("(empty)")
+        values = values.convert_dtypes().astype("string").fillna("(empty)").astype(str)
     if values.nunique() > MOST_LEVELS:
         raise NormscopeError(
             f"by={by!r} has {values.nunique():,} different values, and a result is split by at most {MOST_LEVELS}. "
             "Add a column that puts them in bins."
         )
     return values
+
+
+def spelling_notes(units: pd.DataFrame, by: str) -> list[str]:
+    """Levels that look like one word typed in several ways."""
+    spellings: dict[str, list[str]] = {}
+    for level in sorted(map(str, levels(units, by).unique())):
+        spellings.setdefault(unicodedata.normalize("NFKC", level).casefold().rstrip("."), []).append(repr(level))
+    return [
+        f"The values {' and '.join(alike)} of {by} are kept apart. If they are one level, spell them alike."
+        for alike in spellings.values()
+        if len(alike) > 1
+    ]
 
 
 def subsets(units: pd.DataFrame, by: str) -> dict[Any, pd.DataFrame]:

@@ -21,7 +21,7 @@ def inputs_table(tokenised: Tokenised) -> pd.DataFrame:
     """A row for each unit, with its group if any unit has one, and the user's extra columns."""
     table = tokenised.table()[["unit", "hash", "tokens", "text"]]
     if any(unit.group is not None for unit in tokenised.units):
-        table["group"] = pd.Series([unit.group for unit in tokenised.units], dtype="str")
+        table["group"] = [unit.group for unit in tokenised.units]
     if not any(unit.extras for unit in tokenised.units):
         return table
     taken = {*table, "group", "checkpoint"}

@@ -11,8 +11,6 @@ from interp.results.comparison import Measurements
 from interp.results.intervals import UnitStatistics
 from interp.runner import provenance
 
-_FEW = 5
-
 
 @dataclass(frozen=True)
 class SeededExperiment:
@@ -29,7 +27,7 @@ class SeededExperiment:
         return pd.DataFrame(rows, columns=["unit", "hash", "tokens", "text"])
 
     def sample(self, stats: dict[str, pd.DataFrame]) -> UnitStatistics:
-        return UnitStatistics(stats, self.units.set_index("unit")["hash"], self.seeds[0])
+        return UnitStatistics.of(stats, self.units, self.seeds[0])
 
     def part(
         self,
@@ -42,10 +40,6 @@ class SeededExperiment:
     ) -> Measurements:
         """`made_by` is all that decides the arm's weights, and its hash stands for theirs."""
         count = len(self.seeds)
-        few = (
-            f"The intervals are over only {count} seeds, so they are little more than the range of those. Such a range "
-            f"misses the true value about one time in {2 ** (count - 1)}, and not one in 20."
-        )
         record = {
             "name": name,
             "weights_hash": hashlib.sha256(repr(made_by).encode()).hexdigest(),
@@ -58,6 +52,6 @@ class SeededExperiment:
             "dtype": "float32",
             "device": str(self.device),
             "versions": provenance.versions(),
-            "notes": notes + [few] * (1 < count < _FEW),
+            "notes": notes,
         }
         return Measurements(record, self.units, dict(sample.stats), tables)

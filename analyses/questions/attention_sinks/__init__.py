@@ -36,7 +36,8 @@ def attention_sinks(
 ) -> Result:
     """The share of heads that rest on the first token.
 
-    The rate falls as documents grow, so compare at one length.
+    The rate falls as documents grow, so compare at one length. `sink_rate` leaves out documents of fewer than
+    1 / threshold tokens, in which every head would count.
 
     Args:
         threshold: The attention to position 0 above which a head counts as a sink.

@@ -1,5 +1,8 @@
 """How `attention_sinks` is measured and presented."""
 
+import math
+from dataclasses import replace
+
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -7,13 +10,15 @@ from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.models.lens.model import Activations, Tap
-from interp.results.intervals import UnitStatistics
+from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines
 from interp.runner import Context, Probe, Question, Rows
 
 _THRESHOLDS = [step / 20 for step in range(20)]
-_RATES = {"sink_rate": "sink_rate", "sink_rate_per_query": "sink_rate_per_query"}
+_RATES = {name: ratio(name, proportion=True) for name in ("sink_rate", "sink_rate_per_query")}
+#: Query 0 attends only to itself. In a document of T tokens that alone gives every head a mean of 1/T.
+_LONG_ENOUGH = {"long_enough": [True]}
 _LABELS = {
     "attention": "Mean attention to position 0",
     "sink_rate": "Sink rate (fraction of heads)",
@@ -35,8 +40,14 @@ class AttentionSinks(Question):
             reading="A high rate means that many heads rest on the first token; it falls as documents get longer, so "
             "compare rates only at one length.",
             metrics=[
-                Metric("sink_rate", "Sink rate", stats="heads", top="sink_rate"),
-                Metric("sink_rate_per_query", "Sink rate per query", stats="heads", top="sink_rate_per_query"),
+                Metric("sink_rate", "Sink rate", stats="heads", top="sink_rate", where=_LONG_ENOUGH, proportion=True),
+                Metric(
+                    "sink_rate_per_query",
+                    "Sink rate per query",
+                    stats="heads",
+                    top="sink_rate_per_query",
+                    proportion=True,
+                ),
             ],
             headline=["sink_rate"],
             components=[
@@ -63,9 +74,22 @@ class AttentionSinks(Question):
         )
 
     def probe(self, context: Context) -> Probe:
-        if (context.model.origin.twin or {}).get("silenced_neurons"):
+        twin = context.model.origin.twin or {}
+        if twin.get("silenced_neurons") and "marks" not in twin:
             context.notes.append("This twin's recipe rebuilds the original's sink, so its sinks are built in.")
-        return _Sinks(self.options.threshold)
+        threshold, lengths = self.options.threshold, [len(unit.tokens) for unit in context.units]
+        if single := lengths.count(1):
+            context.notes.append(
+                f"Inputs of one token are left out ({single}): a lone token can only attend to itself."
+            )
+        shortest = 1 / threshold if threshold else math.inf
+        shortest = shortest if context.model.architecture.causal else 0
+        if short := sum(1 < length < shortest for length in lengths):
+            context.notes.append(
+                f"sink_rate leaves out the inputs of fewer than 1 / threshold tokens ({short}). There, the first "
+                "token's attention to itself would make every head a sink."
+            )
+        return _Sinks(threshold, shortest)
 
 
 def _above(attention: Float[Tensor, "*shape"], threshold: float) -> Float[Tensor, "*shape"]:
@@ -74,8 +98,8 @@ def _above(attention: Float[Tensor, "*shape"], threshold: float) -> Float[Tensor
 
 
 class _Sinks(Probe):
-    def __init__(self, threshold: float) -> None:
-        self.threshold = threshold
+    def __init__(self, threshold: float, shortest: float) -> None:
+        self.threshold, self.shortest = threshold, shortest
         self.taps = {"first": Tap("pattern", keep=lambda pattern: pattern[..., 0])}
 
     def observe(self, batch: Batch, activations: Activations) -> Rows:
@@ -92,14 +116,18 @@ class _Sinks(Probe):
         swept = [rates(threshold) for threshold in _THRESHOLDS]
         curves = {name: torch.stack([at[name].mean((1, 2)) for at in swept], 1) for name in _RATES}
         heads = {"layer": range(first.shape[1]), "head": range(first.shape[2])}
+        several, long_enough = batch.lengths > 1, (batch.lengths >= self.shortest)[:, None, None]
+        columns = {"attention": attention, **rates(self.threshold), "long_enough": long_enough}
         return {
-            "heads": batch.frame(heads, {"attention": attention, **rates(self.threshold)}),
-            "thresholds": batch.frame({"threshold": _THRESHOLDS}, curves),
+            "heads": batch.frame(heads, columns, several).astype({"long_enough": bool}),
+            "thresholds": batch.frame({"threshold": _THRESHOLDS}, curves, several),
+            "lengths": batch.frame({}, {"tokens": batch.lengths}),
         }
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
+        rates = _RATES | {"sink_rate": replace(_RATES["sink_rate"], where=_LONG_ENOUGH)}
         return {
-            "heads": sample.table("heads", ["layer", "head"], attention="attention", **_RATES),
-            "layers": sample.table("heads", ["layer"], attention="attention", **_RATES),
+            "heads": sample.table("heads", ["layer", "head"], attention="attention", **rates),
+            "layers": sample.table("heads", ["layer"], attention="attention", **rates),
             "thresholds": sample.table("thresholds", ["threshold"], **_RATES),
         }

@@ -54,6 +54,7 @@ class Confidence(Question):
                     bottom="count",
                     by=["bin"],
                     across="abs",
+                    at_least=_BINS,
                 ),
                 Metric(
                     "kl",
@@ -191,13 +192,16 @@ class _Confidence(Probe):
         )
         row, position = where.nonzero().cpu().T
         numbers = torch.tensor([unit.number for unit in batch.units])
-        tokens = {"unit": numbers[row], "position": position + 1, "token": targets.cpu(), "loss": found["loss"]}
+        # Only each document's worst token is kept. With every id, a saved result would hold the whole corpus.
+        tokens = pd.DataFrame({"unit": numbers[row].numpy(), "loss": found["loss"].numpy()})
+        worst = tokens.assign(position=position.numpy() + 1, token=targets.cpu().numpy())
         rows = {
             "totals": batch.frame({}, totals("loss", "entropy", "count"), keep),
             "bins": batch.frame(
                 {"bin": range(_BINS)}, totals("confidence", "correct", "excess", "count", weights=bins), keep
             ),
-            "tokens": pd.DataFrame({name: values.numpy() for name, values in tokens.items()}),
+            "tokens": tokens,
+            "worst": worst.sort_values("loss", kind="stable").drop_duplicates("unit", keep="last"),
         }
         if theirs is not None:
             rows["divergence"] = batch.frame({}, totals("kl", "jsd", "count"), keep & torch.tensor(shared))
@@ -205,12 +209,15 @@ class _Confidence(Probe):
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         calibration = sample.table(
-            "bins", ["bin"], confidence=ratio("confidence", "count"), accuracy=ratio("correct", "count")
+            "bins",
+            ["bin"],
+            confidence=ratio("confidence", "count", proportion=True),
+            accuracy=ratio("correct", "count", proportion=True),
         )
         calibration["count"] = sample["bins"].groupby("bin")["count"].sum().astype(int)
 
         totals = sample["totals"].set_index("unit")
-        worst = sample["tokens"].sort_values("loss").groupby("unit").tail(1).set_index("unit").loc[totals.index]
+        worst = sample["worst"].set_index("unit").loc[totals.index]
         texts = {unit.number: unit.text[:80] for unit in self.context.units}
         documents = pd.DataFrame(
             {

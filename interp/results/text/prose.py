@@ -110,7 +110,10 @@ def agreement(result: ResultContents) -> list[str]:
         if math.isnan(row.rank_correlation + row.top_k_overlap):
             return "they cannot be ranked, because some are not finite or all are equal"
         shared = f"{row.top_k_overlap * row.top_k:.0f} of the {row.top_k} largest in common"
-        return f"rank correlation {row.rank_correlation:.2f} over {row.components}, and {shared}"
+        kind = "correlation" if hasattr(row, "correlation") else "rank_correlation"  # All that format 1 has.
+        value, low, high = (getattr(row, kind + end) for end in ("", "_low", "_high"))
+        bounds = "" if math.isnan(low) else f" [{low:.2f}, {high:.2f}]"
+        return f"{kind.replace('_', ' ')} {value:.2f}{bounds} over {row.components}, and {shared}"
 
     return [
         f"{labels[row.metric]}, {row.checkpoint} against {row.baseline}: {ranks(row)}."

@@ -1,4 +1,4 @@
-"""Intervals, comparison and storage."""
+"""Comparison and storage."""
 
 import json
 import shutil
@@ -8,16 +8,12 @@ import pandas as pd
 import pytest
 import scipy.stats
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
 from paths import FORMATS
 from same import assert_same
 
 import analyses
 import interp
 from interp.data.texts import SAMPLE
-from interp.results.intervals import UnitStatistics
-from interp.results.presentation import Metric
 
 TEXTS = [text[:60] for text in interp.read_texts(SAMPLE)]
 SAVED = FORMATS / "result-1"
@@ -31,34 +27,6 @@ def models(bridge):
 @pytest.fixture(scope="module")
 def joint(models):
     return analyses.direct_effect(models, TEXTS)
-
-
-def sample(**columns):
-    frame = pd.DataFrame(columns)
-    units = frame["unit"].unique()
-    return UnitStatistics({"stats": frame}, pd.Series([f"h{unit}" for unit in units], units), seed=0)
-
-
-def test_a_ratios_interval_is_scipys_paired_percentile_bootstrap():
-    random = np.random.default_rng(0)
-    bottom = random.exponential(size=200)
-    top = bottom * random.normal(1, 0.2, 200)
-    found = (
-        sample(unit=range(200), top=top, bottom=bottom)
-        .draw(Metric("m", "", stats="stats", top="top", bottom="bottom"))
-        .table()
-    )
-    low, high = scipy.stats.bootstrap(
-        (top, bottom), lambda a, b, axis: a.sum(axis) / b.sum(axis), paired=True, method="percentile", rng=random
-    ).confidence_interval
-    assert found.iloc[0].tolist() == pytest.approx([top.sum() / bottom.sum(), low, high], abs=0.07 * (high - low))
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.floats(-1e6, 1e6)), min_size=1, max_size=12))
-def test_the_median_is_numpys(rows):
-    units, values = zip(*rows, strict=True)
-    draws = sample(unit=units, x=values).draw(Metric("m", "", stats="stats", top="x", across="median"))
-    assert draws.values[0, 0] == pytest.approx(np.median(values))
 
 
 def test_one_document_has_no_interval(models):
@@ -78,6 +46,8 @@ def test_agreement_between_heads(joint):
     row = joint.tables["agreement"].set_index(["checkpoint", "metric"]).loc["b", "direct_effect"]
     tops = [set(heads[label].abs().nlargest(row["top_k"]).index) for label in "ab"]
     assert row["rank_correlation"] == pytest.approx(scipy.stats.spearmanr(heads["a"], heads["b"]).statistic)
+    assert row["correlation"] == pytest.approx(scipy.stats.pearsonr(heads["a"], heads["b"]).statistic)
+    assert row["rank_correlation_low"] < row["rank_correlation"] < row["rank_correlation_high"]
     assert row["top_k_overlap"] == len(tops[0] & tops[1]) / row["top_k"]
     differences = joint.tables["component_differences"].query("checkpoint == 'b' and metric == 'direct_effect'")
     np.testing.assert_allclose(differences["difference"], heads["b"] - heads["a"])
@@ -152,7 +122,8 @@ def test_a_format_1_result_opens_compares_and_plots():
     result = interp.load_result(SAVED)
     assert list(result.provenance) == ["live", "frozen"]
     assert tiny.value(result, "nmae", "live") > 1 > tiny.value(result, "nmae", "frozen")
-    assert_same(interp.compare(result), result, 1e-9)
+    again = interp.compare(result)  # Its intervals are made afresh, by today's method.
+    pd.testing.assert_frame_equal(*(one.summary.drop(columns=["low", "high"]) for one in (again, result)))
     assert [bool(result.plot(view).data) for view in result.views] == [True] * 6
 
 
