@@ -62,7 +62,7 @@ SHARED = {
     "max_docs": "Read only the first documents or pairs.",
     "pack": "Join documents with end-of-text tokens into full rows.",
     "bos": "Put a BOS token first. By default off for text, and on for pairs.",
-    "batch_size": "Rows in each pass. By default, as many as make about 1,024 tokens (8,192 on a GPU).",
+    "batch_size": "Rows in each pass. By default, as many as fit the free memory, up to 1,024 tokens (8,192 on a GPU).",
     "seed": "For any random choice, such as control neurons or built-in prompts.",
     "device": "For checkpoints given by name: cpu, cuda or mps. By default CUDA if there is one.",
     "dtype": "For checkpoints given by name: float32 (the default), float64, bfloat16 or float16.",
@@ -75,7 +75,8 @@ RUNNER = {
     "by": "An extra column of the input. The summary, the tables and the figures are split by its values.",
 }
 INPUTS = {
-    "models": "One checkpoint, a list or a {label: checkpoint} dict, of names or bridges. The first is the baseline.",
+    "models": "One checkpoint, a list or a {label: checkpoint} dict, of names or loaded models. The first is the "
+    "baseline.",
     "texts": "Strings, a file, a DataFrame or a Dataset. By default, the model-written sample.",
     "pairs": "Prompts as dicts, a DataFrame or a file. See `interp.read_pairs`.",
 }

@@ -1,5 +1,6 @@
 """The notes that a result carries about its checkpoints."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +18,20 @@ def twin_notice(twin: Mapping[str, Any]) -> str:
     )
 
 
+def _same_weights(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Two revisions with one set of weights would pass for a model that training did not change."""
+    labels: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
+    for label, entry in provenance.items():
+        if entry.get("revision") and entry.get("weights_hash"):
+            labels[entry["weights_hash"]].setdefault((entry["name"], entry["revision"]), label)
+    groups = [list(same.values()) for same in labels.values() if len(same) > 1]
+    return [f"{', '.join(same[:-1])} and {same[-1]} have the same weights." for same in groups]
+
+
 def checkpoint_notes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """A note that holds for every checkpoint is given once."""
     notes = [f"{label} is {twin_notice(entry['twin'])}" for label, entry in provenance.items() if entry.get("twin")]
+    notes += _same_weights(provenance)
     for label, entry in provenance.items():
         for note in entry["notes"]:
             everywhere = all(note in other["notes"] for other in provenance.values())

@@ -6,6 +6,7 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -15,6 +16,7 @@ from interp import processes
 from interp.data.batches import Batch, Source, Unit, batches
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
+from interp.models.memory import token_budget
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Presentation
 from interp.runner.options import Options
@@ -67,6 +69,11 @@ class Context:
         self.provenance.setdefault("choices", {})[name] = made[key]
         return made[key]["chosen"]
 
+    @cached_property
+    def token_budget(self) -> int:
+        """The tokens in a batch, if the user has set no `batch_size`. It is the same in each of a probe's passes."""
+        return token_budget(self.model.architecture, self.model.device, max(len(unit.tokens) for unit in self.units))
+
     def batches(self, stage: str = "") -> Iterator[Batch]:
         """A pass over this process's share of the input, with a progress bar.
 
@@ -76,7 +83,9 @@ class Context:
         title, total = f"{self.label}{stage and ', '}{stage}", sum(len(unit.tokens) for unit in units)
         hidden = not processes.is_main()
         with tqdm(desc=title, total=total, unit=" tokens", delay=2, mininterval=1, leave=False, disable=hidden) as bar:
-            for batch in batches(units, self.model.device, self.batch_size):
+            for batch in batches(
+                units, self.model.device, self.batch_size, 0 if self.batch_size else self.token_budget
+            ):
                 yield batch
                 bar.update(int(batch.lengths.sum()))
                 _release_freed_memory()

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -18,6 +19,7 @@ from interp.data.batches import Source
 from interp.errors import UnsupportedError
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
+from interp.models.memory import halving_batches
 from interp.results import splits
 from interp.results.comparison import Measurements, identity
 from interp.results.intervals import UnitStatistics
@@ -104,21 +106,33 @@ class _Run:
         has_live_norms = any(norm.state == "live" for norm in model.norms.values())
         labels = [other.label for other in self.checkpoints]
         arms = [(progress, progress.arms(checkpoint.label, has_live_norms, labels)) for progress in in_progress]
+        longest = max(len(unit.tokens) for unit in checkpoint.tokenised.units)
+
+        def take(turn: int, memos: Sequence[dict[str, Any]]) -> None:
+            """After an out-of-memory error this is called again, and starts each unfinished question afresh."""
+            active = []
+            for (progress, own), memo in zip(arms, memos, strict=True):
+                if (
+                    turn < len(own)
+                    and checkpoint.label not in progress.skipped
+                    and list(own)[turn] not in progress.parts
+                ):
+                    progress.memo = dict(memo)
+                    with progress.attempt(checkpoint.label):
+                        active.append(self._start(progress, checkpoint, model, record, own, turn))
+            for sharded in (False, True):
+                _listen([one for one in active if one.probe.taps and one.context.sharded == sharded])
+            for one in active:
+                with one.progress.attempt(checkpoint.label):
+                    one.progress.parts[one.context.label] = self._finish(one, units)
+                own = next(own for progress, own in arms if progress is one.progress)
+                if self.store and turn == len(own) - 1 and checkpoint.label not in one.progress.skipped:
+                    self._keep(self.store, one.progress, list(own), place, inputs)
+
         with model.evaluating():
             for turn in range(max(len(own) for _, own in arms)):  # A frozen run may read what the live one chose.
-                active = []
-                for progress, own in arms:
-                    if turn < len(own) and checkpoint.label not in progress.skipped:
-                        with progress.attempt(checkpoint.label):
-                            active.append(self._start(progress, checkpoint, model, record, own, turn))
-                for sharded in (False, True):
-                    _listen([one for one in active if one.probe.taps and one.context.sharded == sharded])
-                for one in active:
-                    with one.progress.attempt(checkpoint.label):
-                        one.progress.parts[one.context.label] = self._finish(one, units)
-                    own = next(own for progress, own in arms if progress is one.progress)
-                    if self.store and turn == len(own) - 1 and checkpoint.label not in one.progress.skipped:
-                        self._keep(self.store, one.progress, list(own), place, inputs)
+                memos = [progress.memo for progress in in_progress]
+                halving_batches(partial(take, turn, memos), checkpoint.label, longest)
 
     def _start(
         self,
