@@ -24,18 +24,23 @@ _ROWS, _TILE = 32, 2**16  # Tokens at a time on a CPU, and the entries of theirs
 
 
 class Ablator:
-    """The runs are: unablated; each vector with the scale live, then frozen; then the first 1, 2, … `together`."""
+    """The runs are: unablated; each vector with the scale live, then frozen; then the first 1, 2, … `together`.
 
-    def __init__(self, readout: Readout, vectors: Float[Tensor, "vector d_model"], together: int) -> None:
-        self.readout, self.vectors, self.together = readout, vectors, together
-        self.images, self.bias = vectors @ readout.directions.T, readout.bias * BITS_PER_NAT
+    With `frozen`, the scale is held in every run.
+    """
+
+    def __init__(
+        self, readout: Readout, vectors: Float[Tensor, "vector d_model"], together: int, frozen: bool = False
+    ) -> None:
+        self.readout, self.vectors, self.together, self.frozen = readout, vectors, together, frozen
+        self.images, self.bias = readout.product(vectors), readout.bias * BITS_PER_NAT
         self.rows = _ROWS if vectors.is_cpu else readout.chunk
         self.tile = _TILE * torch.get_num_threads() // _ROWS if vectors.is_cpu else len(self.bias)
 
     def __call__(
         self, r: Float[Tensor, "token d_model"], shift: Float[Tensor, "token vector"], targets: Int[Tensor, " token"]
     ) -> Float[Tensor, "token run 2"]:
-        """Loss and entropy, in nats and float64."""
+        """Each run's loss and entropy, in nats and float64, with `shift` times each vector added to `r`."""
         norm = self.readout.norm
         logits = self.readout.project(norm.normalise(r) * BITS_PER_NAT, self.rows)
         parts = zip(logits, *(x.split(self.rows) for x in (r, shift, targets)), strict=True)
@@ -46,7 +51,8 @@ class Ablator:
         ends = torch.cat([r[:, None] + moves, r[:, None] + moves[:, : self.together].cumsum(1)], 1)
         frozen = norm.scale(r)
         steps = (shift * BITS_PER_NAT / frozen).split(1, 1)
-        pulls = [pull if pull.any() else None for pull in (1 - frozen / norm.scale(ends)[..., 0]).split(1, 1)]
+        shrinkage = 1 - frozen / norm.scale(ends)[..., 0]
+        pulls = [None if self.frozen or not pull.any() else pull for pull in shrinkage.split(1, 1)]
         bits.add_(self.bias).sub_(bits.amax(-1, keepdim=True))
 
         def runs(columns: slice) -> Iterator[Logits | None]:

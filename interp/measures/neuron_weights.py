@@ -29,10 +29,11 @@ class UnembeddingSpectrum:
 
     @classmethod
     def of(cls, readout: Readout) -> "UnembeddingSpectrum":
-        vocab, width = readout.directions.shape
+        width, vocab = readout.unembed.weight.shape
         gram, unit_gram = torch.zeros(2, width, width, dtype=torch.float64)
         unit_mean = torch.zeros(width, dtype=torch.float64)
-        for rows in readout.directions.split(8192):
+        for start in range(0, vocab, 8192):
+            rows = readout.directions_of(slice(start, start + 8192))
             units = torch.nn.functional.normalize(rows, dim=1, eps=1e-30)
             gram += _gram(rows).cpu()
             unit_gram += _gram(units).cpu() / vocab

@@ -9,16 +9,13 @@ With a the activation at a site, f the metric, and Δ = a(source) − a(base):
     atp_star     for q and k, the true change in z · ∂f/∂z; elsewhere the gradient (AtP*, arXiv 2403.00745)
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.data.pairs import Pair
-from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import precise
 from interp.patching.metrics import MetricFunction, Score
 from interp.patching.partial_passes import PartialPassPatcher
@@ -26,22 +23,11 @@ from interp.patching.patcher import HEAD_SITES, Key, Patcher, Patches, Run, part
 
 #: The source of the activations, and the base run that they are put into.
 DIRECTIONS = {"clean_to_corrupt": ("clean", "corrupt"), "corrupt_to_clean": ("corrupt", "clean")}
+#: Any other replacement goes into the clean run. "corrupt" then names the replacement.
+DIRECTIONS |= {f"{ablation}_to_clean": ("corrupt", "clean") for ablation in ("mean", "resample", "zero")}
 
 #: One value for each cell. A site by head alone has one column, and a site by position alone has one part.
 Cells = Float[Tensor, "pair layer column part"]
-
-
-def groups(pairs: Sequence[Pair], hooked: bool, tokens: int) -> Iterator[list[Pair]]:
-    """Pairs to run together: of one length under hooks, and otherwise with like numbers of tokens to rerun."""
-
-    def width(pair: Pair) -> int:
-        return len(pair.tokens) if hooked else pair.changed
-
-    ordered = sorted(pairs, key=width, reverse=True)
-    for _, alike in groupby(ordered, width if hooked else lambda pair: width(pair).bit_length()):
-        members = list(alike)
-        size = max(1, tokens // width(members[0]))
-        yield from (members[start : start + size] for start in range(0, len(members), size))
 
 
 @dataclass(frozen=True)
@@ -53,15 +39,17 @@ class PatchingSetup:
     estimators: Sequence[str] = ()
     steps: int = 5
     linearised: bool = False
+    on_text: bool = False
 
     def has_positions(self, site: str) -> bool:
-        return self.by_position or site not in HEAD_SITES
+        """Whether a site is patched one position at a time. Documents' positions do not line up, so on text none is."""
+        return self.by_position or not (site in HEAD_SITES or self.on_text)
 
 
 class Experiment:
     """Both prompts are run once, and serve every site, direction and estimator."""
 
-    def __init__(self, patcher: Patcher, setup: PatchingSetup, unembed: LinearMap) -> None:
+    def __init__(self, patcher: Patcher, setup: PatchingSetup) -> None:
         self.patcher, self.setup, self.layers = patcher, setup, range(patcher.model.n_layers)
         self.sites = {*setup.sites, *(("q", "z") if "atp_star" in setup.estimators else ())}
         plain = bool({"gradient", "atp_star"} & {*setup.estimators})
@@ -70,14 +58,20 @@ class Experiment:
         for name, embedded in patcher.embedded.items():
             with torch.set_grad_enabled(plain and name in bases):
                 self.runs[name] = patcher.run(embedded, self.sites, steps=setup.linearised and name in bases)
-        self.scores = {
-            direction: Score(setup.metric, unembed, patcher.pairs, self._runs(direction)[0].final)
-            for direction in setup.directions
-        }
+        scored = dict(self.runs)
+        if not patcher.replacement.from_prompt:
+            self.runs["corrupt"] = patcher.replacing(self.runs["clean"], self.sites)
+        if patcher.replacement.ablation != "corrupt":
+            scored = {"clean": scored["clean"]}
+        self.scores = {}
+        for direction in setup.directions:
+            # KL is measured from the source run, if that is the task's own: about the base run its gradient is zero.
+            reference = scored.get(DIRECTIONS[direction][0], scored["clean"]).final
+            self.scores[direction] = Score(setup.metric, patcher.model.unembed, patcher.pairs, reference)
         everyone = torch.arange(len(patcher.pairs), device=patcher.model.device)
         #: The metric of the unpatched runs, by direction and then by prompt.
         self.values = {
-            direction: {name: score(run.final, everyone) for name, run in self.runs.items()}
+            direction: {name: score(run.final.detach(), everyone) for name, run in scored.items()}
             for direction, score in self.scores.items()
         }
 
@@ -89,7 +83,7 @@ class Experiment:
         return x.flatten(2).unflatten(2, (parts_of(site, self.patcher.model.architecture), -1))
 
     def differs(self, site: str) -> Bool[Tensor, "pair layer column part"]:
-        """Elsewhere the two runs are identical, and a patch does nothing."""
+        """The cells in which the two runs differ. Elsewhere a patch does nothing."""
         clean, corrupt = self.runs["clean"].sites, self.runs["corrupt"].sites
         unequal = [self._by_part(site, clean[site, layer] != corrupt[site, layer]).any(-1) for layer in self.layers]
         after = torch.arange(self.patcher.width, device=self.patcher.first.device) >= self.patcher.first[:, None]
@@ -97,7 +91,7 @@ class Experiment:
         return cells if self.setup.has_positions(site) else cells.any(2, keepdim=True)
 
     def _gradients(self, run: Run, score: Score) -> dict[Key, Tensor]:
-        """Frees the run's graph."""
+        """The metric's gradient at each of a run's sites. This frees the run's graph."""
         keys, slope = list(run.handles), score.slope(run.final)
         handles = [run.handles.pop(key) for key in keys]
         if not run.final.requires_grad:  # A hook has replaced everything that the answer depends on.
@@ -117,13 +111,19 @@ class Experiment:
         return {site: torch.stack([product(site, layer) for layer in self.layers], 1) for site in self.setup.sites}
 
     def _rerun(self, direction: str, along: float, relevance: bool = False) -> dict[str, Cells]:
-        source, base = (self.patcher.embedded[name] for name in DIRECTIONS[direction])
+        """Estimates from the gradient of a new pass, `along` the way from the base's embeddings to the source's."""
+        patcher, (source, base) = self.patcher, DIRECTIONS[direction]
+        x = end = patcher.embedded[base]
+        if patcher.replacement.from_prompt:
+            end = patcher.embedded[source]
+        elif along:
+            end = patcher.replacement.constant("resid_pre", 0, x, patcher.layout.positions)
         with torch.enable_grad():
-            run = self.patcher.run(base.lerp(source, along), self.setup.sites, relevance=relevance)
+            run = patcher.run(x.lerp(end, along), self.setup.sites, relevance=relevance, hold=self.runs[base])
         return self._products(direction, self._gradients(run, self.scores[direction]))
 
     def estimates(self, direction: str) -> dict[str, dict[str, Cells]]:
-        """By estimator and then by site. Ask once for each direction."""
+        """Every cell's estimated effect, by estimator and then by site. Ask once for each direction."""
         setup, (source, base), found = self.setup, self._runs(direction), {}
         if base.handles:
             gradients = self._gradients(base, self.scores[direction])
@@ -135,7 +135,8 @@ class Experiment:
                 site: torch.stack(
                     [through(base, source, site, n, gradients["z", n], setup.by_position) for n in self.layers], 1
                 )
-                for site in {"q", "k"} & {*setup.sites}
+                for site in ("q", "k")
+                if site in setup.sites
             }
         if "relp" in setup.estimators:
             found["relp"] = self._rerun(direction, 0, relevance=True)
@@ -155,7 +156,7 @@ class Experiment:
         return float(torch.cat(effects).abs().nan_to_num(0).max())
 
     def exact(self, direction: str, patches: Patches, linear: Collection[str] = ()) -> Float[Tensor, " row"]:
-        """`linear` names what to replace by its first-order expansion: norms, attention, activation or metric."""
+        """Each patch's effect. `linear` names what becomes its tangent: norms, attention, activation or metric."""
         (source, base), score = self._runs(direction), self.scores[direction]
         unpatched = self.values[direction][DIRECTIONS[direction][1]]
         effects = unpatched.new_zeros(len(patches.pair))
@@ -165,5 +166,5 @@ class Experiment:
             if slope is None:
                 effects[rows] = score(final, pair) - unpatched[pair]
             else:
-                effects[rows] = (precise(final - base.final[pair]) * slope[pair]).sum(-1)
+                effects[rows] = (precise(final - base.final[pair]) * slope[pair]).sum((1, 2))
         return effects

@@ -1,18 +1,23 @@
 """Patching through the bridge's own blocks, for a model with the user's hooks or swapped modules."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from interp.data.pairs import Pair
+from interp.data.batches import Unit
 from interp.errors import NormscopeError
 from interp.models.architecture.block import Residual
+from interp.models.architecture.norms import Norm
+from interp.models.lens.float32 import in_float32
 from interp.models.lens.model import Model, differ
-from interp.patching.patcher import Final, Key, Patcher, Patches, Run
+from interp.patching.layout import Layout
+from interp.patching.metrics import Final
+from interp.patching.patcher import Key, Patcher, Patches, Run
+from interp.patching.replacement import Replacement
 
 
 def user_hooks(model: Model) -> list[str]:
@@ -28,35 +33,76 @@ def user_hooks(model: Model) -> list[str]:
     return names
 
 
+class _HeldNorm:
+    """Rescales a norm's output from its own σ to the untouched run's. In that run it adds exactly zero."""
+
+    def __init__(self, norm: Norm, key: Key, scales: dict[Key, Tensor], rows: Tensor | slice) -> None:
+        self.norm, self.key, self.scales, self.rows = norm, key, scales, rows
+
+    def measure(self, _: object, __: object, x: Tensor) -> None:
+        own = self.norm.scale(x)
+        self.excess = own / self.scales.setdefault(self.key, own.detach())[self.rows] - 1
+
+    def rescale(self, _: object, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0] + (inputs[0] - self.norm.bias.to(inputs[0].device)) * self.excess
+
+
 class HookedPatcher(Patcher):
     """For prompts of one length. A hook may index positions or mix them, so every pass has all of them."""
 
     causal = False
 
-    def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
-        super().__init__(model, pairs)
-        embedded = {name: self.runner.embed(tokens) for name, tokens in self.tokens.items()}
-        self.embedded, self.attention = {name: x for name, (x, _) in embedded.items()}, embedded["clean"][1]
-        self.width, self.first = self.tokens["clean"].shape[1], torch.zeros_like(self.tokens["clean"][:, 0])
+    def __init__(
+        self, model: Model, pairs: Sequence[Unit], metric: object, replacement: Replacement, frozen: bool
+    ) -> None:
+        super().__init__(model, pairs, metric, replacement, frozen)
+        self.width, self.first = self.layout.length, torch.zeros_like(self.layout.positions[:, 0])
 
-    def _finish(self, x: Residual, start: int, inputs: list[Residual] | None = None) -> Final:
-        for layer in range(start, self.model.n_layers):
-            if inputs is not None:
-                inputs.append(x.detach().clone())  # Before any hook, which a resumed pass will apply again.
-            x = self.runner.block(layer, x, self.attention)
-        return self.model.bridge.ln_final(x)[:, -1]
+    @contextmanager
+    def _holding(self, scales: dict[Key, Tensor], rows: Tensor | slice) -> Iterator[None]:
+        """If norms are frozen, hold each at its σ in `scales`. The first pass to meet a norm puts its own σ there."""
+        with ExitStack() as hooks:
+            for name, norm in self.model.norms.items():
+                if self.frozen and norm.state == "live":
+                    held, module = _HeldNorm(norm, (name, 0), scales, rows), self.model.bridge.get_submodule(name)
+                    hooks.enter_context(module.hook_in.register_forward_hook(held.measure))
+                    hooks.enter_context(module.hook_out.register_forward_pre_hook(held.rescale))
+            yield
+
+    def _finish(self, x: Residual, start: int, rows: Tensor | slice, inputs: list[Residual] | None = None) -> Final:
+        attention = self.attention.part(rows, self.width)
+        with in_float32(self.model.bridge):
+            for layer in range(start, self.model.n_layers):
+                if inputs is not None:
+                    inputs.append(x.detach().clone())  # Before any hook, which a resumed pass will apply again.
+                x = self.model.runner.block(layer, x, attention)
+            return self.model.bridge.ln_final(x)[:, -self.layout.reads :].to(self.model.device)
 
     def check(self) -> None:
         """Patched passes have other rows than the unpatched ones, so the hooks must treat every row alike."""
-        tokens = self.tokens["clean"][:1]
-        alone, among = (self._finish(self.runner.embed(tokens.repeat(rows, 1))[0], 0) for rows in (1, 3))
-        if differ(among, alone, self.model.dtype):
+        inside = [name for name in self.model.hooked if name.endswith(("hook_scale", "hook_normalized"))]
+        if inside and self.frozen:
+            raise NormscopeError(f"Frozen norms set each norm's scale, and so may your hook on {inside[0]}. Remove it.")
+
+        def repeated(rows: int) -> Final:
+            x = Layout(self.model, [self.pairs[0]] * rows, self.metric).embed([self.pairs[0].tokens] * rows)[0]
+            return self._finish(x, 0, self.first.new_zeros(rows))
+
+        if differ(repeated(3), repeated(1), self.embedded["clean"].dtype):
             raise NormscopeError(
                 "Your hooks give different outputs for equal rows: they are random, or depend on the row's place in "
                 "the batch. That difference would be counted as the effect of a patch."
             )
 
-    def run(self, embedded: Residual, sites: Collection[str], *, relevance: bool = False, steps: bool = False) -> Run:
+    def run(
+        self,
+        embedded: Residual,
+        sites: Collection[str],
+        *,
+        relevance: bool = False,
+        steps: bool = False,
+        hold: Run | None = None,
+    ) -> Run:
         run, layers = Run(), range(self.model.n_layers)
 
         def read(key: Key, x: Tensor) -> Tensor | None:
@@ -72,7 +118,8 @@ class HookedPatcher(Patcher):
         with ExitStack() as hooks:
             for key in ((site, layer) for site in wanted for layer in layers):
                 hooks.enter_context(self.model.hook(*key, partial(read, key)))
-            run.final = self._finish(embedded.clone(), 0, run.inputs)
+            with self._holding((hold or run).scales.scales, slice(None)):
+                run.final = self._finish(embedded.clone(), 0, slice(None), run.inputs)
         for layer in layers if indirect else ():
             run.sites["resid_mid", layer] = run.sites["resid_pre", layer] + run.sites["attn_out", layer]
             if run.handles:
@@ -92,5 +139,6 @@ class HookedPatcher(Patcher):
                         if site == "resid_mid" and not self.model.architecture.post_norm:
                             point, value = "attn_out", value - base.sites["resid_pre", layer]
                         hooks.enter_context(self.model.hook(point, layer, partial(chosen.apply, layer, value)))
-                    final = self._finish(base.inputs[start][chosen.pair], start)
+                    with self._holding(base.scales.scales, chosen.pair):
+                        final = self._finish(base.inputs[start][chosen.pair], start, chosen.pair)
                 yield rows, final

@@ -1,6 +1,6 @@
 """Run a group of prompt pairs, and run them again with activations of one prompt put into the other.
 
-A group's prompts are aligned at their last token, and a column is one of their last `width` positions.
+A group is laid out as `layout` describes, and a column here is one of the last `width` of the layout's.
 `partial_passes` has the fast way to do it, and `hooked_passes` the way on which the user's hooks fire.
 """
 
@@ -12,16 +12,19 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.data.batches import pad
-from interp.data.pairs import Pair
+from interp.data.batches import Unit
 from interp.models.architecture.attention import KeyValues
 from interp.models.architecture.block import Residual
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Model
+from interp.models.memory import token_budget
+from interp.patching.frozen_norms import NormScales
+from interp.patching.layout import Layout
+from interp.patching.metrics import Final
+from interp.patching.replacement import Replacement
 
 HEAD_SITES = ("z", "q", "k", "v")
 
-Final = Float[Tensor, "row d_model"]  # The final norm's output at the last position.
 Key = tuple[str, int]  # A site or a step, and its layer.
 
 
@@ -40,6 +43,7 @@ class Run:
     inputs: list[Residual] = field(default_factory=list)  # Of each block, from which a patched pass resumes.
     steps: dict[Key, tuple[Tensor, ...]] = field(default_factory=dict)
     pasts: list[KeyValues] = field(default_factory=list)
+    scales: NormScales = field(default_factory=NormScales)  # Kept only if the norms are to be frozen.
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Patches:
         return self.parts.any(-1).int().argmax(-1)
 
     def apply(self, layer: int, source: Float[Tensor, "pair column width"], x: Tensor) -> Tensor:
-        """`x` holds the first rows and the last columns."""
+        """Patch one layer's activation `x`, which has the first of the rows and the last of the columns."""
         rows = self.parts[: len(x), layer].any(-1).nonzero()[:, 0]
         if not len(rows):
             return x
@@ -72,24 +76,53 @@ class Patches:
 
 
 class Patcher(ABC):
+    """Passes over one group of pairs or documents. With `frozen`, patched passes hold each norm's σ."""
+
     width: int
-    embedded: dict[str, Residual]  # For "clean" and "corrupt".
-    #: Each pair's first column that can differ between its two prompts.
+    #: The first block's input for "clean" and, if the replacement comes from a prompt, for "corrupt".
+    embedded: dict[str, Residual]
+    #: Each pair's first column that a replacement can change.
     first: Int[Tensor, " pair"]
     #: Whether only the last block's keys and values can carry another position to the answer.
     causal: bool
 
-    def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
-        self.model, self.pairs, self.runner = model, pairs, model.runner
-        self.budget = 1024 if model.device.type == "cpu" else 8192  # Tokens in one patched pass.
-        self.tokens = {
-            "clean": pad([pair.tokens for pair in pairs], model.device),
-            "corrupt": pad([pair.corrupt for pair in pairs if pair.corrupt is not None], model.device),
-        }
+    def __init__(
+        self, model: Model, pairs: Sequence[Unit], metric: object, replacement: Replacement | None, frozen: bool
+    ) -> None:
+        self.model, self.pairs, self.metric, self.frozen = model, pairs, metric, frozen
+        self.replacement, self.layout = replacement or Replacement(), Layout(model, pairs, metric)
+        self.budget = token_budget(model.architecture, model.device, self.layout.length)  # Tokens in one patched pass.
+        clean, self.attention = self.layout.embed([pair.tokens for pair in pairs])
+        self.embedded = {"clean": clean}
+        if self.replacement.from_prompt:
+            self.embedded["corrupt"] = self.layout.embed([self.replacement.prompt(pair) for pair in pairs])[0]
+
+    @property
+    def end(self) -> int:
+        """The column after the prompts' last token."""
+        return self.width - self.layout.tail
+
+    def replacing(self, clean: Run, sites: Collection[str]) -> Run:
+        """The activations that take the place of the clean run's, at `sites`."""
+        if self.replacement.from_prompt:
+            return self.run(self.embedded["corrupt"], sites)
+        positions, constant = self.layout.positions, self.replacement.constant
+        return Run({key: constant(*key, like, positions) for key, like in clean.sites.items() if key[0] in sites})
 
     @abstractmethod
-    def run(self, embedded: Residual, sites: Collection[str], *, relevance: bool = False, steps: bool = False) -> Run:
-        """Read `sites`, with handles if gradients are on. `steps` keeps what a linearised pass expands about."""
+    def run(
+        self,
+        embedded: Residual,
+        sites: Collection[str],
+        *,
+        relevance: bool = False,
+        steps: bool = False,
+        hold: Run | None = None,
+    ) -> Run:
+        """Read `sites`, with handles if gradients are on.
+
+        `steps` keeps what a linearised pass expands about. If norms are frozen, `hold` is the run whose σ they take.
+        """
 
     @abstractmethod
     def patched(

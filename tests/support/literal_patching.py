@@ -14,6 +14,12 @@ HOOKS = {
 SITES = ["resid_mid", *HOOKS]
 
 
+def hook_name(model, site, layer):
+    """Where a norm follows a branch, the branch's output is what that norm adds to the stream."""
+    after = {"attn_out": "ln1_post", "mlp_out": "ln2_post"}.get(site, "")
+    return f"blocks.{layer}." + (f"{after}.hook_out" if hasattr(model.blocks[0], after) else HOOKS[site])
+
+
 def pair(clean, corrupt, **more):
     return {"clean": clean, "corrupt": corrupt, "answer": " Mary", "wrong": " John", **more}
 
@@ -59,7 +65,9 @@ class Literal:
 
     def change(self, site, layer, position=-1, head=-1):
         """Where to add what. The bridge's own resid_mid feeds only the MLP, so the stream is reached at attn_out."""
-        names = [f"blocks.{layer}.{HOOKS[s]}" for s in (["resid_pre", "attn_out"] if site == "resid_mid" else [site])]
+        names = [
+            hook_name(self.model, s, layer) for s in (["resid_pre", "attn_out"] if site == "resid_mid" else [site])
+        ]
         whole = sum(self.sources[name] - self.bases[name] for name in names)
         cell = (0, slice(None) if position < 0 else position, slice(None) if head < 0 else head)
         change = torch.zeros_like(whole)

@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Models, Pairs, Result, Texts
+from analyses.options import By, Device, DType, Models, Norms, Pairs, Result, Texts
 from interp.validation import Count, Whole
 
 
@@ -26,6 +26,8 @@ def direct_effect(
     target: Literal["next", "current"] = "next",
     positions: Literal["all", "last"] = "all",
     pairs: Pairs | None = None,
+    norms: Norms = "live",
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -41,12 +43,12 @@ def direct_effect(
     Args:
         target: Whose logit to explain: the next token's, or the current token's, as the paper's code does.
         positions: Every position that has a target, or only the last that does.
-        pairs: In place of `texts`, prompts with `clean`, `answer` and `wrong`. The logit is then answer minus wrong, at
-            each prompt's last token.
+        pairs: In place of `texts`, prompts with `clean`, `answer` and perhaps `wrong`. The logit is then answer minus
+            wrong, at each prompt's last token. A set of answers stands for its mean logit. A phrase has no one logit.
 
     Returns:
         The metric `nmae`, DLA's error in %, and the tables `heads`, `mlps`, `layers` and `parts`, whose rows add up to
-        the logit.
+        the logit. With `pairs`, the table `effects` has each prompt's heads and MLPs, and `pairs` has its logit.
 
     Example:
         >>> result = analyses.direct_effect(["gpt2", "gpt2:ln-free"], max_docs=4)

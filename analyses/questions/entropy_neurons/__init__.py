@@ -15,7 +15,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Models, Result, Texts
+from analyses.options import By, Device, DType, Models, Norms, Result, Texts
 from interp.validation import Count, Several, Whole
 
 
@@ -26,6 +26,8 @@ def entropy_neurons(
     *,
     neurons: Several[Whole] | None = None,
     controls: Whole = 5,
+    norms: Norms = "live",
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -38,7 +40,8 @@ def entropy_neurons(
 ) -> Result:
     """Find the last MLP's neurons that set confidence through the final norm, and ablate them.
 
-    Each is set to its mean, once with the final norm's scale recomputed and once with it frozen.
+    Each is set to its mean, once with the final norm's scale recomputed and once with it frozen. Neurons that the
+    recipe of any twin in the call rewired are left out of the ranking and the controls, for every checkpoint.
 
     Args:
         neurons: Which to ablate, in the order of the cumulative ablation. By default the baseline's seven top scorers;

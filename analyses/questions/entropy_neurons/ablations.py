@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp import processes
 from interp.data.batches import Batch
-from interp.errors import NormscopeError
+from interp.errors import NormscopeError, UnsupportedError
 from interp.measures.final_ablation import Ablator
 from interp.measures.neuron_weights import UnembeddingSpectrum
 from interp.models.lens.model import Activations, Tap
@@ -19,6 +19,16 @@ from interp.runner import Context, Probe, Rows
 
 _TOP = 7
 _EFFECTS = ("total_effect", "frozen_effect", "loss_change", "entropy_effect", "frozen_entropy_effect", "entropy_change")
+
+
+def _rewired(context: Context, width: int) -> dict[int, str]:
+    """The last MLP's neurons that a twin's recipe reused or silenced, each with the label of such a twin."""
+    last, found = context.model.n_layers - 1, dict[int, str]()
+    for label, manifest in context.manifests.items():
+        for kind in ("reused_neurons", "silenced_neurons"):
+            neurons = (manifest or {}).get(kind, {}).get(str(last), ())
+            found = {neuron: label for neuron in neurons if neuron < width} | found
+    return found
 
 
 class Ablations(Probe):
@@ -31,7 +41,10 @@ class Ablations(Probe):
         self.unembedding, self.all_weights = UnembeddingSpectrum.of(self.readout), weights.cpu().double()
         self.variance = self.unembedding.logit_variance(self.all_weights)
         self.score = (self.all_weights.norm(dim=1) / self.variance).nan_to_num(0)
+        self.rewired = _rewired(context, len(weights))
+        self.ranking = [x for x in self.score.argsort(descending=True, stable=True).tolist() if x not in self.rewired]
         self.chosen, self.controls = self._choose(wanted, controls, [model.n_layers, *weights.shape])
+        self._note_rewired()
         context.provenance["pairs_with"] = f"neurons {self.chosen}"
         self.neurons = self.chosen + self.controls
         self.weights = weights[self.neurons]
@@ -42,35 +55,48 @@ class Ablations(Probe):
         }
 
     def _choose(self, wanted: Sequence[int] | None, controls: int, shape: list[int]) -> tuple[list[int], list[int]]:
+        """The neurons to test and the controls. Both are the baseline's, in every checkpoint of its shape."""
         context, width = self.context, len(self.score)
-        own = list(wanted or self.score.argsort(descending=True)[:_TOP].tolist())
-        if max(own) >= width:
+        if wanted and max(wanted) >= width:
             raise NormscopeError(
-                f"{context.label} has neurons 0 to {width - 1} in its last MLP, so no neuron {max(own)}."
+                f"{context.label} has neurons 0 to {width - 1} in its last MLP, so no neuron {max(wanted)}."
             )
-        base_shape, base = context.memo.setdefault("baseline", (shape, own))
-        chosen = base if shape == base_shape else own
-        if shape != base_shape and wanted is None:
+        if not (wanted or self.ranking):
+            raise UnsupportedError("A twin's recipe rewired every neuron of the last MLP. Name some with neurons=.")
+        chosen = context.memo.setdefault(f"neurons {shape}", list(wanted or self.ranking[:_TOP]))
+        if context.memo.setdefault("baseline", shape) != shape and wanted is None:
             context.notes.append("It is not the baseline's shape, so its own top scorers were ablated.")
-        others = [
-            neuron for neuron in np.random.default_rng(context.seed).permutation(width).tolist() if neuron not in chosen
-        ]
-        return chosen, sorted(others[:controls])
+        taken, drawn = {*chosen, *self.rewired}, np.random.default_rng(context.seed).permutation(width).tolist()
+        others = [neuron for neuron in drawn if neuron not in taken]
+        return chosen, context.choose("controls", lambda: sorted(others[:controls]), shape)
+
+    def _note_rewired(self) -> None:
+        twins = " and ".join(dict.fromkeys(self.rewired.values()))
+        if self.rewired:
+            self.context.notes.append(
+                f"The recipe of {twins} rewired {len(self.rewired)} neurons of the last MLP. They are left out of the "
+                "ranking and the controls in every checkpoint."
+            )
+        for neuron in filter(self.rewired.__contains__, self.chosen):
+            self.context.notes.append(
+                f"Neuron {neuron} was rewired by the recipe of {self.rewired[neuron]}, so there it is not the "
+                "original's neuron, and its effect is built in."
+            )
 
     def observe(self, batch: Batch, activations: Activations) -> Rows:
         final, neurons = activations["final"][0], activations["neurons"][0]
         self.total += neurons[batch.predicting].cpu().double().sum(0)
         self.count += int(batch.predicting.sum())
         for row, unit in enumerate(batch.units):
-            end = len(unit.tokens) - 1
-            self.context.spill.put(unit.number, final=final[row, :end], neurons=neurons[row, :end])
+            where = batch.predicting[row]
+            self.context.spill.put(unit.number, final=final[row, where], neurons=neurons[row, where])
         return {}
 
     def revisit(self) -> Iterator[Rows]:
         if not (count := sum(processes.gathered([self.count]))):
             return
         mean = (processes.summed(self.total) / count).to(self.weights)
-        ablate = Ablator(self.readout, self.weights, len(self.chosen))
+        ablate = Ablator(self.readout, self.weights, len(self.chosen), self.context.frozen_norms)
         for batch in self.context.batches("ablating"):
             where = batch.predicting
             if not where.any():
@@ -118,7 +144,8 @@ class Ablations(Probe):
             {
                 "neuron": range(len(weights)),
                 "score": self.score.numpy(),
-                "rank": self.score.argsort(descending=True).argsort().numpy() + 1,
+                "rank": pd.Series(range(1, len(self.ranking) + 1), self.ranking, "Int64").reindex(range(len(weights))),
+                "rewired": np.isin(range(len(weights)), list(self.rewired)),
                 "weight_norm": weights.norm(dim=1).numpy(),
                 "logit_variance": self.variance.numpy(),
                 "null_share": unembedding.null_share(weights).numpy(),
@@ -153,13 +180,15 @@ class Ablations(Probe):
 
     def _by_scale(self, ablated: pd.DataFrame) -> pd.DataFrame:
         """The effects in long form, for the figure. A neuron keeps its place on the axis in every checkpoint."""
-        labels = [str(neuron) if neuron in self.chosen else f"{neuron}*" for neuron in self.neurons]
+        roles = ["chosen"] * len(self.chosen) + ["random"] * len(self.controls)
+        labels = [f"{neuron}{' (rewired)' * (neuron in self.rewired)}" for neuron in self.neurons]
         places = self.context.memo.setdefault("places", {})
-        order = [places.setdefault(label, len(places)) for label in labels]
+        order = [places.setdefault(" ".join(key), len(places)) for key in zip(roles, labels, strict=True)]
         parts = [
             ablated[["neuron"]].assign(
                 order=order,
                 label=labels,
+                role=roles,
                 scale=scale,
                 **{f"effect{end}": ablated[column + end] for end in ("", "_low", "_high")},
             )

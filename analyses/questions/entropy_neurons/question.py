@@ -11,7 +11,7 @@ from interp.results.views import Lines, Points, Scatter
 from interp.runner import Context, Options, Probe, Question
 
 _LABELS = {
-    "order": "Neuron (* a random control)",
+    "order": "Neuron of the last MLP",
     "effect": "Mean |change in loss| (nats)",
     "weight_norm": "Output weight norm (L2)",
     "logit_variance": "Variance of cosine with token directions",
@@ -25,7 +25,7 @@ _LABELS = {
 
 
 class EntropyNeurons(Question):
-    sharded = True
+    sharded = reads_manifests = True
 
     def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
@@ -34,10 +34,9 @@ class EntropyNeurons(Question):
 
     @property
     def presentation(self) -> Presentation:
-        def effect(name: str, label: str, column: str, role: str = "chosen") -> Metric:
-            return Metric(
-                name, label, stats="ablations", top=column, bottom="count", where={"role": [role]}, unit="nats"
-            )
+        def effect(name: str, label: str, column: str, role: str = "chosen", **rest: Any) -> Metric:
+            where = {"role": [role]}
+            return Metric(name, label, stats="ablations", top=column, bottom="count", where=where, unit="nats", **rest)
 
         chosen = {"role": ["chosen"]}
         return Presentation(
@@ -51,7 +50,9 @@ class EntropyNeurons(Question):
                 Metric("loss", "Loss, unablated", stats="totals", top="loss", bottom="count", unit="nats"),
                 effect("total_effect", "Entropy neurons' effect on the loss", "total_effect"),
                 effect("frozen_effect", "The same with the scale frozen", "frozen_effect"),
-                effect("control_effect", "Random neurons' effect on the loss", "total_effect", "random"),
+                effect(
+                    "control_effect", "Random neurons' effect on the loss", "total_effect", "random", choice="controls"
+                ),
                 Metric(
                     "norm_share",
                     "Share of their effect that runs through the norm",
@@ -93,6 +94,8 @@ class EntropyNeurons(Question):
                     y="effect",
                     series="scale",
                     ticks={"order": "label"},
+                    controls={"role": ["random"]},
+                    clip=True,
                 ),
                 Lines(
                     name="cumulative",
@@ -109,6 +112,7 @@ class EntropyNeurons(Question):
                     panel="checkpoint",
                     hover=["neuron"],
                     log=["logit_variance"],
+                    where={"rewired": [False]},
                 ),
                 Lines(
                     name="spectrum",
@@ -124,6 +128,7 @@ class EntropyNeurons(Question):
 
     def check(self, architecture: Architecture) -> None:
         architecture.require_summed_stream("The entropy-neuron analysis")
+        architecture.require_unnormed_outputs("The entropy-neuron analysis")
 
     def probe(self, context: Context) -> Probe:
         if context.model.final_norm.saturates:

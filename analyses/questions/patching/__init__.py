@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import DISTINCT, Device, DType, Flag, Models, Pairs, Result
+from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
 from interp.errors import NormscopeError
 from interp.validation import Count, Several, Whole
 
@@ -30,6 +30,7 @@ def _heads(given: list[str]) -> Any:
 
 
 Site = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v"]
+MetricName = Literal["logit_difference", "probability_difference", "log_probability", "kl", "loss"]
 Estimators = Annotated[
     Several[Literal["gradient", "integrated", "relp", "atp_star"]],
     DISTINCT,
@@ -47,10 +48,12 @@ def patching(
     models: Models,
     pairs: Pairs | None = None,
     *,
+    texts: Texts | None = None,
     site: Annotated[Several[Site], DISTINCT] = "resid_pre",
     by_position: bool = False,
     direction: Literal["clean_to_corrupt", "corrupt_to_clean", "both"] = "clean_to_corrupt",
-    metric: Literal["logit_difference", "log_probability", "kl"] | Callable[..., Any] = "logit_difference",
+    ablation: Literal["corrupt", "mean", "resample", "zero"] = "corrupt",
+    metric: MetricName | Callable[..., Any] | None = None,
     estimator: Estimators | None = "gradient",
     steps: Count = 5,
     exact: bool = True,
@@ -59,6 +62,8 @@ def patching(
     causes: bool = False,
     together: Heads | None = None,
     top_k: Count = 10,
+    norms: Norms = "live",
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -74,24 +79,29 @@ def patching(
     Args:
         pairs: Dicts, a DataFrame or a file with `clean`, `corrupt`, `answer`, `wrong` and perhaps `roles`; see
             `interp.read_pairs`. Left out, they come from `interp.ioi`: `max_docs` of them, or 32.
-        site: Where to patch. z, q, k and v are patched by head, and the others by position.
-        by_position: Patch z, q, k and v by head and position.
-        direction: Whose activations go into which run.
-        metric: What to measure at the last token. `kl` is KL(source run ‖ patched run). In Python it may be a function
-            (logits [row, vocab], answer [row], wrong [row]) -> [row].
+        texts: In place of `pairs`, plain text. It has no corrupt prompt, so choose another `ablation`.
+        site: Where to patch. z, q, k and v are patched by head. The others are patched by position, or on text whole.
+        by_position: Patch every site by position, and z, q, k and v by head and position.
+        direction: Whose activations go into which run, with `ablation="corrupt"`.
+        ablation: What replaces an activation: its value on the pair's other prompt; or, always in the clean run, its
+            mean over the input, its value on another prompt of the input, or zero.
+        metric: What to measure: by default `logit_difference` on pairs and `loss` on text. `kl` is measured from the
+            source run, or from the clean run if there is no corrupt one. In Python it may be a function of the last
+            token, (logits [row, vocab], answer [row], wrong [row]) -> [row].
         estimator: How to estimate the effects, or None for exact effects alone.
         steps: How many gradients `integrated` averages.
         exact: Without it the effects are only estimated, for about two forward passes and one backward.
-        screen: Patch exactly only this many cells of each site: those with the largest mean estimate.
+        screen: Patch exactly only this many cells of each site: those with the baseline's largest mean estimate.
         audit: With `screen`, how many other cells to patch in each pair, at random, to estimate the whole error.
         causes: Say how much of the gradient's error comes from the norms, the attention and the activation.
-        together: Patch heads together, adding one at a time: a number for the top few, or a list of (layer, head).
+        together: Patch heads together, adding one at a time: a number for the baseline's top few, or a list of
+            (layer, head).
         top_k: How many of the largest exact effects the estimate is asked to recall.
 
     Returns:
-        The metrics `gap` and `attribution_nmae`. The tables are `effects` (each pair and cell), `cells` (means over
-        aligned pairs), `roles`, `pairs`, `errors` and `layers`; on request `screening`, `causes`, `causes_by_layer` and
-        `recovery`; and with two checkpoints `improvement`.
+        The metrics `gap` (or `clean`, with no corrupt run) and `attribution_nmae`. The tables are `effects` (each
+        pair and cell), `cells` (means over aligned pairs), `roles`, `pairs`, `errors` and `layers`; on request
+        `screening`, `causes`, `causes_by_layer` and `recovery`; and with two checkpoints `improvement`.
 
     Example:
         >>> result = analyses.patching("gpt2", max_docs=4, site="z")

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
 
+from interp.data.batches import Unit
 from interp.data.encoder import Encoder
 from interp.data.pairs import Pair
+from interp.patching.replacement import Replacement
 
-VARIES = "(varies)"
 DRAWN = 3  # The most groups that a figure shows.
-_LONGEST = 14  # Characters in a label.
+_LONGEST = 18  # Characters in a label.
 
 
 class Alignment:
@@ -21,48 +23,52 @@ class Alignment:
     largest. Across groups, only positions that share a role are averaged.
     """
 
-    def __init__(self, pairs: Sequence[Pair], encoder: Encoder) -> None:
-        found = defaultdict(list)
+    def __init__(self, pairs: Sequence[Unit], encoder: Encoder, replacement: Replacement) -> None:
+        found, roles = defaultdict(list), {pair.number: pair.roles if isinstance(pair, Pair) else {} for pair in pairs}
         for pair in pairs:
-            roles = tuple(role for role in pair.roles.items() if role[0] >= len(pair.tokens) - pair.changed)
-            found[len(pair.tokens), tuple(pair.differences), roles].append(pair)
+            paired = isinstance(pair, Pair) and replacement.ablation == "corrupt"
+            differences, start = (pair.differences, len(pair.tokens) - pair.changed) if paired else ([], 0)
+            named = tuple(role for role in roles[pair.number].items() if role[0] >= start)
+            found[len(pair.tokens), tuple(differences), named].append(pair)
         self.groups = [found[key] for key in sorted(found, key=lambda key: (-len(found[key]), key))]
         self.group = {pair.number: number for number, members in enumerate(self.groups) for pair in members}
-        self.by_role = len(self.groups) > 1 and all(pair.roles for pair in pairs)
+        self.by_role = len(self.groups) > 1 and all(roles.values())
+        self.paired = replacement.ablation == "corrupt"
 
-        both = [np.stack([pair.tokens, pair.tokens if pair.corrupt is None else pair.corrupt], 1) for pair in pairs]
+        other = replacement.prompt if replacement.from_prompt else attrgetter("tokens")
+        both = [np.stack([pair.tokens, other(pair)], 1) for pair in pairs]
         ids = np.unique(np.concatenate(both)).tolist()
         spelled = dict(zip(ids, encoder.pieces(ids), strict=True))
-        self.bos = encoder.tokenizer.bos_token or encoder.tokenizer.eos_token
+        self.shown = dict(zip(spelled.values(), encoder.labels(ids), strict=True))
         rows = [
-            (pair.number, self.group[pair.number], position, spelled[a], spelled[b], pair.roles.get(position))
+            (pair.number, self.group[pair.number], position, spelled[a], spelled[b], roles[pair.number].get(position))
             for pair, tokens in zip(pairs, both, strict=True)
             for position, (a, b) in enumerate(tokens.tolist())
         ]
         #: A row for each pair and position.
         self.tokens = pd.DataFrame(rows, columns=["unit", "group", "position", "token", "corrupt_token", "role"])
-        self.tokens = self.tokens.astype({"position": "Int64", "role": "str"})
+        self.tokens = self.tokens.astype({"position": "Int64", "role": "string"})
 
     @property
     def labels(self) -> pd.DataFrame:
-        """A row for each group and position, with the token if its pairs all have the same one there."""
+        """A row for each group and position. Its label is its role, its token, or an example of its tokens."""
         tokens = self.tokens
-        swap = tokens["token"].where(
-            tokens["token"] == tokens["corrupt_token"], tokens["token"] + " →" + tokens["corrupt_token"]
-        )
+        clean, corrupt = (tokens[name].map(self.shown) for name in ("token", "corrupt_token"))
+        swap = clean.mask((clean != corrupt) & self.paired, clean + " →" + corrupt)
         places = tokens.assign(label=swap).groupby(["group", "position"])
-        labels = places[["token", "label"]].first().where(places[["token", "label"]].nunique() == 1, VARIES)
+        labels, varies = places[["token", "label"]].min(), places[["token", "label"]].nunique() > 1
+        labels["token"] = labels["token"].mask(varies["token"])
         labels["role"] = (
-            places["role"].agg(lambda roles: "/".join(sorted(roles.dropna().unique())) or None).astype("str")
+            places["role"].agg(lambda roles: "/".join(sorted(roles.dropna().unique())) or None).astype("string")
         )
-        label = labels["role"].fillna(labels["label"].mask(labels["label"] == self.bos, "BOS"))
+        label = labels["role"].fillna(labels["label"].mask(varies["label"], "e.g. " + labels["label"].str.lstrip()))
         return labels.assign(
             label=label.mask(label.str.len() > _LONGEST, label.str[: _LONGEST - 1] + "…")
         ).reset_index()
 
     @property
     def role_order(self) -> dict[str, int]:
-        """From the earliest, on average."""
+        """Each role's place on a map, by its mean position."""
         means = self.tokens.groupby("role")["position"].mean().sort_values(kind="stable")
         return {role: index for index, role in enumerate(means.index)}
 

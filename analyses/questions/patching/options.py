@@ -5,18 +5,23 @@ from functools import cached_property
 
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
-from interp.patching.estimators import DIRECTIONS, PatchingSetup
+from interp.patching.estimators import PatchingSetup
 from interp.patching.patcher import HEAD_SITES, parts_of
 from interp.runner import Options
 
 
 class PatchingOptions(Options):
+    #: Whether a phrase or a soft cap makes even the logit difference nonlinear, in some checkpoint of the call.
+    curved_metric = False
+
     @cached_property
     def setup(self) -> PatchingSetup:
+        directions = ["clean_to_corrupt", "corrupt_to_clean"] if self.direction == "both" else [self.direction]
         return PatchingSetup(
             sites=self.site,
-            directions=list(DIRECTIONS) if self.direction == "both" else [self.direction],
-            metric=self.metric,
+            directions=directions if self.has_gap else [f"{self.ablation}_to_clean"],
+            metric=self.metric or ("logit_difference" if self.texts is None else "loss"),
+            on_text=self.texts is not None,
             by_position=self.by_position,
             estimators=self.estimator or [],
             steps=self.steps,
@@ -26,6 +31,13 @@ class PatchingOptions(Options):
     def refuse_conflicts(self) -> None:
         setup = self.setup
         conflicts = {
+            "Give pairs or texts, not both.": setup.on_text and self.pairs is not None,
+            "Plain text has no corrupt prompt. Use ablation='mean', 'resample' or 'zero'.": (
+                setup.on_text and self.has_gap
+            ),
+            f"ablation={self.ablation!r} changes the clean run only, so leave out direction='both'.": (
+                self.direction == "both" and not self.has_gap
+            ),
             "exact=False and estimator=None leave nothing to measure.": not (self.exact or setup.estimators),
             "screen= ranks cells by an estimate and patches the best, so it needs an estimator and exact=True.": (
                 self.screen and not self.has_errors
@@ -62,6 +74,11 @@ class PatchingOptions(Options):
                     raise UnsupportedError(f"There is no head {layer}.{head}: {shape}, counted from 0.")
 
     @property
+    def has_gap(self) -> bool:
+        """Whether each pair has a corrupt run, so that effects can be given as shares of the gap between the two."""
+        return self.ablation == "corrupt"
+
+    @property
     def head_sites(self) -> list[str]:
         return [site for site in self.setup.sites if site in HEAD_SITES]
 
@@ -76,6 +93,6 @@ class PatchingOptions(Options):
 
     @property
     def cause_names(self) -> list[str]:
-        """The kinds of nonlinear step. A logit difference is linear in the logits, and the other metrics are not."""
-        metric = [] if self.setup.metric == "logit_difference" else ["metric"]
+        """The kinds of nonlinear step. The metric is one of them unless it is a plain difference of logits."""
+        metric = [] if self.setup.metric == "logit_difference" and not self.curved_metric else ["metric"]
         return ["norms", "attention", "activation", *metric] if self.setup.linearised else []

@@ -1,22 +1,45 @@
 """The metrics, figures and prose of a patching result."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import SERIES
+from interp.patching.metrics import label_of
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Points, Scatter, View
 
 _ESTIMATORS = {"gradient": "gradient", "integrated": "integrated gradients", "relp": "RelP", "atp_star": "AtP*"}
-_UNITS = {"logit_difference": "logits", "log_probability": "nats", "kl": "nats"}
-_OF_GAP = "Share of the gap"
+_SITES = {
+    "resid_pre": "the residual stream before each block",
+    "resid_mid": "the residual stream before each MLP",
+    "resid_post": "the residual stream after each block",
+    "attn_out": "attention's output",
+    "mlp_out": "the MLP's output",
+    "z": "each head's output",
+    "q": "each head's query",
+    "k": "each head's key",
+    "v": "each head's value",
+}
+_DIRECTIONS = {
+    "clean_to_corrupt": "Clean activations patched into the corrupt run",
+    "corrupt_to_clean": "Corrupt activations patched into the clean run",
+    **{f"{ablation}_to_clean": f"{ablation.title()} ablation" for ablation in ("mean", "resample", "zero")},
+}
+_METHODS = {"exact": "Activation patching", "attribution": "Attribution patching", "error": "Attribution's error"}
 
 
 def _unit(options: PatchingOptions) -> str:
-    return _UNITS.get(str(options.setup.metric), "metric units")
+    return label_of(options.setup.metric)[1]
+
+
+def _raw_title(options: PatchingOptions) -> str:
+    return f"Change in {label_of(options.setup.metric)[0]}" + " (nats)" * (_unit(options) == "nats")
+
+
+def _share_title(options: PatchingOptions) -> str:
+    return f"Share of the gap in {label_of(options.setup.metric)[0]}"
 
 
 def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
@@ -31,10 +54,10 @@ def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
             for column, label in {"rank_correlation": "Rank correlation", "top_k_recall": "Top-k recall"}.items():
                 yield Metric(column + suffix, f"{label} ({title})", top=column, bottom="ranked", **of)
         elif not index:
-            label = "Error in the verified cells alone, NMAE"
-            yield Metric("verified_nmae", label, top="verified_error", bottom="verified_exact", **percent)
+            label, screened = "Error in the verified cells alone, NMAE", percent | {"choice": "screened cells"}
+            yield Metric("verified_nmae", label, top="verified_error", bottom="verified_exact", **screened)
             yield Metric(
-                "missed_effect", "Effect outside the verified cells", top="missed", bottom="abs_exact", **percent
+                "missed_effect", "Effect outside the verified cells", top="missed", bottom="abs_exact", **screened
             )
     for cause in [*options.cause_names, "interaction"] if options.cause_names else ():
         label, where = f"Share of the gradient's error: {cause}", {"cause": [cause]}
@@ -44,77 +67,92 @@ def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
 
 
 def _maps(options: PatchingOptions) -> Iterator[View]:
+    """A map for each site, direction and estimator, in shares of the gap if there is one. The first is also raw."""
     setup = options.setup
     shown = ["exact"] * options.exact + ["attribution"] * bool(setup.estimators) + ["error"] * options.has_errors
-    names = {"exact": "exact", "attribution": "estimate", "error": "error"}
-    labels = names | {f"{column}_normalised": name for column, name in names.items()}
     axes: list[Any] = [setup.sites, setup.directions, setup.estimators or [None]]
     for index, chosen in enumerate(product(*axes)):
         site, direction, estimator = chosen
         stem = "_".join(value for value, axis in zip(chosen, axes, strict=True) if len(axis) > 1)
         heads, placed = site in options.head_sites, setup.has_positions(site)
-        title = f"Mean effect of patching {site}, {direction.replace('_', ' ')}"
-        if estimator:
-            title += f" (estimate: {_ESTIMATORS[estimator]}{'; grey: not patched' if options.screen else ''})"
-        own = {"x": "Position" if placed else "Head", "y": "Largest heads" if heads and placed else "Layer"}
-        view = Heatmap(
-            name=f"effects_{stem}" if index else "effects",
-            table="maps",
-            title=title,
-            x="x",
-            y="y",
-            labels=labels | own | {"value": _OF_GAP},
-            value=[f"{column}_normalised" for column in shown],
-            panel="panel",
-            where={key: [value] for key, value in zip(SERIES, chosen, strict=True) if value},
-            ticks=({"x": "label"} if placed else {}) | ({"y": "row"} if heads and placed else {}),
-            diverging=True,
-            grey_gaps=True,
-        )
-        raw = f"Effect ({_unit(options)})"
-        if len(shown) == 1:  # The colour bar then takes the column's label.
-            view = replace(view, labels=view.labels | {f"{shown[0]}_normalised": _OF_GAP, shown[0]: raw})
-        yield view
-        if not index:
-            yield replace(view, name="raw_effects", value=shown, labels=view.labels | {"value": raw})
+        title = f"{_DIRECTIONS[direction]}, at {_SITES[site]}"
+        if estimator and setup.estimators != ["gradient"]:
+            title += f" (attribution by {_ESTIMATORS[estimator]})"
+        title += ". Grey: not patched" * bool(options.screen)
+        labels = {"x": "Token" if placed else "Head", "y": "Largest heads" if heads and placed else "Layer"}
+        scales = [("_normalised", _share_title(options))] * options.has_gap + [("", _raw_title(options))]
+        for name, (suffix, scale) in zip(["effects", "raw_effects"] if not index else [f"effects_{stem}"], scales):  # noqa: B905
+            # With one column of values, the colour bar takes that column's label.
+            columns = {column + suffix: _METHODS[column] if len(shown) > 1 else scale for column in shown}
+            common: dict[str, Any] = {"name": name, "table": "maps", "title": title}
+            common["where"] = {key: [value] for key, value in zip(SERIES, chosen, strict=True) if value}
+            if not (heads or placed):
+                methods = list(columns)[: 2 if options.has_errors else 1]
+                labels = {column: f"{_METHODS[column]}: {scale.lower()}" for column in methods} | {"y": "Layer"}
+                yield Lines(**common, x="y", y=methods, labels=labels, same_scale=True)
+                continue
+            yield Heatmap(
+                **common,
+                x="x",
+                y="y",
+                labels=labels | columns | {"value": scale},
+                value=list(columns),
+                panel="panel",
+                ticks=({"x": "label"} if placed else {}) | ({"y": "row"} if heads and placed else {}),
+                diverging=True,
+                grey_gaps=True,
+                difference=not (heads and placed),  # Results that were made apart draw different heads.
+            )
 
 
 def _charts(options: PatchingOptions) -> Iterator[View]:
+    measured = label_of(options.setup.metric)[0]
     labels = {
-        "exact": f"Mean exact effect ({_unit(options)})",
-        "attribution": f"Mean estimate ({_unit(options)})",
-        "nmae": "Error, NMAE (%)",
+        "exact": f"Activation patching: change in {measured}",
+        "attribution": "Attribution patching's estimate",
+        "nmae": "Attribution's error, NMAE (%)",
         "order": "Replaced by its first-order expansion",
         "share": "Error removed (%)",
         "nmae_points": "NMAE removed (points)",
-        "k": "Heads patched",
-        "recovery": _OF_GAP,
+        "k": "Head added to those on its left",
+        "recovery": _share_title(options),
+        "effect": _raw_title(options),
     }
-    shared: dict[str, Any] = {"labels": labels, "panel": "panel"}
+    several = len(options.setup.sites) * len(options.setup.directions) > 1
+    shared: dict[str, Any] = {"labels": labels, "panel": "panel" if several else None}
     if options.has_errors:
         series: dict[str, Any] = {"series": "estimator" if len(options.setup.estimators) > 1 else None}
-        cells: dict[str, Any] = {"where": {"live": [True]}, "hover": ["cell"], "diagonal": True} | series | shared
-        title = "Each cell's estimate against its exact effect"
-        yield Scatter(name="scatter", table="cells", title=title, x="exact", y="attribution", **cells)
-        yield Lines(name="layers", title="Error of the estimate, by layer", x="layer", y="nmae", **shared | series)
+        cells: dict[str, Any] = {"where": {"live": [True]}, "hover": ["name"], "diagonal": True} | series | shared
+        title = "Attribution patching against activation patching, for each activation"
+        yield Scatter(
+            name="scatter", table="cells", title=title, x="exact", y="attribution", point_names="name", **cells
+        )
+        yield Lines(
+            name="layers", title="Error of attribution patching, by layer", x="layer", y="nmae", **shared | series
+        )
     if options.cause_names:
-        title = "What causes the gradient's error"
+        title = "What causes the error of attribution patching"
         yield Points(name="causes", title=title, x="order", y="share", ticks={"order": "cause"}, **shared)
         table, y = "causes_by_layer", "nmae_points"
-        if len(options.setup.sites) * len(options.setup.directions) == 1:
-            yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, labels=labels, panel="cause")
-        else:
+        if several:
             yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, series="cause", **shared)
+        else:
+            yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, labels=labels, panel="cause")
     if options.together:
-        title, hover = "Heads patched together (exact), and the sum of their separate effects", ["layer", "head"]
-        yield Lines(name="recovery", title=title, x="k", y="recovery", series="method", hover=hover, **shared)
+        title, y = (
+            "Heads patched together, and the sum of their separate effects",
+            "recovery" if options.has_gap else "effect",
+        )
+        yield Lines(
+            name="recovery", title=title, x="k", y=y, series="how", ticks={"k": "added"}, hover=["added"], **shared
+        )
 
 
 def _improvements(options: PatchingOptions) -> list[Metric]:
-    """The paper does not say whether it averaged over prompts before or after taking the error's size."""
-    if not (options.has_errors and options.is_complete):
+    """A layer's error in two ways, since the paper does not say whether it averaged prompts before taking its size."""
+    if not (options.has_errors and options.is_complete and options.has_gap):
         return []
-    by, unit, cell = [*SERIES, "layer"], _OF_GAP.lower(), ["group", "position", "head"]
+    by, unit, cell = [*SERIES, "layer"], "share of the gap", ["group", "position", "head"]
     return [
         Metric(
             "per_pair", "Error of each pair", stats="layers", top="normalised_error", bottom="usable", by=by, unit=unit
@@ -128,22 +166,33 @@ def _improvements(options: PatchingOptions) -> list[Metric]:
 def presentation_of(options: PatchingOptions) -> Presentation:
     setup, unit = options.setup, _unit(options)
     first = {"direction": [setup.directions[0]]}
-    metrics = [Metric("gap", "Clean minus corrupt", stats="pairs", top="gap", where=first, unit=unit)]
+    measured, tokens = label_of(setup.metric)[0], "tokens" if setup.on_text else None
+    if options.has_gap:
+        metrics = [Metric("gap", f"Clean minus corrupt {measured}", stats="pairs", top="gap", where=first, unit=unit)]
+    else:
+        top = "total" if setup.on_text else "clean"
+        metrics = [Metric("clean", f"Unablated {measured}", stats="pairs", top=top, bottom=tokens, unit=unit)]
     if options.has_errors:
         metrics += _error_metrics(options)
     if options.together:
         k = options.together if isinstance(options.together, int) else len(options.together)
         last: dict[str, list[Any]] = {"site": options.head_sites[:1], "method": ["exact"], "k": [k], **first}
-        label = f"Share of the gap from {k} heads together"
-        metrics.append(Metric("recovery", label, stats="recovery", top="recovery", bottom="usable", where=last))
-    kind, one = "Exact" if options.is_complete else "Estimated", {"estimator": [*setup.estimators[:1]]}
+        of: dict[str, Any] = {"stats": "recovery", "where": last, "choice": "top heads"}
+        if options.has_gap:
+            label = f"Share of the gap from {k} heads together"
+            metrics.append(Metric("recovery", label, top="recovery", bottom="usable", **of))
+        else:
+            label = f"Effect of {k} heads together"
+            metrics.append(Metric("joint_effect", label, top="effect", bottom=tokens, unit=unit, **of))
+    kind, one = _METHODS["exact" if options.is_complete else "attribution"], {"estimator": [*setup.estimators[:1]]}
     where = first | (one if setup.estimators else {})
     effects = [
         Metric(
             site,
-            f"{kind} effect of {site}",
+            f"{kind} at {site}",
             stats="cells",
             top="effect",
+            bottom=tokens,
             by=["cell"],
             where=where | {"site": [site]},
             unit=unit,
@@ -159,7 +208,7 @@ def presentation_of(options: PatchingOptions) -> Presentation:
         "trusted.",
         metrics=metrics,
         views=[*_maps(options), *_charts(options)],
-        headline=["attribution_nmae" if options.has_errors else "gap"],
+        headline=["attribution_nmae" if options.has_errors else metrics[0].name],
         components=effects,
         published="On 480 IOI prompts at resid_pre, Baroni et al. found that removing LayerNorm improved a layer's "
         "error by a mean of −0.026 of the gap (SD 0.082 over 12 layers): no gain. Their baseline was fine-tuned with "

@@ -1,27 +1,28 @@
 """The passes over the pairs: estimate every cell, patch some or all, then patch heads together."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from analyses.questions.patching import statistics, tables
+from analyses.questions.patching import choices, notes, statistics, tables
 from analyses.questions.patching.alignment import Alignment
 from analyses.questions.patching.options import PatchingOptions
 from interp import processes
-from interp.data.pairs import Pair
 from interp.errors import NormscopeError
-from interp.patching.estimators import DIRECTIONS, Experiment, PatchingSetup, groups
-from interp.patching.hooked_passes import HookedPatcher, user_hooks
-from interp.patching.partial_passes import PartialPassPatcher
-from interp.patching.patcher import HEAD_SITES, Patcher, Patches, parts_of
+from interp.models.placement import rounding as rounding_of
+from interp.patching.estimators import DIRECTIONS, Experiment, PatchingSetup
+from interp.patching.groups import Patchers
+from interp.patching.metrics import scorable
+from interp.patching.patcher import HEAD_SITES, Patches, parts_of
+from interp.patching.replacement import Replacement
 from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Probe, Rows
-from interp.runner.provenance import some
 
 #: The sites from which the last block can carry another position to the answer.
 _READ_BY_LAST_BLOCK = ("resid_pre", "k", "v")
@@ -40,36 +41,32 @@ class Patched(Probe):
 
     def __init__(self, options: PatchingOptions, context: Context) -> None:
         self.options, self.setup, self.context, self.model = options, options.setup, context, context.model
-        self.pairs = {unit.number: unit for unit in context.units if isinstance(unit, Pair)}
-        self.alignment = Alignment(list(self.pairs.values()), self.model.encoder)
-        self.unembed = self.model.unembed
+        self.pairs = {unit.number: unit for unit in scorable(context.units)}
+        self.replacement = Replacement(options.ablation, context.units, context.seed)
 
-    def _patcher(self) -> type[Patcher]:
-        shortest = [min(self.pairs.values(), key=lambda pair: len(pair.tokens))]
-        if hooks := user_hooks(self.model):
-            HookedPatcher(self.model, shortest).check()
-            reason = f"has your hooks on {some(hooks)}"
-        elif self.model.blocks_match:
-            return PartialPassPatcher
-        else:
-            reason = f"does not compute what a plain {self.model.architecture.name} with its weights would"
-        inner = [name for name in self.setup.estimators if name in ("relp", "atp_star")]
-        if inner := inner + ["causes=True"] * self.setup.linearised:
-            raise NormscopeError(
-                f"{self.context.label} {reason}. {inner[0]} rewrites the steps inside each block, and would ignore "
-                "that. Use the unchanged model, or only the estimators gradient and integrated."
-            )
-        self.context.notes.append(f"The model {reason}, so each patch was run on the whole prompt, which is slower.")
-        return HookedPatcher
+    def _prepare(self) -> None:
+        context, setup, units = self.context, self.setup, list(self.pairs.values())
+        self.alignment = Alignment(units, self.model.encoder, self.replacement)
+        self.patchers = Patchers(self.model, units, setup.metric, self.replacement, context.frozen_norms)
+        if obstacle := self.patchers.obstacle:
+            inner = [name for name in setup.estimators if name in ("relp", "atp_star")]
+            if inner := inner + ["causes=True"] * setup.linearised:
+                raise NormscopeError(
+                    f"{context.label} {obstacle}. {inner[0]} rewrites the steps inside each block, and would ignore "
+                    "that. Use the unchanged model, or only the estimators gradient and integrated."
+                )
+            context.notes.append(f"The model {obstacle}, so each patch was run on the whole prompt, which is slower.")
+        self.replacement.measure(self.model, {"resid_pre", *setup.sites}, context.batches("means"))
 
     def _experiments(self, stage: str, setup: PatchingSetup) -> Iterator[Experiment]:
-        for batch in self.context.batches(stage):
-            for pairs in groups(batch.units, self.kind is HookedPatcher, 256 if batch.tokens.is_cpu else 2048):
-                yield Experiment(self.kind(self.model, pairs), setup, self.unembed)
+        return (Experiment(patcher, setup) for patcher in self.patchers.over(self.context.batches(stage)))
 
     def revisit(self) -> Iterable[Rows]:
+        if not self.pairs:
+            return []
         with torch.inference_mode(False), torch.no_grad():
-            self.kind, frames = self._patcher(), []
+            self._prepare()
+            frames = []
             values: list[pd.DataFrame] = []
             rounding = []
             for experiment in self._experiments("", self.setup):
@@ -87,26 +84,42 @@ class Patched(Probe):
             cells = pd.concat(frames).sort_values("unit", kind="stable", ignore_index=True)
             # A whole head has no position, so it needs no alignment.
             cells["group"] = cells["unit"].map(self.alignment.group).astype("Int64").where(cells["position"].notna())
-            self.cells = cells = cells.merge(gaps[["unit", "direction", "span", "usable"]], how="left")
+            self.cells = cells = cells.merge(gaps.filter(["unit", "direction", "span", "usable", "tokens"]), how="left")
             if self.options.screen:
-                self._screen(cells, self.options.screen)
+                choices.screen(cells, self.options, self.context)
                 self._verify(cells)
             stats = {"pairs": gaps, **statistics.of(cells, self.options)}
             if self.options.together:
                 stats["recovery"] = self._together(cells)
-        self._note(gaps)
+        self.context.provenance["zero_gap_pairs"] = len(notes.without_gap(gaps))
+        self.context.notes += notes.of(gaps, cells, self.options, self.context.provenance.get("rounding", 0))
+        if any(map(self.setup.has_positions, self.setup.sites)):
+            self.context.notes += self.alignment.notes
         return [stats] if processes.is_main() else []  # Every process has them all.
 
     def _values(self, experiment: Experiment) -> pd.DataFrame:
-        """`span` is the source run's metric minus the base run's, by which effects are normalised."""
+        """`span` is the source run's metric minus the base run's, by which effects are normalised.
+
+        With no corrupt run it is only a sign: that of a change for the worse.
+        """
         frames, numbers = [], [pair.number for pair in experiment.patcher.pairs]
         for direction, found in experiment.values.items():
             value = {name: _array(values) for name, values in found.items()}
-            span = np.subtract(*(value[name] for name in DIRECTIONS[direction]))
-            # Logits are rounded whatever the size of their difference. The user's metric may be on any scale.
-            size = np.abs([*value.values()]).max(0, initial=0 if callable(self.setup.metric) else 1)
-            zero = np.abs(span) <= min(1e3 * torch.finfo(self.model.dtype).eps, 1e-2) * size
-            columns = {"gap": value["clean"] - value["corrupt"], "span": span, "usable": ~(zero & np.isfinite(span))}
+            columns: dict[str, Any] = {"span": 1.0 if self.setup.metric in ("loss", "kl") else -1.0, "usable": False}
+            if self.options.has_gap:
+                span = np.subtract(*(value[name] for name in DIRECTIONS[direction]))
+                # Logits are rounded whatever the size of their difference. Other metrics may be on any scale.
+                unscaled = callable(self.setup.metric) or self.setup.metric == "probability_difference"
+                size = np.abs([*value.values()]).max(0, initial=0 if unscaled else 1)
+                zero = np.abs(span) <= min(1e3 * rounding_of(found["clean"].dtype, self.model.device), 1e-2) * size
+                columns = {
+                    "gap": value["clean"] - value["corrupt"],
+                    "span": span,
+                    "usable": ~(zero & np.isfinite(span)),
+                }
+            if self.setup.on_text:
+                columns["tokens"] = _array(experiment.scores[direction].counts)
+                columns["total"] = columns["tokens"] * value["clean"]
             frames.append(pd.DataFrame({"unit": numbers, "direction": direction, **value, **columns}))
         return pd.concat(frames)
 
@@ -121,10 +134,12 @@ class Patched(Probe):
                 (*differs.shape[:2], lengths.max() if placed else 1, differs.shape[3])
             ).reshape(4, -1)
             pair, layer, position, part = (axis[position < lengths[pair]] for axis in (pair, layer, position, part))
-            column = position + patcher.width - lengths[pair] if placed else position
+            column = position + patcher.end - lengths[pair] if placed else position
             index = (pair, layer, column.clip(min=0), part)
             changed = differs[index] & (column >= 0)
-            stranded = (layer == self.model.n_layers - 1) & (column < patcher.width - 1)
+            stranded = (layer == self.model.n_layers - 1) & (column < patcher.width - patcher.layout.reads)
+            if setup.on_text:  # A document's last token predicts nothing.
+                changed &= (column < patcher.end - 1) | (not placed)
             live = changed & ~(stranded & (placed and site not in _READ_BY_LAST_BLOCK))
             needed = live if patcher.causal else changed
             columns = {
@@ -162,7 +177,7 @@ class Patched(Probe):
             )
             parts = self._no_parts(site, len(rows))
             parts[torch.arange(len(rows)), layer, part] = True
-            column = torch.where(position < 0, -1, position + patcher.width - lengths[pair])
+            column = torch.where(position < 0, -1, position + patcher.end - lengths[pair])
             for name, linear in {"exact": [], **{cause: [cause] for cause in self.options.cause_names}}.items():
                 effects = experiment.exact(direction, Patches(site, pair, column, parts), linear)
                 cells.loc[rows.index, name] = _array(effects)
@@ -170,21 +185,6 @@ class Patched(Probe):
     def _no_parts(self, site: str, rows: int) -> Tensor:
         shape = (rows, self.model.n_layers, parts_of(site, self.model.architecture))
         return torch.zeros(shape, dtype=torch.bool, device=self.model.device)
-
-    def _screen(self, cells: pd.DataFrame, top: int) -> None:
-        """The same top cells for all the pairs that are aligned, and a sample of the rest for each pair."""
-        live, series = cells[cells["needed"]].fillna({"group": 0}), ["site", "direction", "group"]
-        keys = [*series, "layer", "position", "head"]
-        size = live[self.setup.estimators[0]].abs().fillna(np.inf).groupby([live[key] for key in keys], dropna=False)
-        ranks = size.sum().groupby(series).rank(method="first", ascending=False).to_numpy()
-        best = ranks[size.ngroup().to_numpy()] <= top
-        cells.loc[live.index[best], ["weight", "how"]] = [1.0, "verified"]
-        weights: dict[int, float] = {}
-        for (unit, *names), rows in live[~best].groupby(["unit", "site", "direction"]):
-            entropy = [self.context.seed, *" ".join([self.pairs[unit].digest, *names]).encode()]
-            drawn = np.random.default_rng(entropy).permutation(rows.index)[: self.options.audit]
-            weights |= dict.fromkeys(drawn, len(rows) / len(drawn))
-        cells.loc[list(weights), "weight"], cells.loc[list(weights), "how"] = list(weights.values()), "audited"
 
     def _verify(self, cells: pd.DataFrame) -> None:
         effects = []
@@ -195,18 +195,11 @@ class Patched(Probe):
         joined = pd.concat(processes.gathered(effects))
         cells.loc[joined.index, joined.columns] = joined
 
-    def _ranked(self, cells: pd.DataFrame) -> Sequence[tuple[int, int]]:
-        """The user's heads, or those that move the metric furthest towards the source run's."""
-        if not isinstance(self.options.together, int):
-            return self.options.together or ()
-        effect = cells["exact" if self.options.is_complete else self.setup.estimators[0]] * np.sign(cells["span"])
-        totals = effect.groupby([cells["layer"], cells["head"]]).sum().sort_values(ascending=False, kind="stable")
-        return list(totals.index[: self.options.together])
-
     def _together(self, cells: pd.DataFrame) -> pd.DataFrame:
         """For each pair and k, the effect of patching the first k heads at once, beside the sum of their own."""
         series = dict(iter(cells[cells["head"].notna()].groupby(["site", "direction"], sort=False)))
-        heads = {key: self._ranked(rows) for key, rows in series.items()}
+        named = choices.heads(cells[cells["head"].notna()], self.options, self.context)
+        heads = {key: named[" ".join(key)] for key in series}
         joint: dict[tuple[str, str], dict[int, np.ndarray]] = {key: {} for key in series}
         setup = replace(self.setup, sites=self.options.head_sites, estimators=(), linearised=False)
         for experiment in self._experiments("heads together", setup):
@@ -223,33 +216,5 @@ class Patched(Probe):
         frames = [statistics.recovery(rows, heads[key], joint[key], self.options) for key, rows in series.items()]
         return pd.concat(frames, ignore_index=True)
 
-    def _note(self, gaps: pd.DataFrame) -> None:
-        notes, zero = self.context.notes, gaps["unit"][~gaps["usable"]].unique().tolist()
-        self.context.provenance["zero_gap_pairs"] = len(zero)
-        if zero:
-            notes.append(
-                f"The clean and corrupt runs score the same in {len(zero)} of {len(self.pairs)} pairs ({some(zero)}). "
-                "Their raw effects are kept, and they are left out of normalised means."
-            )
-        size = gaps["gap"].abs()
-        if small := gaps["unit"][gaps["usable"] & (size < size.mean() / 20)].unique().tolist():
-            notes.append(
-                f"The gap is under a twentieth of the mean in {len(small)} of {len(self.pairs)} pairs ({some(small)}). "
-                "Dividing by it can swamp a normalised mean, so look at the raw effects too."
-            )
-        typical = self.cells["exact"][self.cells["weight"] > 0].abs().mean()
-        if (rounding := self.context.provenance.get("rounding", 0)) > typical / 100:
-            notes.append(
-                f"Patching a run with its own activations moves the metric by up to {rounding:.1g}, and the mean size "
-                f"of an exact effect is {typical:.1g}. Rounding counts as error here, so try dtype='float64'."
-            )
-        if self.options.screen:
-            notes.append(
-                f"Only the top {self.options.screen} cells of each site were patched in every pair. Errors over all "
-                f"cells are estimated from those and from {self.options.audit} others in each pair, drawn at random."
-            )
-        if any(map(self.setup.has_positions, self.setup.sites)):
-            notes += self.alignment.notes
-
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        return tables.of(self.cells, sample, self.options, self.alignment)
+        return tables.of(sample.restrict(self.cells), sample, self.options, self.alignment, self.context)

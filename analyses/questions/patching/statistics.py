@@ -12,15 +12,19 @@ PLACE = ["layer", "position", "head"]
 
 
 def normalised(values: pd.Series, rows: pd.DataFrame, otherwise: float = 0.0) -> pd.Series:
-    """1 is the whole way from the base run to the source run."""
+    """Effects as shares of the gap: 1 is the whole way from the base run to the source run."""
     return (values / rows["span"]).where(rows["usable"], otherwise)
 
 
 def cell_names(rows: pd.DataFrame) -> pd.Series:
     """Short enough to print on a figure: "9.6" for a head, "L3 p11" for a position, "#1" for a group but the first."""
-    layer, position, head, group = (rows[key].astype("Int64").astype("str") for key in (*PLACE, "group"))
-    place = (" p" + position + (" #" + group).where(group != "0", "")).fillna("")
-    return (layer + "." + head).fillna("L" + layer) + place
+    layer, position, head, group = (rows[key].astype("Int64").astype("string") for key in (*PLACE, "group"))
+    place = (" p" + position + (" #" + group).where(group.fillna("0") != "0", "")).fillna("")
+    return ((layer + "." + head).fillna("L" + layer) + place).astype(str)
+
+
+def head_names(rows: pd.DataFrame) -> pd.Series:
+    return "L" + rows["layer"].astype(str) + "H" + rows["head"].astype(str)
 
 
 def by_estimator(cells: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
@@ -37,7 +41,7 @@ def _sums(rows: pd.DataFrame, keys: list[str], **columns: pd.Series) -> pd.DataF
 
 
 def _agreement(rows: pd.DataFrame, keys: list[str], top_k: int) -> pd.DataFrame:
-    """Within one pair, over its live cells: the many that are zero in both would flatter any estimate."""
+    """Rank correlation and recall over each pair's live cells. The many that are zero would flatter any estimate."""
     effects = rows[["exact", "attribution"]]
     group = rows.groupby(keys, sort=False).ngroup()
     # An effect that is zero but for rounding, as outside a sliding window, ties with the other zeros.
@@ -58,7 +62,7 @@ def _agreement(rows: pd.DataFrame, keys: list[str], top_k: int) -> pd.DataFrame:
 
 
 def _errors(rows: pd.DataFrame, keys: list[str], options: PatchingOptions) -> pd.DataFrame:
-    """Each patched cell counts for its weight, so that under a screen these still estimate the sums over all cells."""
+    """Sums of the estimates' errors. Under a screen, the weights make them estimate the sums over all cells."""
     patched, verified = rows["weight"] > 0, rows["how"] == "verified"
     error = ((rows["attribution"] - rows["exact"]).abs() * rows["weight"]).where(patched, 0.0)
     exact = (rows["exact"].abs() * rows["weight"]).where(patched, 0.0)
@@ -88,6 +92,8 @@ def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]
     live = rows[rows["live"]]
     signed = live[[*keys, "group", *PLACE]].assign(cell=cell_names(live))
     signed["effect"] = live["exact" if options.is_complete else "attribution"]
+    if options.setup.on_text:  # A document counts for its tokens, as in any mean loss.
+        signed = signed.assign(effect=signed["effect"] * live["tokens"], tokens=live["tokens"])
     if options.has_errors and options.is_complete:
         # Each pair's gap is spread over a layer's cells, so that it counts once in the layer's sum.
         count = live.groupby([*keys, "layer"])["live"].transform("size")
@@ -102,9 +108,9 @@ def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]
 
 
 def recovery(
-    cells: pd.DataFrame, heads: Sequence[tuple[int, int]], joint: Mapping[int, np.ndarray], options: PatchingOptions
+    cells: pd.DataFrame, heads: Sequence[Sequence[int]], joint: Mapping[int, np.ndarray], options: PatchingOptions
 ) -> pd.DataFrame:
-    """`cells` are of one site and direction. `joint` has each pair's effect for the first 1, 2, ... heads."""
+    """The effect of the first k heads at one site and direction. `joint` has each pair's, for k = 1, 2, ..."""
     order = pd.DataFrame(heads, columns=["layer", "head"]).assign(k=range(1, len(heads) + 1))
     rows = cells.merge(order).sort_values(["unit", "k"], ignore_index=True)
     alone = {"summed": "exact"} if options.is_complete else {}
@@ -118,4 +124,5 @@ def recovery(
         )
         for method, effect in effects.items()
     ]
-    return pd.concat(frames)
+    table = pd.concat(frames)
+    return table.assign(effect=table["effect"] * rows["tokens"], tokens=rows["tokens"]) if "tokens" in rows else table

@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.alignment import DRAWN, Alignment
+from analyses.questions.patching.choices import drawn_heads
 from analyses.questions.patching.options import PatchingOptions
-from analyses.questions.patching.statistics import PLACE, SERIES, by_estimator, cell_names, normalised
+from analyses.questions.patching.statistics import PLACE, SERIES, by_estimator, cell_names, head_names, normalised
 from interp.results.intervals import UnitStatistics, ratio
+from interp.runner import Context
 
 _EFFECTS = ["exact", "attribution"]
-_HEADS_DRAWN = 20
 _CELLS_AT_ONCE = 5000
+_HOW = {"exact": "patched together", "summed": "patched apart, summed", "attribution": "attributions, summed"}
 
 
 def _panel(table: pd.DataFrame) -> pd.DataFrame:
@@ -30,53 +32,55 @@ def _in_order(table: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
 
 
 def _means(rows: pd.DataFrame, keys: list[str], sample: UnitStatistics) -> pd.DataFrame:
-    """A mean is null unless every pair has the value, since the pairs that a screen patched are no fair sample."""
+    """Each cell's mean effects. One is null unless every pair has it: a screen's pairs are no fair sample."""
     cells = rows.groupby(keys, dropna=False, sort=False)
     table = cells["needed"].agg(pairs="size", live="any").reset_index()
     cell = cells.ngroup().to_numpy()
-    columns = {name: (rows[name], np.ones(len(rows))) for name in _EFFECTS}
+    weights = rows.get("tokens", np.ones(len(rows)))
+    columns = {name: (rows[name] * weights, weights) for name in _EFFECTS}
     columns |= {f"{name}_normalised": (normalised(rows[name], rows), rows["usable"]) for name in _EFFECTS}
     found: dict[str, np.ndarray] = {}
     for name, (values, counts) in columns.items():
         with np.errstate(invalid="ignore"):
             mean = np.bincount(cell, values) / np.bincount(cell, counts)
-        several = np.bincount(cell, counts) > 1
+        several = np.bincount(cell, counts > 0) > 1
         bounds = np.tile(np.where(several, mean, np.nan), (2, 1))
         stats = pd.DataFrame({"unit": rows["unit"], "cell": cell, "value": values, "count": counts})
         # The bootstrap is spared the cells that are zero in every pair, and takes the rest a block at a time.
         wanted = np.flatnonzero(table["live"] & several & np.isfinite(mean))
         for start in range(0, len(wanted), _CELLS_AT_ONCE):
             block = wanted[start : start + _CELLS_AT_ONCE]
-            part = UnitStatistics({"cells": stats[np.isin(cell, block)]}, sample.hashes, sample.seed)
+            part = sample.with_stats({"cells": stats[np.isin(cell, block)]})
             bounds[:, block] = part.table("cells", ["cell"], mean=ratio("value", "count"))[["mean_low", "mean_high"]].T
         found |= {name: mean, f"{name}_low": bounds[0], f"{name}_high": bounds[1]}
     found |= {f"error{kind}": found[f"attribution{kind}"] - found[f"exact{kind}"] for kind in ("", "_normalised")}
     return pd.concat([table, pd.DataFrame(found)], axis=1)
 
 
-def _largest_heads(rows: pd.DataFrame) -> pd.DataFrame:
+def _largest_heads(rows: pd.DataFrame, context: Context, name: str) -> pd.DataFrame:
     """A map by head and position has a row for each of the heads with the largest effects."""
-    size = rows["exact"].fillna(rows["attribution"]).abs().groupby([rows["layer"], rows["head"]]).sum()
-    heads = size.sort_values(ascending=False, kind="stable")[:_HEADS_DRAWN].sort_index().index.to_frame(index=False)
-    names = heads["layer"].astype(str) + "." + heads["head"].astype(str)
-    return rows.merge(heads.assign(y=range(len(heads)), row=names))
+    heads = pd.DataFrame(drawn_heads(rows, context, name), columns=["layer", "head"])
+    return rows.merge(heads.assign(y=range(len(heads)), row=head_names))
 
 
-def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment) -> pd.DataFrame:
-    """What the heat maps draw: a grid of `x` and `y` for each series and `panel`."""
-    whole, everyone = cells[cells["position"].isna()], f"n={len(alignment.group)}"
+def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment, context: Context) -> pd.DataFrame:
+    """What the heat maps draw: a grid of `x` and `y` for each series and `panel`, from the first live position on."""
+    whole = cells[cells["position"].isna()]
     if alignment.by_role and roles is not None:
-        placed = roles.assign(x=roles["role"].map(alignment.role_order), label=roles["role"], panel=everyone)
+        placed = roles.assign(x=roles["role"].map(alignment.role_order), label=roles["role"], panel="")
     else:
         placed = cells[cells["group"].fillna(DRAWN) < DRAWN].sort_values("group", kind="stable")
-        prefix = "#" + placed["group"].astype(str) + " " if len(alignment.groups) > 1 else ""
-        placed = placed.assign(x=placed["position"], panel=prefix + "n=" + placed["pairs"].astype(str))
+        names = "template " + (placed["group"] + 1).astype(str) if len(alignment.groups) > 1 else ""
+        placed = placed.assign(x=placed["position"], panel=names)
+    first = placed["x"].where(placed["live"]).groupby(placed["panel"]).transform("min")
+    placed = placed[placed["x"] >= first.fillna(0)]
     by_head = placed[placed["head"].notna()].groupby([*SERIES, "panel"], dropna=False, sort=False)
-    layers = pd.concat([whole.assign(x=whole["head"], panel=everyone), placed[placed["head"].isna()]])
-    table = pd.concat([layers.assign(y=layers["layer"]), *(_largest_heads(rows) for _, rows in by_head)])
+    layers = pd.concat([whole.assign(x=whole["head"].fillna(0), panel=""), placed[placed["head"].isna()]])
+    heads = [_largest_heads(rows, context, str(key)) for key, rows in by_head]
+    table = pd.concat([layers.assign(y=layers["layer"]), *heads])
     values = [f"{name}{kind}" for kind in ("", "_normalised") for name in (*_EFFECTS, "error")]
     table = table.reset_index(drop=True).reindex(columns=[*SERIES, "panel", "x", "y", "label", "row", *values])
-    return table.astype({"x": int, "y": int, "label": "str", "row": "str"})
+    return table.astype({"x": int, "y": int, "label": "string", "row": "string"})
 
 
 def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.DataFrame]:
@@ -105,7 +109,7 @@ def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.Da
 
 
 def of(
-    cells: pd.DataFrame, sample: UnitStatistics, options: PatchingOptions, alignment: Alignment
+    cells: pd.DataFrame, sample: UnitStatistics, options: PatchingOptions, alignment: Alignment, context: Context
 ) -> dict[str, pd.DataFrame]:
     rows = by_estimator(cells, options).merge(alignment.tokens.drop(columns="group"), how="left")
     effects = rows[["unit", *SERIES, *PLACE, *_EFFECTS]].assign(
@@ -113,20 +117,26 @@ def of(
         **{name: rows[name] for name in ("how", "token", "corrupt_token", "role", "group")},
         **{f"linear_{cause}": rows[cause] for cause in options.cause_names},
     )
-    pairs = sample["pairs"].assign(zero_gap=~sample["pairs"]["usable"], group=lambda t: t["unit"].map(alignment.group))
+    pairs = sample.restrict(sample["pairs"])
+    if options.has_gap:
+        pairs = pairs.assign(zero_gap=~pairs["usable"])
+    pairs = pairs.assign(group=pairs["unit"].map(alignment.group))
     tables = {
         "effects": effects.rename(columns={"unit": "pair"}),
-        "pairs": pairs.drop(columns=["span", "usable"]).rename(columns={"unit": "pair"}),
+        "pairs": pairs.drop(columns=["span", "usable", "total"], errors="ignore").rename(columns={"unit": "pair"}),
     }
     means = _means(rows, [*SERIES, "group", *PLACE], sample)
     means = means.merge(alignment.labels.astype({"group": "Int64"}), how="left")
     tables["cells"] = _panel(means.drop(columns="label")).assign(cell=cell_names)
+    tables["cells"]["name"] = tables["cells"]["cell"].str.replace(r"^(\d+)\.", r"L\1H", regex=True)
     if len(named := rows[rows["role"].notna()]):
         tables["roles"] = _means(named, [*SERIES, "layer", "role", "head"], sample)
-    tables["maps"] = _maps(means, tables.get("roles"), alignment)
+    tables["maps"] = _maps(means, tables.get("roles"), alignment, context)
     others = _errors(sample, options) if options.has_errors else {}
     if options.together:
         keys = ["site", "direction", "method", "k", "layer", "head"]
-        curve = sample.table("recovery", keys, recovery=ratio("recovery", "usable"), effect="effect")
+        effect = ratio("effect", "tokens" if options.setup.on_text else None)
+        curve = sample.table("recovery", keys, recovery=ratio("recovery", "usable"), effect=effect)
+        curve = curve.assign(added=head_names, how=curve["method"].map(_HOW))
         others["recovery"] = curve.sort_values("method", key=lambda names: names != "exact", kind="stable")
     return tables | {name: _in_order(table, options) for name, table in others.items() if len(table)}

@@ -26,8 +26,8 @@ def test_the_known_answer_on_gpt2(gpt2):
     for metric in ("gap", "attribution_nmae"):
         assert_matches(value(result, metric), expected[metric])
     figure = result.plot()
-    assert [np.shape(trace.z) for trace in figure.data] == [(12, 16)] * 3
-    assert figure.layout.xaxis.ticktext.count(" to") == 2
+    assert [np.shape(trace.z) for trace in figure.data] == [(12, 6)] * 3  # From the first token that differs.
+    assert figure.layout.xaxis.ticktext[-1] == " to"
 
 
 def test_screening_finds_gpt2s_name_movers(gpt2):
@@ -93,14 +93,17 @@ def test_results_made_apart_give_the_same_improvement(bridge, compared, tmp_path
     pd.testing.assert_frame_equal(joined.tables["improvement"], compared.tables["improvement"])
 
 
-def test_only_aligned_positions_are_averaged(compared):
+def test_only_aligned_positions_are_averaged(bridge, compared):
     cells, effects = (compared.tables[name].query("checkpoint == 'a'") for name in ("cells", "effects"))
     assert effects.groupby("pair")["group"].first().tolist() == [0, 0, 0, 0, 1]
     means = effects.groupby(["group", "layer", "position"])[["exact", "attribution_normalised"]].mean()
     pd.testing.assert_frame_equal(cells.set_index(means.index.names)[means.columns], means, check_index_type=False)
     assert cells.query("group == 1")["exact_low"].isna().all()
     assert any("not aligned" in note for note in compared.notes)
-    assert compared.plot().layout.xaxis.ticktext[1:4] == (" Mary", "(varies)", " John → Mary")
+    assert compared.plot().layout.xaxis.ticktext[1:] == (" to", " the")
+    assert compared.tables["maps"]["label"][0] == " John → Mary"
+    every = analyses.patching(bridge(), ALIGNED, ablation="zero", estimator=None)
+    assert every.plot().layout.xaxis.ticktext[:4] == ("BOS", " Mary", "e.g. a", " John")
 
 
 def test_roles_align_prompts_of_different_lengths(bridge):
@@ -175,6 +178,25 @@ def test_the_top_heads_are_patched_together_and_all_of_them_recover_the_gap(brid
     assert result.plot("recovery").data
 
 
+@pytest.mark.parametrize(("options", "metric"), [({"together": 3}, "recovery"), ({"screen": 3}, "verified_nmae")])
+def test_what_a_difference_compares_is_chosen_on_the_baseline(bridge, options, metric):
+    models = {"a": bridge(), "b": bridge(seed=1), "deeper": bridge(num_hidden_layers=4)}
+
+    def chosen(result, label):
+        rows = (
+            result.tables["recovery"] if "together" in options else result.tables["effects"].query("how == 'verified'")
+        )
+        return set(rows.loc[rows["checkpoint"] == label, ["layer", "head"]].itertuples(index=False))
+
+    result = analyses.patching(models, ALIGNED, site="z", **options)
+    apart = [analyses.patching({label: models[label]}, ALIGNED, site="z", **options) for label in "ab"]
+    assert chosen(result, "b") == chosen(result, "a") == chosen(apart[0], "a") != chosen(apart[1], "b")
+    assert result.differences.query("metric == @metric")["checkpoint"].tolist() == ["b"]
+    joined = set(interp.compare(*apart).differences["metric"])
+    assert "gap" in joined
+    assert metric not in joined
+
+
 def test_the_users_metric_reads_the_models_own_logits(bridge):
     def right(logits, answer, wrong):
         return logits.gather(1, answer[:, None])[:, 0]
@@ -239,7 +261,13 @@ def test_an_overflow_is_not_averaged_away(bridge):
             {"pairs": [SHORT[0], pair(tiny.P, tiny.P.replace("Mary", "Anastasia"))]},
             r"Pair 1: .*\n.*clean .*\n.*corrupt",
         ),
-        ({"pairs": [SHORT[0] | {"answer": " Anastasia"}]}, "must be one token"),
+        ({"pairs": [SHORT[0] | {"answer": " Anastasia"}], "metric": lambda *x: x[0][:, 0]}, "must be one token"),
+        ({"pairs": [{"clean": " to", "corrupt": " a", "answer": " Mary"}]}, "no 'wrong'"),
+        ({"metric": "loss"}, "for plain text"),
+        ({"texts": ["a b"], "ablation": "zero"}, "not both"),
+        ({"pairs": None, "texts": ["a b"]}, "no corrupt prompt"),
+        ({"pairs": None, "texts": ["a b"], "ablation": "mean", "metric": "log_probability"}, "has no answers"),
+        ({"ablation": "mean", "direction": "both"}, "clean run only"),
         ({"pairs": [SHORT[0] | {"answer": " John"}]}, "the same token"),
         ({"site": "pattern"}, "Choose from: 'resid_pre'"),
         ({"site": []}, "site is empty"),

@@ -27,7 +27,12 @@ def tolerance(family):
 
 @pytest.mark.parametrize(
     ("family", "by_position"),
-    [*((family, False) for family in tiny.CAUSAL), ("gpt2", True), ("neox", True), ("llama", True)],
+    [
+        *((family, False) for family in [*tiny.CAUSAL, "gemma2", "gemma3", "olmo2"]),
+        ("gpt2", True),
+        ("neox", True),
+        ("llama", True),
+    ],
 )
 def test_every_site_equals_a_literal_patch_and_a_literal_gradient(bridge, family, by_position):
     model, sites = bridge(family), list("zqkv") if by_position else sites_of(family)
@@ -75,9 +80,7 @@ def test_any_mixture_of_lengths_and_differences_equals_the_literal_patch(bridge,
 def experiment(model, pairs, **design):
     view = Model(model)
     units = question().options.prompts(pairs).tokenise(view.encoder).units
-    return Experiment(
-        PartialPassPatcher(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design), view.unembed
-    )
+    return Experiment(PartialPassPatcher(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design))
 
 
 @pytest.mark.parametrize("family", tiny.CAUSAL)
@@ -185,7 +188,7 @@ def test_relp_equals_its_rules_written_as_hooks(bridge, family):
         literal.check(found, literal.gradient, site, 6, tolerance(family), hooks=hooks)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "neox", "llama", "gemma3", "olmo2"])
 @pytest.mark.parametrize("by_position", [False, True])
 def test_atp_star_is_the_true_change_in_z_times_its_gradient(bridge, family, by_position):
     model, options = bridge(family), {"estimator": ["atp_star", "gradient"], "by_position": by_position, "exact": False}

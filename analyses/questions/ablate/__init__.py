@@ -1,0 +1,70 @@
+"""What is left of a task's score, or of the loss on text, without some heads or with only some?
+
+The heads' outputs are replaced at every position, all in one pass. MLPs, embeddings and the other heads run as usual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from analyses.declaration import analysis, ask
+from analyses.options import By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
+from interp.errors import NormscopeError
+from interp.validation import AnyNumberOf, Count, Whole
+
+
+def _heads(given: list[str]) -> list[list[int]]:
+    if not all(name.count(".") == 1 and all(map(str.isdecimal, name.split("."))) for name in given):
+        raise NormscopeError(f"Heads are written as layer.head, such as 9.6 9.9, not {' '.join(given)!r}.")
+    return [[int(number) for number in name.split(".")] for name in given]
+
+
+Heads = Annotated[AnyNumberOf[tuple[Whole, Whole]], Flag(list[str], read=_heads), "a list of (layer, head)"]
+MetricName = Literal["logit_difference", "probability_difference", "log_probability", "kl", "loss"]
+
+
+@analysis("Ablate")
+def ablate(
+    models: Models,
+    texts: Texts | None = None,
+    *,
+    pairs: Pairs | None = None,
+    heads: Heads | None = None,
+    keep: Heads | None = None,
+    ablation: Literal["corrupt", "mean", "resample", "zero"] = "mean",
+    metric: MetricName | Callable[..., Any] | None = None,
+    norms: Norms = "live",
+    by: By = None,
+    max_tokens: Count = 512,
+    max_docs: Count | None = None,
+    pack: bool = False,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    seed: Whole = 0,
+    device: Device = None,
+    dtype: DType = None,
+    tokenizer: Any = None,
+) -> Result:
+    """Ablate some attention heads together, or all but some, and measure the task's score or the loss on text.
+
+    Args:
+        pairs: In place of `texts`, a task's prompts. See `interp.read_pairs`.
+        heads: The heads to ablate, as (layer, head). On the command line: 9.6 9.9.
+        keep: In place of `heads`, the heads to keep. Every other head is ablated.
+        ablation: What replaces a head's output: its mean over the input, its value on the pair's corrupt prompt or on
+            another prompt of the input, or zero.
+        metric: By default `loss` on text and `logit_difference` on pairs. `kl` is measured from the clean run. In
+            Python it may be a function of the last token, (logits [row, vocab], answer [row], wrong [row]) -> [row].
+
+    Returns:
+        The metrics `clean`, `ablated` and `effect`, which is `ablated` minus `clean`. With `keep`, also `no_heads`, the
+        score with every head ablated, and `faithfulness`: 0 at that score and 1 at the clean one. The table `pairs`, or
+        `documents`, has these for each input.
+
+    Example:
+        >>> result = analyses.ablate("gpt2", heads=[(1, 0), (2, 3)], max_docs=4)
+        >>> result.summary["metric"].tolist()
+        ['clean', 'ablated', 'effect']
+    """
+    return ask(ablate, locals())
