@@ -18,7 +18,7 @@ def _theory(workspace: Workspace) -> Mapping[str, Result]:
 def _growth(found: Column) -> Estimate:
     depth = found.result("theory").options["depths"][-1]
     last = found.metric("theory", "last_squared_norm", _PRE)
-    return replace(last, draws=replace(last.draws, values=(last.draws.values - 1) / depth))
+    return replace(last, draws=last.draws.derived((last.draws.values - 1) / depth))
 
 
 def _warmed(stem: str, arm: str, longest: bool) -> Reader:
