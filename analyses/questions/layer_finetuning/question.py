@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,7 @@ class _Finetuning(Probe):
         spread = np.sqrt(((xx - x * x) * (yy - y * y)).clip(0))
         values = np.divide(xy - x * y, spread, out=np.zeros_like(x), where=~(spread < 1e-12))
         assert draws[0]
-        return replace(draws[0], values=values).table("correlation", "correlation_low", "correlation_high")
+        return draws[0].derived(values, -1, 1).table("correlation", "correlation_low", "correlation_high")
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         names = {name: name for name in self.question.scores}

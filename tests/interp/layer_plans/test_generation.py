@@ -52,9 +52,9 @@ def test_the_host_does_not_wait_for_a_device_at_each_token(folder, bridge, famil
     waits, options = [], {"temperature": 1.0}
     with simulated_devices() as device:
         model = interp.load(folder(family), device="cuda:1")
-        for most in (2, 18):
+        for most in (2, 2, 18):  # The first call also checks the bridge.
             before = device.waits
             found = Plan(STEPS).generate(model, TEXTS[:1] * 2, max_new_tokens=most, **options)
             waits.append(device.waits - before)
-    assert waits[1] - waits[0] == 1
+    assert waits[2] - waits[1] == 1
     assert found == Plan(STEPS).generate(bridge(family, dtype="float32"), TEXTS[:1] * 2, max_new_tokens=18, **options)

@@ -25,7 +25,7 @@ def attributions(cache, stack):
     return cache.logit_attrs(stack, RIGHT, WRONG, pos_slice=-1)
 
 
-@pytest.mark.parametrize("family", tiny.CAUSAL)
+@pytest.mark.parametrize("family", [*tiny.CAUSAL, "gemma3", "olmo2"])
 @torch.no_grad()
 def test_every_route_adds_up_to_the_logit_difference(bridge, family):
     model = bridge(family)
