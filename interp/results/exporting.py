@@ -9,6 +9,7 @@ import pandas as pd
 
 from interp.errors import NormscopeError, check_choice
 from interp.files import staged
+from interp.results import explorer
 from interp.results.contents import ResultContents
 from interp.results.figures.styling import checked_styling
 from interp.results.renaming import renamed
@@ -51,6 +52,11 @@ def export_result(
     from interp.results.figures.plotting import plot
 
     _refuse_selection(selection, kind)
+    if kind == ".html" and name is None and explorer.serves(result):
+        if size != "screen" or layer is not None or set(styling) - {"names"}:
+            raise NormscopeError("The explorer takes only names. For a figure, give one of the result's views.")
+        _write(path, explorer.page(renamed(result, styling.get("names", {}))).encode())
+        return path
     write_figures({path: plot(result, name, size, layer, styling)}, size)
     return path
 
@@ -107,10 +113,13 @@ def export(
 
 
 def show_in_notebook(result: ResultContents) -> None:
+    """Display the summary, and under it the main figure or the explorer."""
     from IPython.display import display
 
     from interp.results.figures.plotting import plot
 
-    display({"text/html": fragment(result), "text/plain": repr(result)}, raw=True)
-    if result._views:
-        display(plot(result, None, "screen", None, {}))
+    shown = fragment(result) + (explorer.frame(result) if explorer.serves(result) else "")
+    display({"text/html": shown, "text/plain": repr(result)}, raw=True)
+    if result._views and not explorer.serves(result):
+        # Displaying the Figure itself would need nbformat, which a bare kernel does not have.
+        display(plot(result, None, "screen", None, {})._repr_mimebundle_(), raw=True)

@@ -87,6 +87,7 @@ class Heatmap(View):
     floor: float = 0.0  # The colour scale reaches at least this far.
     clip: bool = False  # Print the few cells that would wash out the rest, and leave them off the colour scale.
     grey_gaps: bool = False  # For a map whose missing cells could be taken for zeros.
+    cell_text: str | None = None  # A column of short texts to print in the cells, such as tokens or labels.
     difference: bool = True  # With two checkpoints, add a map of the second minus the first.
 
 

@@ -54,10 +54,12 @@ document.querySelector("pre").textContent = JSON.stringify(faults);
 """
 
 
-def opened(page):
+def opened(page, *flags):
     """The page once its scripts have run, and what they wrote to the console."""
     profile = f"--user-data-dir={page.parent / 'profile'}"
-    run = subprocess.run([BROWSER, *_FLAGS, profile, "--dump-dom", page.as_uri()], capture_output=True, check=True)
+    run = subprocess.run(
+        [BROWSER, *_FLAGS, *flags, profile, "--dump-dom", page.as_uri()], capture_output=True, check=True
+    )
     return run.stdout.decode(), [line for line in run.stderr.decode().splitlines() if "CONSOLE" in line]
 
 
@@ -69,3 +71,14 @@ def faults(figures, folder):
     dom, console = opened(page)
     assert not console
     return json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom)[1]))
+
+
+def evaluated(folder, body, script, *flags):
+    """What an async `script` returns once a page that holds `body` has loaded. The console must stay empty."""
+    finish = "document.documentElement.innerHTML = '<pre></pre>'; document.querySelector('pre').textContent = found"
+    page = folder / "evaluated.html"
+    run = f"onload = async () => {{ const found = JSON.stringify(await (async () => {{ {script} }})()); {finish} }}"
+    page.write_text(f"<!doctype html><meta charset=utf-8>{body}<script>{run}</script>", encoding="utf-8")
+    dom, console = opened(page, "--virtual-time-budget=60000", *flags)
+    assert not console, console
+    return json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom, re.DOTALL)[1]))

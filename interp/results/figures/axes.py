@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 
 from interp.results.figures import text_fitting
 from interp.results.figures.sizes import FONT
@@ -57,7 +58,8 @@ class Axis:
             decades = math.log10(self.high / self.low)
             if decades > math.log10(300) or (decades > 1.5 and 3 * decades > 1.5 * count):
                 return {"type": "log", "dtick": math.ceil(decades / (1.5 * count))}
-            return {"type": "log", "dtick": "D2", "tickformat": "~g", "minorloglabels": "complete"}
+            full = {"minorloglabels": "complete"} if hasattr(go.layout.XAxis, "minorloglabels") else {}  # plotly 6.3
+            return {"type": "log", "dtick": "D2", "tickformat": "~g", **full}
         if self.whole and span < 1e4:
             steps = (step * 10**power for power in range(5) for step in (1, 2, 5))
             return {"dtick": next(step for step in steps if span / step <= count), "tick0": 0}

@@ -72,13 +72,15 @@ class Surround:
                 "yanchor": "bottom",
             }
         place = at(EDGE, self.under_title - 4)
+        if hasattr(go.layout.Legend, "maxheight"):  # From plotly 6.3, a tall legend would otherwise scroll.
+            place["maxheight"] = height
         layout |= {
             "template": style.TEMPLATE,
             "width": width,
             "height": height,
             "margin": margin | {"autoexpand": False},
             "showlegend": bool(self.legend),
-            "legend": {"orientation": "h", "traceorder": "normal", "maxheight": height, **place},
+            "legend": {"orientation": "h", "traceorder": "normal", **place},
             "meta": self.size.stamp,
         }
         entries = [

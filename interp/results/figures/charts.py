@@ -50,7 +50,9 @@ def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
             across = axis(view, view.x, rows if view.x in view.ticks else table)
             if view.diagonal:
                 across, up = _equal_ranges(across, up)
-            panels.append(Panel(across, up, str(name)))
+            panels.append(
+                Panel(across, up, view.labels.get(str(name), str(name)) if view.panel == "scope" else str(name))
+            )
             contents.append((rows, y))
 
     for label, rows in table.groupby("checkpoint", sort=False) if view.zero_by_algebra else ():

@@ -15,7 +15,7 @@ from interp.results.figures import text_fitting
 from interp.results.figures.canvas import EDGE, LegendEntry, Shared, Surround
 from interp.results.figures.drawing import draw
 from interp.results.figures.grid import note
-from interp.results.figures.plotting import chosen_view
+from interp.results.figures.plotting import chosen_view, colour_order
 from interp.results.figures.sizes import FigureSize, size_of
 from interp.results.figures.styling import Styling, checked_styling
 from interp.results.renaming import renamed
@@ -66,10 +66,9 @@ def _with_names(requests: list[_Request], names: Mapping[str, str]) -> list[_Req
     return named
 
 
-def _drawn(letter: str, request: _Request, size: FigureSize, titled: bool, colour_order: Sequence[str]) -> _Part:
-    view, table = chosen_view(request.result, request.view, request.layer)
-    shared, provenance = Shared(), request.result.provenance
-    figure = draw(view, table, provenance, size, request.styling, colour_order=colour_order, shared=shared).to_dict()
+def _drawn(letter: str, request: _Request, size: FigureSize, titled: bool, checkpoints: Sequence[str]) -> _Part:
+    (view, table, provenance), shared = chosen_view(request.result, request.view, request.layer), Shared()
+    figure = draw(view, table, provenance, size, request.styling, colour_order=checkpoints, shared=shared).to_dict()
     caption = text_fitting.wrap(request.styling.get("title", view.title * titled), size.width - 30, _CAPTION)
     return _Part(letter, caption, figure["data"], figure["layout"], shared)
 
@@ -200,7 +199,7 @@ def compose(
         raise NormscopeError(f"compose takes a list of 1 to {len(ascii_lowercase)} parts. {_USAGE}")
     whole, styling = size_of(size), checked_styling({"title": title, "names": names, "footnote": footnote})
     requests = _with_names([_request(part) for part in parts], styling.get("names", {}))
-    checkpoints = list(dict.fromkeys(label for request in requests for label in request.result.provenance))
+    checkpoints = colour_order([request.result for request in requests])
     shares = None if widths is None else checked("widths", _WIDTHS, widths)
     across = checked("columns", Count | None, columns) or len(shares or ()) or (2 if whole.width >= 500 else 1)
     if shares and len(shares) != across:

@@ -44,6 +44,8 @@ def draw(
     styling = styling or {}
     if not isinstance(view, views.Heatmap) and (asked := sorted({"difference", "head_labels"} & set(styling))):
         raise NormscopeError(f"{asked[0]} is for heat maps, and the view {view.name!r} is not one.")
+    if "scope" in styling and not isinstance(view, views.TokenMaps):
+        raise NormscopeError(f"The view {view.name!r} has no menu of scopes, so leave out scope.")
     checkpoints = list(dict.fromkeys([*colour_order, *provenance]))
     canvas = Canvas(
         view.title, "", size, checkpoints, provenance, styling, shared, checkpoint_footnotes(view, provenance)

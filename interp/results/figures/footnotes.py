@@ -19,16 +19,18 @@ def _twin(label: str, entry: Mapping[str, Any]) -> str:
 
 
 def checkpoint_footnotes(view: View, provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    twins = [_twin(label, entry) for label, entry in provenance.items() if entry.get("twin")]
+    # Under `by=`, a checkpoint appears once for each level, as "gpt2, plural".
+    named = {label.rpartition(", ")[0] if "level" in entry else label: entry for label, entry in provenance.items()}
+    twins = [_twin(label, entry) for label, entry in named.items() if entry.get("twin")]
     frozen = "Frozen norms divide each token by the σ that it had before the intervention."
-    return [*twins, *[view.twin_caveat] * bool(twins), *[frozen] * any(x.endswith(FROZEN) for x in provenance)]
+    return [*twins, *[view.twin_caveat] * bool(twins), *[frozen] * any(FROZEN in label for label in provenance)]
 
 
 def is_zero_by_algebra(
     view: View, label: str, values: pd.DataFrame, provenance: Mapping[str, Mapping[str, Any]]
 ) -> bool:
     """Whether the view's reason for zeros applies to a checkpoint, and its values bear that out."""
-    is_live = provenance.get(label, {}).get("norm_state", "live") == "live" and not label.endswith(FROZEN)
+    is_live = provenance.get(label, {}).get("norm_state", "live") == "live" and FROZEN not in label
     sizes = np.abs(values.to_numpy(float, na_value=np.nan))
     sizes = sizes[~np.isnan(sizes)]
     return bool(view.zero_by_algebra and not is_live and sizes.size and sizes.max() <= view.rounding)

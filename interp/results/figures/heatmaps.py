@@ -40,20 +40,23 @@ def _differences(view: Heatmap, maps: list[_Map], canvas: Canvas) -> list[_Map]:
     """Each map minus the first checkpoint's, where the two are of one family and have the same cells and ticks."""
     values, asked = listed(view.value), canvas.styling.get("difference")
     cell = list(dict.fromkeys([view.y, view.x, *(view.ticks[key] for key in (view.y, view.x) if key in view.ticks)]))
-    baseline, *others = dict.fromkeys(one.checkpoint for one in maps)
+    labels = list(dict.fromkeys(one.checkpoint for one in maps))
+    entries = {label: canvas.provenance.get(label, {}) for label in labels}
+    # Under `by=`, each level of a checkpoint is compared with the same level of the first.
+    baselines = {x: next(y for y in labels if entries[y].get("level") == entries[x].get("level")) for x in labels}
+    is_pair = len(labels) == 2 * len(set(baselines.values()))
     is_crowded = len(values) > 1 and canvas.size.width < NARROW
     is_redundant = any(is_zero_by_algebra(view, one.checkpoint, one.rows[values], canvas.provenance) for one in maps)
-    if not (view.difference and len(others) == 1 and not is_crowded and not is_redundant if asked is None else asked):
+    if not (view.difference and is_pair and not is_crowded and not is_redundant if asked is None else asked):
         return []
-    families = {label: entry.get("family") for label, entry in canvas.provenance.items()}
-    first = {one.panel: one.rows.set_index(cell)[values].sort_index() for one in maps if one.checkpoint == baseline}
+    cells = {(one.checkpoint, one.panel): one.rows.set_index(cell)[values].sort_index() for one in maps}
     found = []
-    for one in maps:
-        own = one.rows.set_index(cell)[values].sort_index()
-        alike = one.panel in first and own.index.equals(first[one.panel].index)
-        if one.checkpoint != baseline and alike and (asked or families.get(one.checkpoint) == families.get(baseline)):
-            rows = (own - first[one.panel]).reset_index()
-            found.append(_Map(f"{one.checkpoint} − {baseline}", one.panel, rows, is_difference=True))
+    for (label, panel), own in cells.items():
+        baseline = baselines[label]
+        first = cells.get((baseline, panel))
+        related = asked or entries[label].get("family") == entries[baseline].get("family")
+        if label != baseline and related and first is not None and own.index.equals(first.index):
+            found.append(_Map(f"{label} − {baseline}", panel, (own - first).reset_index(), is_difference=True))
     if asked and not found:
         raise NormscopeError("difference=True needs two checkpoints whose maps have the same rows and columns.")
     return found
@@ -87,7 +90,7 @@ def _arranged(maps: list[_Map], values: list[str], fitting: float) -> tuple[list
     """
     panels = list(dict.fromkeys(one.panel for one in maps))
     checkpoints = len({one.checkpoint for one in maps})
-    has_differences = maps[-1].is_difference and len(maps) == checkpoints * len(panels)
+    has_differences = maps[-1].is_difference and len(maps) == checkpoints * len(panels) == 3 * len(panels)
     if has_differences or len(maps) == 2 <= fitting < len(values):
         rows = [(panel, value) for panel in panels for value in values]
         drawn = [(one, value) for panel, value in rows for one in maps if one.panel == panel]
@@ -118,10 +121,10 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         second_scale = ("Difference", {"colorscale": style.DIVERGING, "cmin": -most, "cmax": most})
 
     least = max(80 if values[1:] or differences else 110, *(axis(view, view.x, one.rows).least for one in maps))
-    least = max(least, 9 * table[view.x].nunique()) if labels else least
+    least = max(least, (34 if view.cell_text else 9 if labels else 0) * table[view.x].nunique())
     drawn, step = _arranged(maps + differences, values, (canvas.size.width - _BESIDE) // (least + 22))
     panels: list[Panel] = []
-    traces, remarks = [], {}
+    traces, remarks, worded = [], {}, {}
     for one, value in drawn:
         rows, place, apart = one.rows, refs(len(panels)), second_scale if one.is_difference else None
         traces.append(_cells(view, rows, value, "Difference" if one.is_difference else scale_title).update(place))
@@ -130,8 +133,15 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         beyond = rows[(rows[value] < low) | (rows[value] > high)]
         if len(beyond) and "colour_limits" not in canvas.styling and not labels:
             traces.append(_printed(beyond[view.x], beyond[y], beyond[value].map(_short)).update(place))
-        if labels and len(own := labels.table[labels.table["checkpoint"] == one.checkpoint]):
-            traces.append(_printed(own["head"], own["layer"], own["initials"], dark=True).update(place))
+        shade = (rows[value] - low) / ((high - low) or 1)
+        is_dark = (shade - 0.5).abs() > 0.3 if view.diverging or apart else shade > 0.55
+        if labels and not one.is_difference:
+            own = labels.table[labels.table["checkpoint"] == one.checkpoint].drop_duplicates(["layer", "head"])
+            cells = pd.MultiIndex.from_frame(rows[[y, view.x]])
+            texts = own.set_index(["layer", "head"])["initials"].reindex(cells).fillna("").tolist()
+            worded[len(panels)] = rows.assign(text=texts, is_dark=is_dark)
+        elif view.cell_text and not one.is_difference:
+            worded[len(panels)] = rows.assign(text=rows[view.cell_text], is_dark=is_dark)
         if not one.is_difference and is_zero_by_algebra(view, one.checkpoint, rows[[value]], canvas.provenance):
             remarks[len(panels)] = f"Zero by algebra: {view.zero_by_algebra}"
         elif (known := rows[value].dropna()).size and not known.any():
@@ -142,11 +152,12 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         panels.append(Panel(across, down, one.checkpoint, f": {', '.join(details)}" if details else ""))
 
     tall = max(min(4 * table[y].nunique(), 300), *(min(panel.y.least, 560) for panel in panels))
-    tall = max(tall, 10 * table[y].nunique()) if labels else tall
+    tall = max(tall, (14 if view.cell_text else 10 if labels else 0) * table[y].nunique())
     shape = PanelShape(
         step if step > 1 else 3, least, lambda width: max(tall, min(0.95 * width, 0.3 * width + 130)), step
     )
     figure, grid = canvas.figure(panels, shape, traces, scale=(scale_title, scale), second_scale=second_scale)
+    figure.add_traces([_words(view, rows, grid, index) for index, rows in worded.items()])
     figure.add_traces([_remark(text, grid, index) for index, text in remarks.items()])
     return figure.update_layout(plot_bgcolor="#c4c4c4") if view.grey_gaps else figure
 
@@ -163,12 +174,22 @@ def _short(value: float) -> str:
     return f"{value:.0f}" if 10 <= abs(value) < 1e4 else f"{value:.2g}"
 
 
-def _printed(x: pd.Series, y: pd.Series, texts: pd.Series, *, dark: bool = False) -> go.Scatter:
-    """Text on cells of any colour. It has a halo, which is sharp because a blurred one would be a bitmap in a PDF."""
-    ink, ground = (style.INK, "white") if dark else ("white", style.INK)
-    halo = ", ".join(f"{across}px {up}px 0 {ground}" for across in (-0.7, 0.7) for up in (-0.7, 0.7))
-    look = {"mode": "text", "textfont": {"color": ink, "size": SMALL, "shadow": halo}, "hoverinfo": "skip"}
-    return go.Scatter(x=x.tolist(), y=y.tolist(), text=[*map(literal, texts)], showlegend=False, **look)
+def _printed(x: pd.Series, y: pd.Series, texts: pd.Series) -> go.Scatter:
+    """The values of cells that are off the scale. A number can be wider than its dark cell, so it has a halo."""
+    halo = ", ".join(f"{across}px {up}px 0 {style.INK}" for across in (-0.7, 0.7) for up in (-0.7, 0.7))
+    font = {"color": "white", "size": SMALL, "shadow": halo}  # A blurred one would be a bitmap in a PDF.
+    look = {"mode": "text", "textfont": font, "hoverinfo": "skip", "showlegend": False}
+    return go.Scatter(x=x.tolist(), y=y.tolist(), text=texts.tolist(), **look)
+
+
+def _words(view: Heatmap, rows: pd.DataFrame, grid: Grid, index: int) -> go.Scatter:
+    """Each cell's `text`, cut to the cell's width. A word is left out where not even three letters would fit."""
+    room = grid.panel_width / rows[view.x].nunique() - 1
+    rows = rows[(rows["text"] != "") & ((rows["text"].str.len() <= 2) | (room >= 20))]
+    texts = [literal(text_fitting.cut(text.strip(" ") or "␣", max(room, 20), SMALL)) for text in rows["text"]]
+    font = {"size": SMALL, "color": np.where(rows["is_dark"], "white", style.INK).tolist()}
+    look = {"mode": "text", "textfont": font, "hoverinfo": "skip", "showlegend": False}
+    return go.Scatter(x=rows[view.x].tolist(), y=rows[view.y].tolist(), text=texts, **look, **refs(index))
 
 
 def _remark(text: str, grid: Grid, index: int) -> go.Scatter:

@@ -21,6 +21,7 @@ class Styling(TypedDict, total=False):
     colour_limits: Sequence[float]
     names: Mapping[str, str]  # From a checkpoint's label to the name to print.
     difference: bool
+    scope: str  # For token maps that have a menu of scopes, the one to show.
     head_labels: Any  # See `head_labels.read`.
 
 

@@ -19,5 +19,8 @@ def fragment(result: ResultContents) -> str:
     remarks = prose.agreement(result) + result.notes
     table = prose.comparison_table([result])
     return TEMPLATES.get_template("fragment.html").render(
-        title=result._presentation.title, table=table, remarks=remarks
+        title=result._presentation.title,
+        table=table,
+        remarks=remarks,
+        has_intervals=result.summary["low"].notna().any(),
     )

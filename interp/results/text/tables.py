@@ -70,17 +70,14 @@ def _summary(result: ResultContents, differences: bool) -> list[list[Cell]]:
     """A row for each metric and a column for each checkpoint. With more than two, the other way round if narrower."""
     table = prose.comparison_table([result])
     labels = table.paired if differences else table.checkpoints
-    source = (result.differences if differences else result.summary).set_index(["metric", "checkpoint"])
     rows: list[list[Cell]] = [
         ["Metric", *(f"{label} − {table.checkpoints[0]}" if differences else label for label in labels)]
     ]
     for line in table.lines:
-        metric, present = line.metric, line.differences if differences else line.values
+        metric, present = line.metric, line.paired if differences else line.estimates
         percent = metric.unit == "%"
         cells = [
-            rounded(*source.loc[(metric.name, label), ["value", "low", "high"]], signed=differences, percent=percent)
-            if label in present
-            else None
+            rounded(*present[label], signed=differences, percent=percent) if label in present else None
             for label in labels
         ]
         if any(cells):
@@ -185,7 +182,7 @@ def render(result: ResultContents, name: str, kind: str, selection: Selection | 
     else:
         rows = _tidy(table, column_titles(result, name) | selection.titles)
     bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
-    return _printed(rows, ["Brackets hold 95% bootstrap intervals."] * bracketed + result.notes, kind)
+    return _printed(rows, ["Brackets hold 95% intervals."] * bracketed + result.notes, kind)
 
 
 def render_frame(table: pd.DataFrame, kind: str, selection: Selection) -> bytes:

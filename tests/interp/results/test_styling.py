@@ -110,7 +110,7 @@ def test_a_panel_is_called_zero_by_algebra_only_if_it_is_zero_and_the_norms_are_
 def test_a_head_map_prints_labels_with_their_key():
     figure = draw(MAP, TWO, LIVE, styling={"head_labels": {(2, 1): "name mover", (0, 3): "negative mover"}})
     labels = next(trace for trace in figure.data if trace.text)
-    assert (labels.x, labels.y, labels.text) == ((1, 3), (2, 0), ("N", "NM"))
+    assert (labels.x, labels.y, labels.text) == ((3, 1), (0, 2), ("NM", "N"))
     assert figure.layout.annotations[-1].text == "Heads: N name mover, NM negative mover."
 
 

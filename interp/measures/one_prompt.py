@@ -1,0 +1,109 @@
+"""What `explore` measures in one prompt's pass: the logit lens, each component's share of a logit, and attention.
+
+A component's share of a logit is its direct logit attribution. With c its output, r the final residual, γ the final
+norm's gain and w the token's column of the unembedding, that is (γ ⊙ w) · c / σ(r). The shares add up to the logit.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.errors import UnsupportedError
+from interp.models.architecture import kernels
+from interp.models.architecture.block import Block, Normalise
+from interp.models.architecture.linear import soft_cap
+from interp.models.architecture.norms import Norm
+from interp.models.architecture.readout import Unembed, logit_rows
+from interp.models.lens.model import Model, differ
+from interp.models.lens.prompt_pass import PromptPass
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """For each residual: its likeliest tokens, and the log probabilities of those and of the tokens asked for."""
+
+    top: Int[Tensor, "token k"]
+    top_log_probabilities: Float[Tensor, "token k"]
+    log_probabilities: Float[Tensor, "token asked"]
+    entropy: Float[Tensor, " token"] | None
+
+
+def predictions(
+    norm: Norm, unembed: Unembed, residuals: Float[Tensor, "token d_model"], asked: Int[Tensor, "token asked"], k: int
+) -> Predictions:
+    """The logit lens: residuals of any depth through the final norm and the unembedding. k = 1 skips the entropy."""
+    rows, weight, found = 2 * logit_rows(len(unembed.bias), residuals.device), unembed.weight.T.contiguous(), []
+    for part, tokens in zip(Normalise(norm)(residuals).split(rows), asked.split(rows), strict=True):
+        logits = soft_cap(kernels.linear(part, weight, unembed.bias), unembed.cap)
+        for block, ids in zip(logits.split(8), tokens.split(8), strict=True):  # So few stay in the CPU's cache.
+            best, top = block.topk(k) if k > 1 else block.max(-1, keepdim=True)
+            chosen = block.gather(1, ids) - best[:, :1]
+            shifted = block.sub_(best[:, :1])
+            weights = shifted.exp() if k > 1 else shifted.exp_()
+            total = weights.sum(-1, keepdim=True)
+            entropy = total.log() - (weights * shifted).sum(-1, keepdim=True) / total if k > 1 else total
+            found.append((top, best - best[:, :1] - total.log(), chosen - total.log(), entropy[:, 0]))
+    top, best, chosen, entropy = (torch.cat(parts) for parts in zip(*found, strict=True))
+    return Predictions(top, best, chosen, entropy if k > 1 else None)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The parts of some tokens' logits at each position."""
+
+    embedding: Float[Tensor, "position token"]
+    heads: Float[Tensor, "position token layer head"]
+    mlps: Float[Tensor, "position token layer"]
+    bias: Float[Tensor, "position token"]  # Attention's, the final norm's and the unembedding's.
+    hooks: Float[Tensor, "position token"] | None  # What the user's hooks wrote into the stream, if they did.
+    #: The mean logit over the vocabulary, which no probability depends on. The other parts leave it out. A soft cap
+    #: depends on where zero is, so under one nothing is left out, and this is None.
+    vocabulary_mean: Float[Tensor, "position token"] | None
+
+
+def logit_shares(model: Model, blocks: list[Block], run: PromptPass, tokens: Int[Tensor, "position token"]) -> Shares:
+    """Split each token's logit among the components. A soft cap is held at the factor by which it shrinks the logit."""
+    norm, unembed, final = model.final_norm, run.unembed, run.residuals[-1]
+    columns, biases, normalised, mean = unembed.weight.T[tokens], unembed.bias[tokens], Normalise(norm)(final), None
+    if unembed.cap:
+        uncapped = einsum(columns, normalised, "p t d, p d -> p t") + biases
+        factor = torch.where(uncapped == 0, 1, soft_cap(uncapped, unembed.cap) / uncapped)
+        columns, biases = columns * factor[..., None], biases * factor
+    else:
+        mean_column, mean_bias = unembed.weight.T.mean(0), unembed.bias.mean()
+        columns, biases = columns - mean_column, biases - mean_bias
+        mean = (normalised @ mean_column + mean_bias)[:, None].expand(tokens.shape)
+    directions = norm.centre(columns * norm.gain * norm.factor(final)[:, None])
+
+    def share(outputs: Float[Tensor, "position component d_model"]) -> Float[Tensor, "position token component"]:
+        return directions @ outputs.mT
+
+    heads, attention_bias = [], torch.zeros_like(final)
+    rest = final - run.residuals[0] - run.mlp_outputs.sum(0)
+    for block, z in zip(blocks, run.z, strict=True):
+        outputs, bias = block.head_outputs(z), block.attention_bias(z)
+        heads.append(share(outputs))
+        attention_bias += bias
+        rest -= outputs.sum(1) + bias
+    is_sum = not any(differ(whole, whole - missing, model.dtype) for whole, missing in zip(final, rest, strict=True))
+    if not is_sum and not model.hooked:
+        raise UnsupportedError(
+            f"The embedding, heads and MLPs of {model.origin.name} do not add up to its residual stream, so their "
+            "shares would be wrong. If you replaced one of its modules, load it afresh."
+        )
+    embedding, bias, hooks = share(torch.stack([run.residuals[0], attention_bias, rest], 1)).unbind(-1)
+    bias = bias + columns @ norm.bias + biases
+    mlps = share(run.mlp_outputs.transpose(0, 1))
+    return Shares(embedding, torch.stack(heads, 2), mlps, bias, None if is_sum else hooks, mean)
+
+
+def weighted_attention(block: Block, run: PromptPass) -> Float[Tensor, "head query key"]:
+    """The length of what each key adds to the stream through each head (Kobayashi et al., arXiv 2004.10102)."""
+    layer, z = block.layer, run.z[block.layer]
+    lengths = (run.values[layer].transpose(0, 1) @ block.landed_W_O).norm(dim=-1)
+    # A norm after attention divides all that a query receives by one σ.
+    scale = (block.landed_z(z).norm(dim=(1, 2)) / z.norm(dim=(1, 2))).where(z.flatten(1).any(1), 1)
+    return run.patterns[layer] * lengths[:, None, :] * scale[None, :, None]
