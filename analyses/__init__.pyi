@@ -1,4 +1,5 @@
 # The registry of analyses: a line here makes one public, and gives it a subcommand and a page in the reference.
+from .questions.ablate import ablate as ablate
 from .questions.attention_sinks import attention_sinks as attention_sinks
 from .questions.benchmarks import benchmarks as benchmarks
 from .questions.confidence import confidence as confidence
@@ -14,3 +15,4 @@ from .questions.norm_curves import norm_curves as norm_curves
 from .questions.norm_placement import norm_placement as norm_placement
 from .questions.norm_training import norm_training as norm_training
 from .questions.patching import patching as patching
+from .questions.score import score as score

@@ -17,6 +17,7 @@ def sizes(model, tokens):
 
 #: Every analysis that takes checkpoints is tested. These need more than `texts` or `pairs`, or are slow without it.
 OPTIONS = {
+    "ablate": {"heads": [(1, 1), (2, 0)]},
     "benchmarks": {"tasks": {"lambada": tiny_tasks.BENCHMARKS["lambada"]}, "plans": [0, 2]},
     "custom": {"measure": sizes},
     # A hook on an MLP's output belongs to no source token, so the layer that is hooked below is left out.
