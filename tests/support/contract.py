@@ -20,6 +20,8 @@ OPTIONS = {
     "ablate": {"heads": [(1, 1), (2, 0)]},
     "benchmarks": {"tasks": {"lambada": tiny_tasks.BENCHMARKS["lambada"]}, "plans": [0, 2]},
     "custom": {"measure": sizes},
+    "explore": {"prompt": tiny.P, "answer": " Mary", "wrong": " John"},
+    "head_behaviour": {"max_docs": 3, "max_tokens": 13},
     # A hook on an MLP's output belongs to no source token, so the layer that is hooked below is left out.
     "ff_maps": {"layers": [1, 2]},
     "layer_finetuning": {"train": tiny_tasks.TRAIN[:8], "validation": tiny_tasks.VALIDATION, "head_only": True},
