@@ -12,6 +12,11 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # The versions in constraints.txt, and those in constraints-lowest.txt.
+        target: [test, test-lowest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,4 +27,4 @@ jobs:
         with:
           path: ~/.cache/huggingface/hub
           key: checkpoints-${{ hashFiles('tests/support/gpt2-expected.json') }}
-      - run: make test
+      - run: make ${{ matrix.target }}

@@ -18,7 +18,7 @@ from interp.data.tasks.glue import LabelledTask
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.models.placement import is_spread
-from interp.results.intervals import UnitStatistics
+from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Context, Options, Probe, Question, Rows
 from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, case_table, views
@@ -54,7 +54,14 @@ class LayerFinetuning(Question):
     def presentation(self) -> Presentation:
         groups = [("", Group(UNMODIFIED, UNMODIFIED)), *((f"{group.name}_", group) for group in self.sweep.groups)]
         metrics = [
-            Metric(prefix + name, f"{title}, {group.label}", stats="examples", top=name, where=group.where)
+            Metric(
+                prefix + name,
+                f"{title}, {group.label}",
+                stats="examples",
+                top=name,
+                where=group.where,
+                proportion=name == "accuracy",
+            )
             for name, title in self.scores.items()
             for prefix, group in groups
         ]
@@ -134,7 +141,7 @@ class _Finetuning(Probe):
         return draws[0].derived(values, -1, 1).table("correlation", "correlation_low", "correlation_high")
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        names = {name: name for name in self.question.scores}
+        names = {name: ratio(name, proportion=name == "accuracy") for name in self.question.scores}
         scores = sample.table("examples", ["case"], **names)
         if len(self.task.classes) <= 2:
             scores = scores.merge(self._correlation(sample))

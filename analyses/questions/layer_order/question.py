@@ -54,6 +54,7 @@ class LayerOrder(Question):
                     bottom="count",
                     where=g.where,
                     unit=unit,
+                    proportion=column == "agreement",
                 )
                 for g in self.sweep.groups
             ]
@@ -80,6 +81,7 @@ class LayerOrder(Question):
                     bottom="count",
                     by=["change"],
                     where=changed,
+                    proportion=True,
                 )
             ],
             views=views(scores, log=["loss"]),
@@ -153,7 +155,7 @@ class _Order(Probe):
             yield rows
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        scores = {name: ratio(name, "count") for name in _SCORES}
+        scores = {name: ratio(name, "count", proportion=name == "agreement") for name in _SCORES}
         table = case_table(self.context, self.cases, sample.table("plans", ["case"], **scores), "loss")
         changes = sample.table("plans", ["change"], **scores)
         if exploded := [f"({change})" for change in changes["change"][changes["loss"] > _EXPLODED]]:
