@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install browser report lab docs notebooks lint quick test
+.PHONY: install browser report lab docs notebooks lint quick test test-lowest
 
 install: .venv/with-dev
 
@@ -16,7 +16,7 @@ $(BIN)/pip:
 
 .venv/with-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed $(if $(filter dev,$*),.venv/with-docs)
 
 # Figures are exported through Chrome or Chromium. Without one, the tests that draw are skipped.
 browser: install
@@ -50,3 +50,12 @@ quick: install
 
 test: lint docs browser
 	$(PYTEST)
+
+# The same tests on the lowest versions that pyproject.toml admits, in an environment of their own.
+.venv/lowest/installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv .venv/lowest
+	.venv/lowest/bin/pip install --quiet --constraint constraints-lowest.txt --editable '.[dev]'
+	touch $@
+
+test-lowest: .venv/lowest/installed
+	$(subst $(BIN),.venv/lowest/bin,$(PYTEST))
