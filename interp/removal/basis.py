@@ -1,0 +1,41 @@
+"""Which figures of a twin are findings, and which follow from algebra or from the way that it was made.
+
+Each recipe declares one list, which is written into the manifest of every model that it makes. The first entry whose
+patterns match an analysis and a metric gives that figure's basis.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Mark:
+    analysis: str  # Both are patterns for `fnmatch`.
+    metric: str
+    basis: Literal["algebra", "built in", "measured"]
+    why: str
+
+
+MEASURED = (Mark("*", "*", "measured", ""),)
+
+_NO_NORM = "With constant norms, no effect runs through a norm."
+#: These hold in any model whose final norm is linear.
+ALGEBRA = (
+    Mark("direct_effect", "nmae*", "algebra", "With a constant final norm, DLA is the direct effect."),
+    Mark("entropy_neurons", "norm_share", "algebra", _NO_NORM),
+)
+#: These need every other norm to be linear too.
+ALGEBRA_THROUGHOUT = (Mark("patching", "share_norms", "algebra", _NO_NORM),)
+
+_COPIED = "The twin is trained to copy the original's predictions."
+REBUILT = (
+    Mark("first_token_norms", "*", "built in", "The recipe takes the first token's huge vector out."),
+    Mark("attention_sinks", "*", "built in", "The recipe rebuilds the original's attention sink."),
+    Mark("entropy_neurons", "loss", "measured", ""),
+    Mark("entropy_neurons", "*", "built in", "The recipe rewires the last MLP to set the temperature."),
+    Mark("confidence", "entropy", "built in", _COPIED),
+    Mark("confidence", "ece", "built in", _COPIED),
+    Mark("norm_curves", "*", "built in", "The recipe chooses the curve that stands in each norm's place."),
+)
+
+CONTROL = (Mark("confidence", "kl", "built in", "The control's noise is scaled to match the twin's KL."),)
