@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from tqdm import tqdm
 
 from interp.errors import NormscopeError
-from interp.models.formats.checkpoint import MANIFEST
+from interp.models.formats.checkpoint import MANIFEST, has_weights, weight_files
 
 _PAPER = {"small": ("gpt2", 300), "medium": ("gpt2-medium", 500), "large": ("gpt2-large", 600), "xl": ("gpt2-xl", 800)}
 
@@ -39,6 +39,7 @@ _TOKENIZER_FILES = [
     "added_tokens.json",
 ]
 _MODEL_FILES = ["model*.safetensors", "model.safetensors.index.json", "adapter_config.json", MANIFEST]
+_PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 
 
 class _SlowOnly(tqdm):
@@ -101,15 +102,27 @@ def fetch(name: Name, *, weights: bool = True) -> tuple[Path, str | None]:
         return folder, None
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name.source):
         raise NormscopeError(f"There is no folder {name.source!r}, and that is not a Hub name.")
+    folder = _snapshot(name, _TOKENIZER_FILES + (_MODEL_FILES if weights else []), weights)
+    if weights and not weight_files(folder):  # Many repositories have both forms, and one is enough.
+        folder = _snapshot(name, _PICKLED_FILES, weights)
+    return folder, folder.name
+
+
+def _snapshot(name: Name, patterns: list[str], weights: bool) -> Path:
     repository = name.published.repository if name.published else name.source
-    patterns = _TOKENIZER_FILES + (_MODEL_FILES if weights else [])
     try:
         found = snapshot_download(
             repository, revision=name.revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_SlowOnly
         )
     except Exception as error:  # The client raises its own errors and its HTTP library's, with no common base.
-        raise NormscopeError(_explain(name, repository, error)) from None
-    return Path(found), Path(found).name
+        if not (found := getattr(error, "snapshot_path", "")):
+            raise NormscopeError(_explain(name, repository, error)) from None
+        # Offline, the client wants every file that the patterns match. transformers caches only those that it reads.
+        if weights and not has_weights(Path(found)):
+            raise NormscopeError(
+                f"The Hub cannot be reached, and its cache has only a part of {name.base}. Load it once online."
+            ) from None
+    return Path(found)
 
 
 def _explain(name: Name, repository: str, error: Exception) -> str:
@@ -117,7 +130,7 @@ def _explain(name: Name, repository: str, error: Exception) -> str:
         return f"{repository} has no revision {name.revision!r}."
     if isinstance(error, GatedRepoError):
         return f"{repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-    root = error.__cause__ or error
+    root = error if hasattr(error, "response") else error.__cause__ or error
     status = getattr(getattr(root, "response", None), "status_code", None)
     cause = f"HTTP {status}" if status else type(root).__name__
     if name.published:
@@ -126,5 +139,9 @@ def _explain(name: Name, repository: str, error: Exception) -> str:
             f"'{name.published.original}:ln-free' makes normscope's own LN-free twin, which is a different model."
         )
     close = get_close_matches(name.source, PUBLISHED, n=1, cutoff=0.75)
-    advice = f"Did you mean {close[0]!r}?" if close else "Check the spelling and the network."
+    advice = "Check the spelling and the network."
+    if status in (401, 403, 404):  # The Hub answers alike for a private repository and for none.
+        advice = "Check the spelling. If it is private, log in with `hf auth login`, or set HF_TOKEN."
+    if close:
+        advice = f"Did you mean {close[0]!r}?"
     return f"{name.base!r} is not a folder, and could not be downloaded from the Hub ({cause}). {advice}"

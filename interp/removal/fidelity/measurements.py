@@ -85,6 +85,6 @@ def head_effects(model: Model, pairs: Sequence[Pair]) -> dict[str, pd.DataFrame]
     for rows, final in patcher.patched(clean, corrupt, patches):
         effects[rows] -= score(final, patches.pair[rows])
     numbers = torch.tensor([unit.number for unit in pairs])
-    heads = {"unit": numbers[pair], "layer": layer, "head": head, "effect": effects.double()}
-    tables = {"ioi": {"unit": numbers, "logit_diff": base.double()}, "heads": heads}
+    heads = {"unit": numbers[pair], "layer": layer, "head": head, "effect": effects.cpu().double()}
+    tables = {"ioi": {"unit": numbers, "logit_diff": base.cpu().double()}, "heads": heads}
     return {name: pd.DataFrame({k: x.cpu().numpy() for k, x in columns.items()}) for name, columns in tables.items()}
