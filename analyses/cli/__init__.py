@@ -4,6 +4,7 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 
 from cyclopts import App, Parameter
 
@@ -15,6 +16,7 @@ from interp.errors import NormscopeError
 
 app = App(
     name="normscope",
+    version=lambda: version("normscope"),
     help="Compare transformers with and without LayerNorm.",
     default_parameter=Parameter(negative_iterable=()),
     result_action="return_none",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from cyclopts import Parameter
 
+from analyses.cli.ledger import Ledger
 from interp.errors import NormscopeError
 
 if TYPE_CHECKING:
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 PAGE = "report.html"
 #: A preset's name, or inches.
 FigureSize = float | str
+
+
+def _is_our_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as page:
+        return b"<title>normscope: " in page.read(2048)
 
 
 @Parameter(name="*", group="Input and output")
@@ -28,10 +36,11 @@ class OutputFlags:
     size: FigureSize = "screen"
     """Those figures' size: screen, column, two-columns, slide, or a paper's width in inches."""
 
-    def check(self, *subfolders: str) -> None:
-        """Before any work, so that a long run does not end in a refusal."""
+    def check(self, analyses: Mapping[str, str]) -> None:
+        """Before any work, so that a long run does not end in a refusal. `analyses` is keyed by subfolder."""
+        from interp.files import check_writable
         from interp.results.figures.sizes import size_of
-        from interp.results.storage import check_destination
+        from interp.results.storage import INDEX, check_destination
 
         if not size_of(self.size).on_screen and not self.figures:
             raise NormscopeError("--size is for the files that --figures writes. Add --figures pdf.")
@@ -39,11 +48,13 @@ class OutputFlags:
             if self.figures:
                 raise NormscopeError("--figures needs a folder to write them to. Add --out.")
             return
-        for name in subfolders or [""]:
-            check_destination(self.out / name)
-        self.out.parent.mkdir(parents=True, exist_ok=True)
-        if self.out.is_file():
-            raise NormscopeError(f"{self.out} is a file. --out takes a folder.")
+        for name, analysis in analyses.items():
+            check_destination(self.out / name, analysis)
+        check_writable(self.out)
+        if "" not in analyses and (self.out / INDEX).exists():
+            raise NormscopeError(f"{self.out} holds one analysis's result. Choose another folder for the report.")
+        if (self.out / PAGE).exists() and not _is_our_page(self.out / PAGE):
+            raise NormscopeError(f"{self.out / PAGE} is not normscope's page. Move it, or choose another folder.")
 
     def write(self, results: Mapping[str, "Result"], source: str, skipped: Mapping[str, str], leading: int = 1) -> None:
         """`results` is keyed by subfolder, and the first `leading` of them open the page.
@@ -51,15 +62,16 @@ class OutputFlags:
         Figures come last, so a missing browser loses nothing else.
         """
         from interp import processes
-        from interp.results.figures.export import write_figures
         from interp.results.page import write_page
 
         if self.out is None or not processes.is_main():
             return
-        for name, result in results.items():
-            result.save(self.out / name)
+        ledger = Ledger(self.out)
+        saved = [result.save(self.out / name) for name, result in results.items()]
         ordered = list(results.values())
         write_page(self.out / PAGE, ordered[:leading], source, skipped, ordered[leading:])
+        ledger.clear(self.out, keep=saved)
+        ledger.record(saved)
         print(f"Wrote {self.out / PAGE} and the saved results.", file=sys.stderr)
         if self.figures:
             figures = {
@@ -67,4 +79,4 @@ class OutputFlags:
                 for name, result in results.items()
                 for view in result.views
             }
-            write_figures(figures, self.size)
+            ledger.write_figures(figures, self.size)

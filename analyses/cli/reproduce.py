@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from analyses.cli.ledger import Ledger
 from analyses.cli.output import FigureSize
 from interp.errors import NormscopeError
 
@@ -51,31 +52,36 @@ def reproduce(
     from analyses.reproduce.run import run
     from analyses.reproduce.sizes import SIZES
     from interp.data.texts import read_texts
-    from interp.files import staged
-    from interp.results.figures.export import write_figures
+    from interp.files import check_writable, public_name, staged
     from interp.results.figures.sizes import size_of
+    from interp.results.result import unique_label
+    from interp.runner.resume import folder_for_this_code
 
     size_of(size)
-    columns = labelled([*PUBLISHED, *(models or [])] if published else models or OURS)
+    columns: dict[str, str] = {}
+    for label, model in labelled([*PUBLISHED, *(models or [])] if published else models or OURS).items():
+        columns[unique_label(public_name(label), columns)] = model
     papers = [chosen for name, chosen in PAPERS.items() if not paper or name in paper]
     if out.exists() and not (out / "parts").is_dir() and (out.is_file() or any(out.iterdir())):
         raise NormscopeError(f"{out} exists, and `normscope reproduce` did not write it. Choose a new or empty folder.")
+    check_writable(out)
     texts = read_texts(text, column=column) if text else None
-    workspace = Workspace(SIZES["full" if full else "quick"], texts, out / "parts", device)
+    workspace = Workspace(SIZES["full" if full else "quick"], texts, folder_for_this_code(out / "parts"), device)
     read = text.name if text else "the model-written text that ships with normscope"
     source = f"The {workspace.size.name} size, on {read}."
 
-    drawn = {}
+    drawn, ledger = {}, Ledger(out)
     for chosen, outcomes in zip(papers, run(papers, columns, workspace).values(), strict=True):
         print(pages.as_text(chosen, outcomes, source), flush=True)
         workspace.folder.mkdir(parents=True, exist_ok=True)
         with staged(out / f"{chosen.name}.md") as scratch:
             scratch.write_text(pages.as_markdown(chosen, outcomes, source), encoding="utf-8")
-        with staged(out / chosen.name) as scratch:  # Replaced whole, so that no figure outlives its result.
-            scratch.mkdir()
-            for name, result, views in pages.joined(outcomes):
-                result.save(scratch / name)
-                for view in views if figures != "none" else ():
-                    drawn[out / chosen.name / name / f"{view}.{figures}"] = result.plot(view, size=size)
+        saved = []
+        for name, result, views in pages.joined(outcomes):
+            saved.append(result.save(out / chosen.name / name))
+            for view in views if figures != "none" else ():
+                drawn[saved[-1] / f"{view}.{figures}"] = result.plot(view, size=size)
+        ledger.clear(out / chosen.name, keep=saved)  # No figure outlives its result.
+        ledger.record(saved)
     print(f"Wrote {', '.join(f'{chosen.name}.md' for chosen in papers)} to {out}.", file=sys.stderr)
-    write_figures(drawn, size)  # Last, so that a missing browser loses nothing else.
+    ledger.write_figures(drawn, size)  # Last, so that a missing browser loses nothing else.

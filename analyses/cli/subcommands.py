@@ -83,7 +83,7 @@ def subcommand(declaration: Declaration) -> Callable[..., None]:
 
         if keeps_runs and output.out:
             arguments["out"], output = output.out, replace(output, out=output.out / "result")
-        output.check()
+        output.check({"": function.__name__})
         result = function(**arguments)
         if processes.is_main():
             print(result)

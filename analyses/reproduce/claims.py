@@ -1,4 +1,4 @@
-"""What a paper is made of, and how a claim reads one column's results."""
+"""A paper's sections and claims, and how a claim reads its figure from one checkpoint's results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +8,7 @@ import pandas as pd
 
 from analyses.reproduce.experiments import Checkpoint, OpenCheckpoint, Workspace
 from interp.results.intervals import Draws
+from interp.results.marks import basis_of
 from interp.results.presentation import Metric
 from interp.results.result import Result
 from interp.results.text.tables import Number
@@ -23,6 +24,7 @@ class Estimate:
 
     draws: Draws
     basis: tuple[Any, ...]
+    mark: str = "measured"  # Or "algebra" or "built in", as the checkpoint's own marks say of this metric.
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         if self.basis != other.basis or self.draws.n != other.draws.n:
@@ -60,9 +62,11 @@ class Column:
         own = result._parts.get(arm or self.label)
         wanted = {m.name: m for m in result._presentation.metrics}.get(metric) if isinstance(metric, str) else metric
         draws = own and wanted and own.sample(result.options["seed"]).draw(wanted)
-        if not own or not draws or not draws.defined[0, 0]:
+        if not own or not wanted or not draws or not draws.defined[0, 0]:
             raise AbsentError
-        return Estimate(draws, (own.provenance["token_hash"], own.provenance.get("pairs_with")))
+        chosen = {name: (x["shape"], x["chosen"]) for name, x in own.provenance.get("choices", {}).items()}
+        basis = (own.provenance["token_hash"], own.provenance.get("pairs_with"), chosen.get(wanted.choice))
+        return Estimate(draws, basis, basis_of(own.provenance, result.analysis, wanted.name)[0])
 
     def table(self, part: str, name: str, **where: Any) -> pd.DataFrame:
         """The rows whose columns have these values."""
@@ -87,7 +91,7 @@ class Claim:
     published: str
     read: Reader
     note: str = ""  # How the protocol differs, for this claim alone.
-    built_in: bool = False  # In a twin, the way that it is made decides this figure, wholly or in part.
+    built_in: bool = False  # For a claim that no metric's mark covers: a twin's recipe decides it, wholly or in part.
 
 
 @dataclass(frozen=True)

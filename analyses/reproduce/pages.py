@@ -1,4 +1,4 @@
-"""A paper's outcome as words, tables and figures."""
+"""The page that `normscope reproduce` writes for each paper, as Markdown and as terminal text."""
 
 import json
 import math
@@ -11,13 +11,17 @@ from typing import Any
 from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper
 from analyses.reproduce.experiments import slug
 from analyses.reproduce.run import SectionResults
+from interp.results.marks import MARKS
 from interp.results.notes import checkpoint_notes
 from interp.results.result import Result, compare
 from interp.results.text.prose import visible
 from interp.results.text.tables import Cell, Number, markdown, markdown_cell, rounded
 
 _LEGEND = "Brackets hold 95% intervals, and a dash marks a figure that has no meaning for a checkpoint."
-_BUILT_IN = "† In a twin, the way that it is made decides this figure, wholly or in part."
+_MARKS = (
+    f"{MARKS['algebra'][0]} marks a figure that holds by algebra in an LN-free model or under frozen norms, and "
+    f"{MARKS['built in'][0]} one that a twin's recipe decides, wholly or in part."
+)
 _WIDTH = 110
 
 
@@ -61,7 +65,9 @@ def _rows(outcome: SectionResults) -> Iterator[_Row]:
             _difference(claim, value, values[0]) if index and shapes[index] == shapes[0] else None
             for index, value in enumerate(values)
         ]
-        title = claim.what + " †" * (claim.built_in and has_twin)
+        marks = {value.mark for value in values if isinstance(value, Estimate)} & MARKS.keys()
+        marks = marks or {"built in"} if claim.built_in and has_twin else marks
+        title = " ".join([claim.what, *(MARKS[kind][0] for kind in sorted(marks))])
         yield _Row(claim, title, [_cell(claim, value) for value in values], differences)
 
 
@@ -91,7 +97,7 @@ def _notices(outcomes: Sequence[SectionResults]) -> list[str]:
         for note in result.notes
         if "overflow" in note or "diverged" in note
     ]
-    return [*checkpoint_notes(twins), *lost, *[_BUILT_IN] * bool(twins), _LEGEND]
+    return [*checkpoint_notes(twins), *lost, _MARKS, _LEGEND]
 
 
 def _not_run(paper: Paper, outcomes: Sequence[SectionResults]) -> list[str]:

@@ -8,6 +8,7 @@ import pandas as pd
 from interp.results import splits
 from interp.results.comparison import Comparison, Measurements, compare_checkpoints
 from interp.results.intervals import filtered
+from interp.results.marks import basis_table, mark_notes
 from interp.results.notes import checkpoint_notes
 from interp.results.presentation import Presentation
 from interp.results.views import View
@@ -54,7 +55,8 @@ class ResultContents:
         self.tables = {name: splits.named(table, self._by) for name, table in tables.items()}
         self.tables |= stack({label: {"inputs": part.units} for label, part in parts.items()})
         self.provenance = {label: part.provenance for label, part in parts.items()}
-        self.notes = checkpoint_notes(self.provenance) + self._derived.notes
+        self.basis = basis_table(self.summary, self.provenance, self.analysis)
+        self.notes = checkpoint_notes(self.provenance) + self._derived.notes + mark_notes(self.basis)
 
     def _drawable(self, table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, dict[str, Any]]]:
         """A table and the provenance as figures take them. Under `by=`, each level is drawn as a checkpoint."""

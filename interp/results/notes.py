@@ -4,18 +4,43 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from interp.files import public_name
+
 
 def twin_notice(twin: Mapping[str, Any]) -> str:
+    """What a checkpoint that normscope made is, to follow "LABEL is". It must make sense in a paper's footnote."""
     gaps = " and ".join(f"{row['gap']:+.2f} nats at {row['length']:,} tokens" for row in twin["held_out"])
-    kind = "Dynamic Tanh" if twin["recipe"].get("tanh") else "LN-free"
+    source = public_name(twin["source"]["name"])
+    if control := twin.get("control"):
+        return (
+            f"a control that normscope made from {source}. It keeps its norms, and noise on its weights puts it as far "
+            f"from {source} as the LN-free twin is (KL {control['kl']:.2f} nats). Its loss gap on held-out text is "
+            f"{gaps}."
+        )
+    kind = "a Dynamic Tanh" if twin["recipe"].get("tanh") else "an LN-free"
     reused = {layer: len(neurons) for layer, neurons in twin.get("reused_neurons", {}).items() if neurons}
-    neurons = f" {sum(reused.values()):,} neurons (layers: {', '.join(reused)}) do the norms' work, not their old one."
+    neurons = f" {sum(reused.values()):,} neurons (layers: {', '.join(reused)}) were rewired to do the norms' work."
     clamps = " What its blocks read is clamped at fixed limits, channel by channel." * bool(twin.get("clamped"))
     return (
-        f"normscope's {kind} twin of {twin['source']['name']} (recipe {twin['recipe']['name']}), not the paper's "
-        f"checkpoint. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
+        f"{kind} twin of {source}, made by normscope (recipe {twin['recipe']['name']}) and not one of Baroni et al.'s "
+        f"published models. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
         "imperfect imitation as well as from the missing norms." + neurons * bool(reused) + clamps
     )
+
+
+def gaps_on_input(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Each twin's loss minus its original's, on the input of this result."""
+    notes, losses = [], {label: entry["input_loss"] for label, entry in provenance.items() if entry.get("input_loss")}
+    originals = [label for label in losses if not provenance[label].get("twin")]
+    for label, own in losses.items():
+        alike = [other for other in originals if losses[other]["read"] == own["read"]]
+        if (twin := provenance[label].get("twin")) and alike:
+            source = public_name(twin["source"]["name"])
+            original = next((other for other in alike if provenance[other]["name"] == source), alike[0])
+            where = "this input" if own["whole"] else f"a sample of {own['predictions']:,} tokens of this input"
+            gap = own["loss"] - losses[original]["loss"]
+            notes.append(f"On {where}, the loss of {label} minus that of {original} is {gap:+.2f} nats per token.")
+    return notes
 
 
 def _same_weights(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
@@ -31,7 +56,7 @@ def _same_weights(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
 def checkpoint_notes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """A note that holds for every checkpoint is given once."""
     notes = [f"{label} is {twin_notice(entry['twin'])}" for label, entry in provenance.items() if entry.get("twin")]
-    notes += _same_weights(provenance)
+    notes += gaps_on_input(provenance) + _same_weights(provenance)
     for label, entry in provenance.items():
         for note in entry["notes"]:
             everywhere = all(note in other["notes"] for other in provenance.values())

@@ -25,6 +25,7 @@ class Result(ResultContents):
         analysis: The name of the analysis.
         summary: checkpoint, metric, value, low, high and n. The 95% interval is over n independent inputs.
         differences: The same columns and `baseline`, for each checkpoint minus the baseline, paired by input.
+        basis: checkpoint, metric, basis and why. A figure is measured, holds by algebra, or is built in by a recipe.
         tables: Tidy tables, each with a `checkpoint` column. A column `c` has its interval in `c_low` and `c_high`.
         options: The options that the analysis ran with.
         provenance: For each checkpoint, its weights, tokens, device and package versions.
@@ -107,10 +108,10 @@ class Result(ResultContents):
         return export_result(self, path, name, size, layer, tables.Selection(top, by, columns), styling)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write Parquet tables and `result.json`, for `interp.load_result`. Replaces a result saved there before.
+        """Write Parquet tables and `result.json`, for `interp.load_result`. No other file is touched.
 
         Args:
-            folder: A new or empty folder, or one that holds an earlier result.
+            folder: A new or empty folder, or one that holds an earlier result of this analysis, which is replaced.
 
         Returns:
             The folder.

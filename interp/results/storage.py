@@ -1,7 +1,6 @@
 """A result on disk: `result.json` and Parquet tables. docs/formats.md describes the format."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -11,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from interp.errors import NormscopeError
-from interp.files import check_replaceable, is_vacant, staged
+from interp.files import check_writable, is_vacant, staged, sweep, updated
 from interp.results.comparison import Comparison, Measurements
 from interp.results.contents import ResultContents, stack
 from interp.results.presentation import Metric, Presentation
@@ -23,32 +22,55 @@ INDEX = "result.json"
 
 def _index(folder: Path) -> dict[str, Any]:
     if not (folder / INDEX).is_file():
+        sweep(folder)  # A save that was killed while it moved its files in can be finished.
+    if not (folder / INDEX).is_file():
         inner = sorted(str(path.parent) for path in folder.glob(f"*/{INDEX}"))
         hint = f" Choose one of: {', '.join(inner)}." if inner else ""
         raise NormscopeError(f"{folder} is not a saved result: it has no {INDEX}.{hint}")
     try:
         index = json.loads((folder / INDEX).read_bytes())
         version = index["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise NormscopeError(f"{folder / INDEX} is damaged, or is not normscope's: {error!r}.") from None
-    if version not in (1, FORMAT):
-        raise NormscopeError(f"{folder} has format {version!r}, and this normscope reads up to {FORMAT}. Upgrade it.")
+        if type(version) is int and version > FORMAT:
+            raise NormscopeError(
+                f"{folder / INDEX} has format {version}, and this normscope reads up to {FORMAT}. Upgrade it."
+            )
+        if version not in (1, FORMAT) or not isinstance(index["analysis"], str) or not _files(index):
+            raise ValueError(f"format {version!r:.40}")
+    except NormscopeError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise NormscopeError(f"{folder / INDEX} is damaged, or is not normscope's: {error!r:.200}.") from None
     return index
 
 
 def _files(index: Mapping[str, Any]) -> set[str]:
     names = [name for entry in index["checkpoints"] for name in entry["files"]] + index["derived"]["files"]
-    return {INDEX, *(f"{name}.parquet" for name in names)}
+    return {INDEX, *(Path(f"{name}.parquet").name for name in names)}
 
 
-def check_destination(folder: Path) -> set[str]:
-    """Refuse a folder that holds anything but an earlier result. Returns that result's files."""
-    check_replaceable(folder)
+def check_destination(folder: Path, analysis: str) -> set[str]:
+    """Refuse a folder unless it is vacant or holds an earlier result of this analysis. Returns that result's files."""
+    sweep(folder)
+    if not is_vacant(folder) and not (folder / INDEX).is_file():
+        raise NormscopeError(f"{folder} already exists and is not a saved result. Choose a new or empty folder.")
+    check_writable(folder)
     if is_vacant(folder):
         return set()
-    if not (folder / INDEX).is_file():
-        raise NormscopeError(f"{folder} already exists and is not a saved result. Choose a new or empty folder.")
-    return _files(_index(folder))
+    index = _index(folder)
+    if index["analysis"] != analysis:
+        raise NormscopeError(
+            f"{folder} holds a result of {index['analysis']}, which one of {analysis} would replace. "
+            "Choose another folder, or delete that one."
+        )
+    return _files(index)
+
+
+def remove(folder: Path) -> None:
+    """Delete a saved result's own files, and its folder if nothing else is in it."""
+    for name in sorted(_files(_index(folder)), key=lambda name: name != INDEX):
+        (folder / name).unlink(missing_ok=True)
+    if is_vacant(folder):
+        folder.rmdir()
 
 
 def _saved_views(views: list[View]) -> list[dict[str, Any]]:
@@ -71,7 +93,7 @@ def _from_format_1(index: dict[str, Any]) -> dict[str, Any]:
 
 def write(folder: Path, result: ResultContents) -> Path:
     presentation, parts, derived = result._presentation, result._parts, result._derived
-    replaced = check_destination(folder)
+    replaced = check_destination(folder, presentation.name)
     own = {
         label: {"inputs": part.units, **part.tables, **{f"stats.{name}": rows for name, rows in part.stats.items()}}
         for label, part in parts.items()
@@ -88,9 +110,7 @@ def write(folder: Path, result: ResultContents) -> Path:
         "derived": {"files": list(shared), "views": _saved_views(derived.views), "notes": derived.notes},
         "presentation": asdict(presentation) | {"views": _saved_views(presentation.views)},
     }
-    with staged(folder) as scratch:
-        if replaced:  # Figures and other files that were put beside the earlier result stay.
-            shutil.copytree(folder, scratch, symlinks=True, ignore=lambda at, _: replaced if Path(at) == folder else ())
+    with updated(folder, INDEX, replaced) if folder.exists() else staged(folder) as scratch:
         scratch.mkdir(exist_ok=True)
         for name, table in (stack(own) | shared).items():
             table.to_parquet(scratch / f"{name}.parquet", index=False)
@@ -102,7 +122,7 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
     index = _index(folder)
     try:
         index = _from_format_1(index) if index["format"] == 1 else index
-        frames = {Path(file).stem: pd.read_parquet(folder / Path(file).name) for file in _files(index) - {INDEX}}
+        frames = {Path(file).stem: pd.read_parquet(folder / file) for file in _files(index) - {INDEX}}
         parts = {}
         for entry in index["checkpoints"]:
             own = {name: _unstack(frames[name], entry["label"]) for name in entry["files"]}
@@ -115,8 +135,10 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
         metrics = {key: [Metric(**x) for x in saved.get(key, [])] for key in ("metrics", "components", "improvements")}
         presentation = Presentation(**saved | metrics | {"views": _read_views(saved["views"])})
         return presentation, index["options"], parts, derived, index["defaults"]
-    except (OSError, pa.ArrowException, KeyError, TypeError) as error:
-        raise NormscopeError(f"{folder} is damaged, or was saved by a later normscope: {error}") from None
+    except (OSError, pa.ArrowException, KeyError, TypeError, AttributeError) as error:
+        raise NormscopeError(
+            f"{folder / INDEX} or a table beside it is damaged, or was saved by a later normscope: {error}"
+        ) from None
 
 
 def _unstack(table: pd.DataFrame, label: str) -> pd.DataFrame:

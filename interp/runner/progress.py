@@ -1,5 +1,6 @@
 """One question's progress over the checkpoints of a call."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from interp.results.result import Result, unique_label
 from interp.runner.question import Question
 from interp.runner.resume import Finished
 from interp.runner.spill import Spill
+
+#: The folders of an absolute path that opens a message, as a checkpoint's name does.
+_ABSOLUTE = re.compile(r"^(?:[A-Z]:|~)?[/\\][^:,]*[/\\]")
 
 
 @dataclass
@@ -40,7 +44,7 @@ class Progress:
         except UnsupportedError as error:
             if not self.lenient:
                 raise UnsupportedError(f"{label}: {error}") from None
-            self.skipped[label] = str(error)
+            self.skipped[label] = _ABSOLUTE.sub("", str(error))
 
     def arms(self, label: str, has_live_norms: bool, labels: Sequence[str]) -> dict[str, bool]:
         """The labels under which a checkpoint is run, each with whether its norms are frozen."""

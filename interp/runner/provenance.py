@@ -3,6 +3,8 @@
 import hashlib
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +13,9 @@ import numpy as np
 import pandas as pd
 
 from interp.data.batches import Tokenised
+from interp.files import public_name
 from interp.models.lens.model import Model
+from interp.removal import basis
 
 _PACKAGES = ("normscope", "transformer-lens", "transformers", "torch", "numpy")
 _version = cache(version)
@@ -36,14 +40,14 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
     if hooks:
         notes.append(f"The model ran with your hooks on {some(hooks)}.")
     return {
-        "name": model.origin.name,
+        "name": public_name(model.origin.name),
         "revision": model.origin.revision,
         "weights_hash": model.weights_hash,
         "family": model.architecture.name,
         "norm_state": model.norm_state,
         "epsilon": max(norm.epsilon for norm in model.norms.values()),
         "recipe": twin and twin["recipe"]["name"],
-        "twin": twin,
+        "twin": twin and without_paths(twin),
         "hooks": hooks,
         "hooked_run": uuid.uuid4().hex if hooks else None,
         "token_hash": hashlib.sha256(" ".join(sorted(units["hash"])).encode()).hexdigest(),
@@ -56,6 +60,27 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
         "versions": versions(),
         "notes": notes,
     }
+
+
+def without_paths(value: Any) -> Any:
+    """JSON values, with each absolute path cut to its last part."""
+    if isinstance(value, dict):
+        return {key: without_paths(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [without_paths(entry) for entry in value]
+    return public_name(value) if isinstance(value, str) else value
+
+
+def algebra_marks(model: Model, frozen_norms: bool) -> list[dict[str, str]]:
+    """The figures that hold by algebra because this run's norms are linear, whoever made the checkpoint."""
+    linear = {name: norm.state in ("frozen", "absent") for name, norm in model.norms.items()}
+    final = linear.get("ln_final", False) or (frozen_norms and model.final_norm.state == "live")
+    throughout = all(linear[name] or (frozen_norms and norm.state == "live") for name, norm in model.norms.items())
+    return [asdict(mark) for mark in (*basis.ALGEBRA * final, *basis.ALGEBRA_THROUGHOUT * throughout)]
+
+
+def today() -> str:
+    return datetime.now(UTC).date().isoformat()
 
 
 def versions() -> dict[str, str]:

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from interp import processes
 from interp.data.batches import Batch, Source, Unit, batches
+from interp.files import public_name
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
 from interp.models.memory import token_budget
@@ -125,6 +126,8 @@ class Question(ABC):
     reads_baseline: ClassVar[bool] = False
     #: Whether probes read `Context.manifests`. Every twin in the call is then made before the first checkpoint runs.
     reads_manifests: ClassVar[bool] = False
+    #: Whether the runner makes a short pass of its own, to state a twin's loss gap on this input.
+    needs_twin_gap: ClassVar[bool] = True
     #: The options that change no number. Results that differ in them can be compared.
     unsaved: ClassVar[tuple[str, ...]] = ()
 
@@ -134,7 +137,8 @@ class Question(ABC):
         self.defaults = self._as_json(defaults)
 
     def _as_json(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return json.loads(json.dumps({name: x for name, x in values.items() if name not in self.unsaved}, default=str))
+        saved = {name: value for name, value in values.items() if name not in self.unsaved}
+        return json.loads(json.dumps(saved, default=lambda value: public_name(str(value))))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.own | self.runner_options})"

@@ -20,22 +20,29 @@ import pyarrow as pa
 from interp import processes
 from interp.files import staged
 from interp.results.comparison import Measurements
+from interp.runner.provenance import versions
 
 _INDEX = "part.json"
 
 
 @cache
 def _code() -> str:
-    """A version number does not change when someone edits their clone."""
-    digest = hashlib.sha256()
+    """A digest of the source and of the libraries' versions. A version alone stays the same in an edited clone."""
+    digest = hashlib.sha256(repr(versions()).encode())
     for spec in filter(None, map(find_spec, ("interp", "analyses"))):
-        for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):
-            digest.update(path.read_bytes())
+        for path in sorted(Path(str(spec.origin)).parent.rglob("*")):
+            if path.suffix in (".py", ".jsonl"):
+                digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 def key_of(*inputs: object) -> str:
     return hashlib.sha256(json.dumps([_code(), *inputs], default=repr).encode()).hexdigest()
+
+
+def folder_for_this_code(folder: Path) -> Path:
+    """Where a run keeps parts that it names itself. After a change to the code it is another, and empty, folder."""
+    return folder / key_of()[:12]
 
 
 @dataclass(frozen=True)

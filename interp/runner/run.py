@@ -4,11 +4,11 @@ import gc
 import sys
 import tempfile
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,14 @@ import pandas as pd
 from interp import processes
 from interp.data.batches import Source
 from interp.errors import UnsupportedError
+from interp.files import public_name
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.models.memory import halving_batches
 from interp.results import splits
 from interp.results.comparison import Measurements, identity
 from interp.results.intervals import UnitStatistics
-from interp.results.result import Result
+from interp.results.result import Result, unique_label
 from interp.runner import provenance
 from interp.runner.checkpoints import PreparedCheckpoint, prepare_checkpoints
 from interp.runner.options import Options
@@ -31,6 +32,7 @@ from interp.runner.progress import Progress
 from interp.runner.question import Context, Probe, Question, Rows
 from interp.runner.resume import Finished, Store, key_of
 from interp.runner.spill import Spill
+from interp.runner.twin_gap import input_loss
 
 #: Calls from several threads take turns. They would otherwise hook, and share the tokenizer of, the same model.
 _TURN = threading.RLock()
@@ -58,6 +60,10 @@ class _Run:
     def _has_others(self, progress: Progress) -> bool:
         return len(self.checkpoints) - len(progress.skipped) > 1
 
+    def _needs_twin_gap(self, progress: Progress) -> bool:
+        kinds = {manifest is None for manifest in self.manifests.values()}
+        return len(kinds) > 1 and progress.question.needs_twin_gap and self.source.noun in ("document", "row", "pair")
+
     def _open(self, checkpoint: PreparedCheckpoint) -> tuple[Model, pd.DataFrame, dict[str, Any]]:
         if checkpoint.by_name and (checkpoint is not self.checkpoints[0] or self.store):
             gc.collect()  # A bridge is full of cycles, so the last one's weights are still held.
@@ -73,7 +79,7 @@ class _Run:
         return key_of(checkpoint.label, record, config, read, special, self.options.batch_size)
 
     def _key(self, progress: Progress, previous: str, inputs: str) -> str:
-        manifests = progress.question.reads_manifests and self.manifests
+        manifests = self.manifests if progress.question.reads_manifests else self._needs_twin_gap(progress)
         return key_of(previous, repr(progress.question), self._has_others(progress), inputs, manifests)
 
     def restore(self, in_progress: Sequence[Progress], store: Store) -> None:
@@ -130,6 +136,8 @@ class _Run:
                     self._keep(self.store, one.progress, list(own), place, inputs)
 
         with model.evaluating():
+            if any(map(self._needs_twin_gap, in_progress)):
+                record["input_loss"] = input_loss(model, checkpoint.tokenised.units, self.options.batch_size)
             for turn in range(max(len(own) for _, own in arms)):  # A frozen run may read what the live one chose.
                 memos = [progress.memo for progress in in_progress]
                 halving_batches(partial(take, turn, memos), checkpoint.label, longest)
@@ -144,7 +152,10 @@ class _Run:
         turn: int,
     ) -> _Probing:
         label, frozen = list(arms.items())[turn]
-        record = record | ({"frozen_norms": True} if frozen else {})
+        marks = provenance.algebra_marks(model, frozen)
+        record = record | {"date": provenance.today(), "marks": marks} | ({"frozen_norms": True} if frozen else {})
+        if not self._needs_twin_gap(progress):
+            record.pop("input_loss", None)
         context = Context(
             label,
             model,
@@ -210,6 +221,15 @@ def _gather(batches: Iterable[Rows]) -> dict[str, pd.DataFrame]:
     }
 
 
+def _without_paths(checkpoints: Sequence[PreparedCheckpoint]) -> list[PreparedCheckpoint]:
+    """Label a checkpoint that was given by its absolute path with the path's end: one part, or two to tell it apart."""
+    ends = Counter(public_name(one.label) for one in checkpoints)
+    labels: list[str] = []
+    for one in checkpoints:
+        labels.append(unique_label(public_name(one.label, min(2, ends[public_name(one.label)])), labels))
+    return [replace(one, label=label) for one, label in zip(checkpoints, labels, strict=True)]
+
+
 def _check(in_progress: Sequence[Progress], checkpoints: Sequence[PreparedCheckpoint]) -> None:
     """Refuse what can be refused before any weights are read."""
     for progress in in_progress:
@@ -233,12 +253,13 @@ def answer_all(
     options, source = questions[0].options, source or questions[0].source()
     with _TURN, ExitStack() as files:
         checkpoints = prepare_checkpoints(options.models, source, options)
+        checkpoints = checkpoints if isinstance(options.models, Mapping) else _without_paths(checkpoints)
         in_progress = [
             Progress(question, Spill(files.enter_context(tempfile.TemporaryFile())), lenient) for question in questions
         ]
         _check(in_progress, checkpoints)
-        reads_manifests = any(question.reads_manifests for question in questions)
-        manifests = {one.label: one.manifest() for one in checkpoints} if reads_manifests else {}
+        wants_manifests = len(checkpoints) > 1 or any(question.reads_manifests for question in questions)
+        manifests = {one.label: one.manifest() for one in checkpoints} if wants_manifests else {}
         run = _Run(checkpoints, source, options, store, manifests)
         if store:
             run.restore(in_progress, store)

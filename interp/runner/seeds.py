@@ -51,6 +51,7 @@ class SeededExperiment:
             "seed": self.seeds[0],
             "dtype": "float32",
             "device": str(self.device),
+            "date": provenance.today(),
             "versions": provenance.versions(),
             "notes": notes,
         }

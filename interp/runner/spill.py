@@ -7,6 +7,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from interp.files import writing
+
 
 class Spill:
     def __init__(self, file: IO[bytes]) -> None:
@@ -18,7 +20,9 @@ class Spill:
 
     def put(self, key: Hashable, **tensors: Tensor) -> None:
         data = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
-        self._places[key] = (self._file.seek(0, 2), self._file.write(data))
+        with writing("a temporary file (TMPDIR sets its folder)"):
+            self._places[key] = (self._file.seek(0, 2), self._file.write(data))
+            self._file.flush()
 
     def get(self, key: Hashable, device: torch.device) -> dict[str, Tensor]:
         start, size = self._places[key]

@@ -1,5 +1,6 @@
 """How `confidence` is measured and presented."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines, Scatter
 from interp.runner import Context, Probe, Question, Rows
 from interp.runner.provenance import some
+from interp.runner.twin_gap import loss_record
 
 _BINS = 10
 _EXPLODED = 100  # nats on one token. A uniform guess over GPT-2's vocabulary costs 10.8.
@@ -26,6 +28,7 @@ _EXPLODED = 100  # nats on one token. A uniform guess over GPT-2's vocabulary co
 
 class Confidence(Question):
     sharded = reads_baseline = True
+    needs_twin_gap = False  # It measures the loss on all the input itself.
 
     @property
     def presentation(self) -> Presentation:
@@ -218,6 +221,10 @@ class _Confidence(Probe):
 
         totals = sample["totals"].set_index("unit")
         worst = sample["worst"].set_index("unit").loc[totals.index]
+        whole = loss_record(
+            self.context.units, float(totals["loss"].sum(skipna=False)), int(totals["count"].sum()), True
+        )
+        self.context.provenance["input_loss"] = whole if math.isfinite(whole["loss"]) else None
         texts = {unit.number: unit.text[:80] for unit in self.context.units}
         documents = pd.DataFrame(
             {

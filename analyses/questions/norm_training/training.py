@@ -13,6 +13,7 @@ from interp import processes
 from interp.data.texts import FITTING, load_texts
 from interp.data.training_text import TrainingText
 from interp.errors import NormscopeError
+from interp.files import check_writable
 from interp.loading.checkpoints import pick_device
 from interp.results.result import Result
 from interp.runner import Options
@@ -25,6 +26,8 @@ def train_all(options: Options) -> Result:
     folder = None if out is None else Path(out).expanduser().resolve() / "runs"
     if folder and any(path.exists() and not path.is_dir() for path in (folder, folder.parent)):
         raise NormscopeError(f"out={out} must be a folder, with room in it for a folder named runs.")
+    if folder:
+        check_writable(folder)
     documents = list(load_texts(FITTING if options.texts is None else options.texts).values())
     text = TrainingText.of(documents, experiment.architecture.vocab_size, experiment.architecture.context, options.bos)
     runs = Runs(preset, experiment, text, device, folder)

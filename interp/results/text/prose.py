@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -11,8 +11,10 @@ import pandas as pd
 
 from interp.results import splits
 from interp.results.contents import ResultContents
+from interp.results.marks import MARKS
 from interp.results.presentation import Metric
 
+_ROUNDING = 1e-6  # Relative, in float32.
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
 
@@ -32,6 +34,7 @@ class Line:
     metric: Metric
     estimates: dict[str, Estimate]
     paired: dict[str, Estimate]  # Each checkpoint minus the baseline.
+    marks: dict[str, str]  # The key of `MARKS`, for each checkpoint whose figure is not measured.
 
     @property
     def values(self) -> dict[str, tuple[str, str]]:
@@ -55,23 +58,33 @@ class ComparisonTable:
         return len(self.checkpoints) > 4
 
 
-def comparison_table(results: Sequence[ResultContents], *, headline: bool = False) -> ComparisonTable:
-    lines = []
-    for result in results:
-        metrics = {metric.name: metric for metric in result._presentation.metrics}
-        for name, rows in result.summary.groupby("metric", sort=False):
-            stem, _, origin = name.partition(" from ")
-            if headline and name not in result._presentation.headline:
-                continue
-            metric = replace(metrics[stem], name=name, label=name) if origin else metrics[stem]
-            paired = result.differences[(result.differences["metric"] == name) & (not metric.from_baseline)]
-            if result._by is None:
-                lines.append(Line(metric, _estimates(rows), _estimates(paired)))
-                continue
-            for level, own in rows.groupby(result._by, sort=False):
-                words = splits.level_label(result._by, level)
-                split = replace(metric, name=f"{name}, {words}", label=f"{metric.label}, {words}")
-                lines.append(Line(split, _estimates(own), _estimates(paired[paired[result._by] == level])))
+def _lines(result: ResultContents, headline: bool, overall: bool) -> Iterator[Line]:
+    summary, differences, by = result.summary, result.differences, result._by
+    if by and overall:
+        summary, differences, by = result.tables["overall"], result.tables["overall_differences"], None
+    metrics = {metric.name: metric for metric in result._presentation.metrics}
+    marked = [row for row in result.basis.itertuples() if row.basis in MARKS]
+    for name, rows in summary.groupby("metric", sort=False):
+        stem, _, origin = name.partition(" from ")
+        if headline and name not in result._presentation.headline:
+            continue
+        metric = replace(metrics[stem], name=name, label=name) if origin else metrics[stem]
+        paired = differences[(differences["metric"] == name) & (not metric.from_baseline)]
+        marks = {row.checkpoint: row.basis for row in marked if row.metric == name}
+        if by is None:
+            yield Line(metric, _estimates(rows), _estimates(paired), marks)
+            continue
+        for level, own in rows.groupby(by, sort=False):
+            words = splits.level_label(by, level)
+            split = replace(metric, name=f"{name}, {words}", label=f"{metric.label}, {words}")
+            yield Line(split, _estimates(own), _estimates(paired[paired[by] == level]), marks)
+
+
+def comparison_table(
+    results: Sequence[ResultContents], *, headline: bool = False, overall: bool = False
+) -> ComparisonTable:
+    """`headline` keeps only the metrics that open a report. `overall` undoes a split by `by=`."""
+    lines = [line for result in results for line in _lines(result, headline, overall)]
     labels = list(dict.fromkeys(label for result in results for label in result.provenance))
     return ComparisonTable(
         labels, [label for label in labels if any(label in line.differences for line in lines)], lines
@@ -88,18 +101,29 @@ def _records(result: ResultContents, name: str) -> list[SimpleNamespace]:
     return [SimpleNamespace(**row) for row in table.to_dict("records")]
 
 
+def verdict(line: Line, label: str, baseline: str) -> str:
+    """What the interval of a paired difference supports, and no more. Empty if it has no interval."""
+    value, low, high = line.paired[label]
+    if math.isnan(low):
+        return ""
+    difference = " ".join(line.differences[label])
+    if max(-low, high) <= _ROUNDING * max(abs(line.estimates[label][0]), abs(line.estimates[label][0] - value), 1e-6):
+        return f"{label} and {baseline} agree to within rounding."
+    if low <= 0 <= high:
+        return f"This input does not tell {label} from {baseline} (difference {difference})."
+    return f"It is {'higher' if low > 0 else 'lower'} in {label} than in {baseline} (difference {difference})."
+
+
 def findings(result: ResultContents) -> list[str]:
-    sentences = []
+    sentences, baseline = [], next(iter(result.provenance))
     for line in comparison_table([result], headline=True).lines:
         unit = f" {line.metric.unit}" if line.metric.unit not in ("", "%") else ""
-        values = ", ".join(f"{value}{unit} in {label}" for label, (value, _) in line.values.items())
-        sentence = f"{line.metric.label}: {values}."
-        for label, (_, low, high) in line.paired.items():
-            if not math.isnan(low):
-                verdict = "higher than" if low > 0 else "lower than" if high < 0 else "not told apart from"
-                difference = " ".join(line.differences[label])
-                sentence += f" {label} is {verdict} {next(iter(result.provenance))} (paired difference {difference})."
-        sentences.append(sentence)
+        values = ", ".join(
+            f"{value}{unit} in {label}" + (f" {MARKS[line.marks[label]][0]}" if label in line.marks else "")
+            for label, (value, _) in line.values.items()
+        )
+        verdicts = [verdict(line, label, baseline) for label in line.paired if label not in line.marks]
+        sentences.append(" ".join([f"{line.metric.label}: {values}.", *filter(None, verdicts)]))
     return sentences + agreement(result)
 
 
@@ -141,7 +165,10 @@ def _rows(table: ComparisonTable, headline: bool) -> list[list[str]]:
         rows = [["metric", "checkpoint", "value", f"minus {table.checkpoints[0]}"]]
     for line in table.lines:
         name = line.metric.title if headline else line.metric.name
-        values = [" ".join(line.values.get(label) or "-") for label in table.checkpoints]
+        symbols = {label: MARKS[kind][0] for label, kind in line.marks.items()}
+        values = [
+            " ".join([*line.values.get(label, "-"), symbols.get(label, "")]).rstrip() for label in table.checkpoints
+        ]
         differences = {label: " ".join(line.differences.get(label) or "-") for label in table.paired}
         if table.long:
             for index, label in enumerate(table.checkpoints):

@@ -1,5 +1,8 @@
 """The `normscope` command."""
 
+import contextlib
+import importlib.metadata
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +14,7 @@ from paths import FORMATS
 import analyses
 import interp
 from analyses.cli import main
+from interp.results.text import report_text
 
 FIRST_FIVE = ["confidence", "direct_effect", "first_token_norms", "attention_sinks", "entropy_neurons"]
 
@@ -48,22 +52,67 @@ def test_own_options_reach_the_analysis(run, folder, text, tmp_path):
     assert "logit_difference" in run("direct-effect", folder(), "--pairs", tmp_path / "pairs.csv")[1]
 
 
+@pytest.mark.slow
 def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
-    models = [str(folder()), f"{folder()}:ln-free"]
+    name, models = folder().name, [str(folder()), f"{folder()}:ln-free"]
     status, out, _ = run("report", *models, "--text", text, "--out", tmp_path / "out")
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    saved = {path.parent.name: interp.load_result(path.parent) for path in (tmp_path / "out").glob("*/result.json")}
     assert status == 0
-    assert "0.00% [0.00, 0.00]" in out
-    assert "not the paper&#39;s checkpoint" in page
-    assert page.index("<table") < page.index("<h2>")
-    for name in FIRST_FIVE:  # Sharing one forward pass changes nothing.
-        alone = getattr(analyses, name)(models, tiny.TEXTS)
-        pd.testing.assert_frame_equal(interp.load_result(tmp_path / "out" / name).summary, alone.summary)
-        assert f'<section id="{name}">' in page
-    assert page.count("<section id=") == len(list((tmp_path / "out").glob("*/result.json"))) + 1 > 7
-    assert (
-        f"Loss: {tiny.value(interp.load_result(tmp_path / 'out' / 'confidence'), 'loss', models[0]):.3f} nats" in page
-    )
+    assert "0.00% [0.00, 0.00] ≡" in out
+    assert "made by normscope" in page
+    assert f"Loss: {tiny.value(saved['confidence'], 'loss', name):.3f} nats" in page
+    assert all(f'id="{analysis}"' in page for analysis in saved)
+    assert len(saved) > 7
+    assert list(saved["entropy_neurons"].provenance) == [name, f"{name} (frozen norms)", f"{name}:ln-free"]
+    for path in (tmp_path / "out").rglob("*.*"):
+        assert str(folder().parent).encode() not in path.read_bytes(), path
+
+    gap = saved["confidence"].differences.set_index("metric").loc["loss", "value"]
+    assert all(f"minus that of {name} is {gap:+.2f} nats" in " ".join(saved[one].notes) for one in FIRST_FIVE)
+    assert report_text.opening(list(saved.values()))[1].endswith(f"0.00% in {name}:ln-free (by algebra).")
+    assert {"Twin", "Frozen norms", "NMAE"} <= report_text.terms(list(saved.values())).keys()
+
+    # Each section's call makes it again. So sharing one forward pass changes nothing.
+    with contextlib.chdir(folder().parent):
+        for result in (saved[one] for one in ("entropy_neurons", "ff_maps", "patching")):
+            again = eval(report_text.call(result), {"analyses": analyses, "interp": interp, "texts": tiny.TEXTS})
+            pd.testing.assert_frame_equal(again.summary, result.summary)
+            assert report_text.origin(again)["Inputs"] == report_text.origin(result)["Inputs"]
+
+
+def test_a_second_report_replaces_the_first_and_nothing_else(run, folder, text, tmp_path, monkeypatch):
+    def draw(figures, size):
+        for path in figures:
+            path.write_text("drawn")
+
+    monkeypatch.setattr("interp.results.figures.export.write_figures", draw)
+    monkeypatch.setattr(interp.Result, "views", ["heads"])
+    monkeypatch.setattr(interp.Result, "plot", lambda *_, **__: None)
+    monkeypatch.setattr("interp.results.page.write_page", lambda *_: None)
+    out, options = tmp_path / "out", ["--brief", "--text", text, "--norms", "live"]
+    assert run("report", folder(), *options, "--out", out, "--figures", "svg")[0] == 0
+    (out / "confidence" / "notes.txt").write_text("mine")
+    (out / "attention_sinks" / "heads.svg").write_text("retouched")
+    analyses.attention_sinks(folder(), tiny.TEXTS).save(out / "mine")
+    status, _, err = run("report", folder("bert"), *options, "--out", out, "--figures", "svg")
+    assert (status, "heads.svg was not written by this command" in err) == (1, True)
+    assert {path.parent.name for path in out.glob("*/result.json")} == {"attention_sinks", "first_token_norms", "mine"}
+    assert [path.read_text() for path in out.rglob("*.svg")] == ["retouched"]
+    assert [path.name for path in (out / "confidence").iterdir()] == ["notes.txt"]
+    assert not (out / "direct_effect").exists()
+
+
+def test_the_users_own_page_and_another_analysiss_result_are_refused_before_any_work(run, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    assert "report.html is not normscope's page" in run("report", "./nowhere", "--out", tmp_path)[2]
+    saved = shutil.copytree(FORMATS / "result-1", tmp_path / "saved")
+    assert "holds a result of direct_effect" in run("confidence", "./nowhere", "--out", saved)[2]
+    assert "holds one analysis's result" in run("report", "./nowhere", "--out", saved)[2]
+
+
+def test_the_version_is_the_packages(run):
+    assert run("--version")[1].strip() == importlib.metadata.version("normscope") != "0.0.0"
 
 
 def test_the_report_skips_what_has_no_meaning_and_says_why(run, folder, text, tmp_path):
@@ -71,7 +120,7 @@ def test_the_report_skips_what_has_no_meaning_and_says_why(run, folder, text, tm
     assert "Skipped. Direct logit attribution needs" in (tmp_path / "alone" / "report.html").read_text(encoding="utf-8")
     assert run("report", folder("bert"), folder(), "--brief", "--text", text, "--out", tmp_path / "mixed")[0] == 0
     result = interp.load_result(tmp_path / "mixed" / "confidence")
-    assert list(result.provenance) == [str(folder())]
+    assert list(result.provenance) == [folder().name]
     assert len(list((tmp_path / "mixed").glob("*/result.json"))) == 5
     assert "BERT is a masked language model" in result.notes[-1]
 
@@ -96,7 +145,8 @@ def test_without_chrome_the_result_and_page_are_still_written(run, folder, text,
     [
         (["report", "./nowhere"], "There is no folder './nowhere'"),
         (["confidence", "./nowhere", "--text", "missing.txt"], "There is no file missing.txt"),
-        (["confidence", "./nowhere", "--out", "."], "is the current folder"),
+        (["confidence", "./nowhere", "--out", "."], "is not a saved result"),
+        (["report", "./nowhere", "--out", "docs.csv/out"], "docs.csv is not a folder"),
         (["confidence", "./nowhere", "--out", "docs.csv"], "is not a saved result"),
         (["confidence", "./nowhere", "--figures", "pdf"], "Add --out"),
         (["plot", "nowhere", "--to", "a.pdf"], "nowhere is not a saved result"),

@@ -9,11 +9,13 @@ import pytest
 import scipy.stats
 import tiny
 from paths import FORMATS
+from questions import question
 from same import assert_same
 
 import analyses
 import interp
 from interp.data.texts import SAMPLE
+from interp.runner import answer_all
 
 TEXTS = [text[:60] for text in interp.read_texts(SAMPLE)]
 SAVED = FORMATS / "result-1"
@@ -95,15 +97,52 @@ def test_different_neurons_are_not_paired(models):
     assert "so they are not paired" in result.notes[0]
 
 
-def test_saving_again_replaces_the_result_and_keeps_other_files(models, joint, tmp_path):
+def test_saving_again_replaces_the_result_and_touches_no_other_file(models, joint, tmp_path):
     joint.save(tmp_path / "out")
-    (tmp_path / "out" / "figure.pdf").write_text("mine")
-    analyses.confidence(models["a"], TEXTS).save(tmp_path / "out")
-    assert interp.load_result(tmp_path / "out").analysis == "confidence"
-    assert (tmp_path / "out" / "figure.pdf").read_text() == "mine"
-    assert not (tmp_path / "out" / "heads.parquet").exists()
+    with (tmp_path / "out" / "run.log").open("w") as log:
+        interp.compare(joint).save(tmp_path / "out")
+        analyses.direct_effect(models["a"], TEXTS[:2]).save(tmp_path / "out")
+        log.write("a later line")
+    assert (tmp_path / "out" / "run.log").read_text() == "a later line"
+    assert len(interp.load_result(tmp_path / "out").provenance) == 1
+    assert not (tmp_path / "out" / "agreement.parquet").exists()
+    (tmp_path / "out" / "agreement.parquet").write_text("mine")
+    with pytest.raises(interp.NormscopeError, match=r"agreement\.parquet is not normscope's"):
+        joint.save(tmp_path / "out")
+    with pytest.raises(interp.NormscopeError, match="holds a result of direct_effect"):
+        analyses.confidence(models["a"], TEXTS[:2]).save(tmp_path / "out")
     with pytest.raises(interp.NormscopeError, match="is not a saved result"):
         joint.save(tmp_path)
+    assert len(interp.load_result(tmp_path / "out").provenance) == 1
+
+
+@pytest.mark.parametrize("index", ["[1]", '{"format": 2}', '{"format": "csv", "analysis": "mine"}', "not JSON"])
+def test_a_foreign_index_is_named_and_kept(joint, tmp_path, index):
+    (tmp_path / "result.json").write_text(index)
+    for use in (interp.load_result, joint.save):
+        with pytest.raises(interp.NormscopeError, match=r"result\.json is damaged, or is not normscope's"):
+            use(tmp_path)
+    assert (tmp_path / "result.json").read_text() == index
+
+
+def test_no_file_holds_an_absolute_path(folder, tmp_path):
+    for index, models in enumerate([{"mine": folder()}, [folder(), folder("bert")]]):
+        results, _ = answer_all([question("confidence", models, texts=TEXTS[:2])])
+        results[0].export(results[0].save(tmp_path / str(index)) / "table.tex")
+    for path in tmp_path.glob("*/*"):
+        assert str(folder().parent).encode() not in path.read_bytes(), path
+
+
+def test_a_confidence_result_keeps_one_token_of_each_document(models, tmp_path):
+    saved = analyses.confidence(models["a"], TEXTS).save(tmp_path / "saved")
+    tables = map(pd.read_parquet, saved.glob("*.parquet"))
+    assert [len(table) for table in tables if "token" in table] == [len(TEXTS)]
+
+
+def test_each_figure_has_its_basis(joint):
+    basis = joint.basis.set_index(["checkpoint", "metric"])["basis"]
+    assert (basis["a", "nmae"], basis["c", "nmae"], basis["c", "logit"]) == ("measured", "algebra", "measured")
+    assert any(note.startswith("≡ By algebra in c: nmae") for note in joint.notes)
 
 
 def test_an_interrupted_save_keeps_the_earlier_result(joint, tmp_path, monkeypatch):

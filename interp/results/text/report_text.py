@@ -1,0 +1,184 @@
+"""The words of a report: its opening findings, the terms that it uses, and where each section came from."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from interp.results.contents import ResultContents
+from interp.results.text import prose
+
+#: The sentence that states a main finding, by analysis and metric. `{}` takes each checkpoint's value.
+_FINDINGS = {
+    ("confidence", "loss"): "The loss on this text is {}.",
+    ("direct_effect", "nmae"): "Direct logit attribution misses the heads' direct effects by {}.",
+    ("patching", "attribution_nmae"): "Attribution patching misses the effects of activation patching by {}.",
+    ("first_token_norms", "first_to_rest_peak"): "The first token's residual norm peaks at this many times the other "
+    "tokens': {}.",
+    ("attention_sinks", "sink_rate"): "The share of heads that rest on the first token is {}.",
+    ("entropy_neurons", "norm_share"): "Of the entropy neurons' effect on the loss, the share that runs through the "
+    "final norm is {}.",
+    ("ff_maps", "change_ff_block"): "On a scale from 0 to 2, a feed-forward block changes which tokens a position "
+    "draws on by {}.",
+}
+
+#: Each term, the pattern that shows that a report uses it, and its definition.
+_TERMS = [
+    ("Baseline", "", "The first checkpoint. A difference is another checkpoint minus this one, on the same inputs."),
+    (
+        "95% interval",
+        "",
+        "The brackets after a value. They show how far it could move on other input of the same kind, and say nothing "
+        "of other models or training runs.",
+    ),
+    ("nats", r"\bnats\b", "The unit of a loss in natural logarithms. 0.1 nats more is about 10% more perplexity."),
+    ("pt", "%", "Percentage points: the difference between two percentages."),
+    ("Norm", "[Nn]orm", "LayerNorm or RMSNorm. It divides each token's vector by σ, the spread of its entries."),
+    (
+        "Frozen norms",
+        "frozen norms",
+        "The unchanged model, but in a patched or ablated run each norm divides by the σ of the untouched run. What "
+        "differs from the live model is then the norms' own doing.",
+    ),
+    ("Twin", "twin of", "A copy of a model whose norms normscope replaced, and then fitted to imitate the original."),
+    (
+        "Control",
+        "a control that",
+        "A copy that keeps its norms, made worse by noise until it is as far off as the twin.",
+    ),
+    ("NMAE", "NMAE", "Normalised mean absolute error: an estimate's total error as a share of the total true effect."),
+    (
+        "DLA",
+        "DLA",
+        "Direct logit attribution: a component's output projected onto a logit, with the final σ held fixed.",
+    ),
+    (
+        "Direct effect",
+        "direct effect",
+        "How far a logit falls when a component's output is taken out before the final norm.",
+    ),
+    (
+        "Activation patching",
+        "ctivation patching",
+        "Copying one activation from a prompt into its counterpart, and measuring how far the answer moves.",
+    ),
+    ("Attribution patching", "ttribution patching", "An estimate of every such move from one gradient."),
+    ("IOI", "IOI", "Indirect object identification: completing “When Mary and John went out, John gave a drink to”."),
+    ("Attention sink", "[Ss]ink", "A head that puts much of its attention on the first token, whatever that token is."),
+    (
+        "Entropy neurons",
+        "ntropy neurons",
+        "Neurons of the last MLP that change how sure the model is, by changing the final norm's σ.",
+    ),
+    (
+        "FF map",
+        r"\bFF\b",
+        "How much of each position's vector comes from each token, around a feed-forward (FF) block.",
+    ),
+    (
+        "ECE",
+        "ECE",
+        "Expected calibration error: the mean gap between the top prediction's probability and its accuracy.",
+    ),
+    (
+        "KL, JSD",
+        "KL",
+        "The Kullback–Leibler and Jensen–Shannon divergences between two models' predictions. 0 is equal.",
+    ),
+]
+_QUALIFIERS = {"algebra": "by algebra", "built in": "built in by its recipe"}
+#: Options that a call need not spell out when they have these values.
+_SHARED_DEFAULTS = {"pack": False, "seed": 0, "norms": "live"}
+
+
+def _listed(items: Sequence[str]) -> str:
+    return f"{', '.join(items[:-1])} and {items[-1]}" if items[1:] else items[0]
+
+
+def _finding(sentence: str, line: prose.Line, baseline: str) -> str:
+    unit = f" {line.metric.unit}" if line.metric.unit == "nats" else ""
+    values = [
+        f"{value}{unit} in {label}" + (f" ({_QUALIFIERS[line.marks[label]]})" if label in line.marks else "")
+        for label, (value, _) in line.values.items()
+    ]
+    verdicts = [prose.verdict(line, label, baseline) for label in line.paired if label not in line.marks]
+    return " ".join([sentence.format(_listed(values)), *filter(None, verdicts)])
+
+
+def opening(results: Sequence[ResultContents]) -> list[str]:
+    """A plain sentence for each main finding, over all the input. With none of those, each result's headline."""
+    lines = {
+        (result.analysis, line.metric.name): (line, next(iter(result.provenance)))
+        for result in results
+        for line in prose.comparison_table([result], overall=True).lines
+    }
+    sentences = [_finding(sentence, *lines[key]) for key, sentence in _FINDINGS.items() if key in lines]
+    return sentences or [sentence for result in results for sentence in prose.findings(result)]
+
+
+def terms(results: Sequence[ResultContents]) -> dict[str, str]:
+    """The definitions of the terms that these results use."""
+    words = []
+    for result in results:
+        about = result._presentation
+        words += [about.title, about.measures, about.reading, about.published, *result.provenance, *result.notes]
+        words += [metric.title for metric in about.metrics]
+    text = " ".join(words)
+    return {term: definition for term, pattern, definition in _TERMS if re.search(pattern, text)}
+
+
+def _reads_pairs(entry: dict[str, Any]) -> bool:
+    return "pairs" in entry
+
+
+def _inputs(entry: dict[str, Any]) -> str:
+    noun = "pairs" if _reads_pairs(entry) else "rows" if "tokens_left_over" in entry else "inputs"
+    noun = "documents" if noun == "inputs" and "documents" in entry else noun
+    source = entry.get("source", "")
+    source = " of the model-written sample" if source == "sample" else source and f" from {source}"
+    return f"{entry['inputs']:,} {noun}{source}, {entry['tokens']:,} tokens (hash {entry['token_hash'][:12]})"
+
+
+def _by_checkpoint(texts: dict[str, str]) -> str:
+    """Said once if it holds for all."""
+    distinct = set(texts.values())
+    return distinct.pop() if len(distinct) == 1 else "; ".join(f"{label}: {text}" for label, text in texts.items())
+
+
+def origin(result: ResultContents) -> dict[str, str]:
+    """This result's own inputs, checkpoints and date, by heading."""
+    entries, checkpoints = result.provenance, []
+    for label, entry in entries.items():
+        details = [entry["name"]] * (not label.startswith(entry["name"]))
+        details += [f"revision {revision[:12]}"] if (revision := entry.get("revision")) else []
+        checkpoints.append(f"{label} ({', '.join([*details, 'weights ' + entry['weights_hash'][:12]])})")
+    return {
+        "Inputs": _by_checkpoint({label: _inputs(entry) for label, entry in entries.items()}),
+        "Checkpoints": "; ".join(checkpoints),
+        "Run": _by_checkpoint(
+            {
+                label: f"{entry.get('date', 'Date not recorded')}, in {entry['dtype']} on {entry['device']}, with "
+                f"normscope {entry['versions']['normscope']}"
+                for label, entry in entries.items()
+            }
+        ),
+    }
+
+
+def call(result: ResultContents) -> str:
+    """The Python that makes a result again. `texts` or `pairs` stands for the user's own input."""
+    first, arguments = next(iter(result.provenance.values())), []
+    if "recipe" in first:  # The analysis read checkpoints, and did not make its own models.
+        labels = {
+            label.removesuffix(" (frozen norms)") if entry.get("frozen_norms") else label: entry["name"]
+            for label, entry in result.provenance.items()
+        }
+        arguments.append(repr(list(labels) if list(labels) == list(labels.values()) else labels))
+    source = first.get("source")
+    if _reads_pairs(first):
+        arguments.append(f"pairs={source or 'pairs'}")
+    elif "documents" in first and source != "sample":
+        arguments.append("texts")
+    defaults = _SHARED_DEFAULTS | {"bos": _reads_pairs(first)} | result._defaults
+    arguments += [f"{name}={x!r}" for name, x in result.options.items() if x is not None and x != defaults.get(name)]
+    arguments += [f"dtype={first['dtype']!r}"] * (first["dtype"] != "float32")
+    return f"analyses.{result.analysis}({', '.join(arguments)})"
