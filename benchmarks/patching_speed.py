@@ -1,13 +1,16 @@
 """Seconds for each IOI pair: `analyses.patching` beside `transformer_lens.patching`, in one run.
 
-    python benchmarks/patching_speed.py [--site resid_pre z] [--pairs 16] [--peer-pairs 16] [--first-token-pairs 16]
+    python benchmarks/patching_speed.py [--site resid_pre z] [--pairs 32] [--peer-pairs 4] [--kernel default] [--all]
 
-Ours is the whole call, with the estimate, the tables and the intervals. The peer gives exact effects only, four pairs a
-batch, under no_grad. Its cost does not depend on the prompts, so `--peer-pairs 4` gives the same figure sooner.
+Both sides multiply matrices with the same kernel: PyTorch's default, or oneDNN. Ours is the whole call, with the
+estimate, the tables and the intervals. The peer gives exact effects only, four pairs a batch, under no_grad. Its cost
+does not depend on the prompts, so a few pairs give its figure. `--all` also times frozen norms, the estimate alone, and
+pairs that differ in their first token.
 """
 
 import argparse
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -15,6 +18,7 @@ from transformer_lens import patching as peer
 
 import analyses
 import interp
+from interp.models.architecture.kernels import FastProducts
 
 PEER = {"resid_pre": peer.get_act_patch_resid_pre, "z": peer.get_act_patch_attn_head_out_all_pos}
 
@@ -42,30 +46,36 @@ def timed(function, *arguments, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--site", nargs="+", choices=PEER, default=list(PEER))
-    parser.add_argument("--pairs", type=int, default=16)
-    parser.add_argument("--peer-pairs", type=int, default=16, choices=range(4, 481, 4), metavar="MULTIPLE_OF_4")
-    parser.add_argument("--first-token-pairs", type=int, default=16)
+    parser.add_argument("--site", nargs="+", choices=PEER, default=["resid_pre"])
+    parser.add_argument("--pairs", type=int, default=32)
+    parser.add_argument("--peer-pairs", type=int, default=4, choices=range(4, 481, 4), metavar="MULTIPLE_OF_4")
+    parser.add_argument("--kernel", choices=["default", "onednn"], default="default")
+    parser.add_argument("--all", action="store_true")
     arguments = parser.parse_args()
+    torch.backends.mkldnn.enabled = arguments.kernel == "onednn"
     model, pairs = interp.load("gpt2", device="cpu"), interp.ioi(arguments.pairs)
-    # As long as the others, but they differ at position 0, so no position can be skipped.
-    opened = [p | {"clean": "So " + p["clean"], "corrupt": "But " + p["corrupt"]} for p in pairs]
-    opened = opened[: arguments.first_token_pairs]
     analyses.patching(model, pairs[:1], exact=False)  # Imports and first calls.
     for site in arguments.site:
         result, ours = timed(analyses.patching, model, pairs, site=site)
-        _, unskipped = timed(analyses.patching, model, opened, site=site, bos=False)
-        _, estimated = timed(analyses.patching, model, pairs, site=site, exact=False)
-        grid, seconds = timed(theirs, model, pairs[: arguments.peer_pairs], site)
+        with FastProducts() if arguments.kernel == "onednn" else nullcontext():
+            grid, seconds = timed(theirs, model, pairs[: arguments.peer_pairs], site)
         effects = result.tables["effects"].query("pair < @arguments.peer_pairs")
         means = effects.groupby(["layer", "head" if site == "z" else "position"])["exact"].mean().unstack()
-        each = seconds / len(pairs[: arguments.peer_pairs])
-        print(
-            f"{site}: TransformerLens {each:.2f} s a pair; largest difference {np.abs(means - grid).max(axis=None):.1e}"
-        )
-        costs = {"IOI": ours / len(pairs), "first token differs": unskipped / len(opened)}
-        for name, cost in (costs | {"estimate only": estimated / len(pairs)}).items():
-            print(f"  {name}: {cost:.3f} s a pair, {each / cost:.1f} times faster")
+        each, difference = seconds / len(pairs[: arguments.peer_pairs]), np.abs(means - grid).max(axis=None)
+        print(f"{site}: TransformerLens {each:.2f} s a pair; largest difference {difference:.1e}")
+        costs = {"IOI": ours / len(pairs)}
+        if arguments.all:
+            # As long as the others, but they differ at position 0, so no position can be skipped.
+            opened = [p | {"clean": "So " + p["clean"], "corrupt": "But " + p["corrupt"]} for p in pairs[:8]]
+            others = {
+                "frozen norms": (pairs, {"norms": "frozen"}),
+                "estimate only": (pairs, {"exact": False}),
+                "first token differs": (opened, {"bos": False}),
+            }
+            for name, (given, options) in others.items():
+                costs[name] = timed(analyses.patching, model, given, site=site, **options)[1] / len(given)
+        for name, cost in costs.items():
+            print(f"  {name}: {cost:.3f} s a pair ({cost / costs['IOI']:.2f} of IOI's), {each / cost:.1f} times faster")
 
 
 if __name__ == "__main__":

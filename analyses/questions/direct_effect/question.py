@@ -53,7 +53,9 @@ class DirectEffect(Question):
         if self.on_pairs and self._prompts.needs.wrong:
             score = [
                 Metric("logit_difference", "Logit difference", stats="totals", top="logit", bottom="count"),
-                Metric("accuracy", "Answer above wrong", stats="totals", top="positive", bottom="count"),
+                Metric(
+                    "accuracy", "Answer above wrong", stats="totals", top="positive", bottom="count", proportion=True
+                ),
             ]
         labels = {
             "nmae": "DLA error, NMAE (%)",

@@ -37,7 +37,10 @@ def by_estimator(cells: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
 
 
 def _sums(rows: pd.DataFrame, keys: list[str], **columns: pd.Series) -> pd.DataFrame:
-    return rows[keys].assign(**columns).groupby(keys, sort=False).sum(skipna=False)
+    """Each column's sum for each value of `keys`. A sum that includes NaN is NaN."""
+    groups = rows.groupby(keys, sort=False)
+    index, group = groups.size().index, groups.ngroup().to_numpy()
+    return pd.DataFrame({name: np.bincount(group, x.to_numpy(float), len(index)) for name, x in columns.items()}, index)
 
 
 def _agreement(rows: pd.DataFrame, keys: list[str], top_k: int) -> pd.DataFrame:
@@ -70,7 +73,8 @@ def _errors(rows: pd.DataFrame, keys: list[str], options: PatchingOptions) -> pd
     if options.screen:
         columns |= {"verified_error": error.where(verified, 0.0), "verified_exact": exact.where(verified, 0.0)}
         columns["missed"] = exact.where(~verified, 0.0)
-    sums = _sums(rows, keys, **columns).assign(usable=rows.groupby(keys, sort=False)["usable"].first().astype(float))
+    sums = _sums(rows, keys, **columns, usable=rows["usable"])
+    sums["usable"] = np.sign(sums["usable"])
     if options.is_complete:
         sums = sums.join(_agreement(rows[rows["live"]], keys, options.top_k).reindex(sums.index, fill_value=0.0))
     return sums.reset_index()

@@ -39,20 +39,23 @@ def _means(rows: pd.DataFrame, keys: list[str], sample: UnitStatistics) -> pd.Da
     weights = rows.get("tokens", np.ones(len(rows)))
     columns = {name: (rows[name] * weights, weights) for name in _EFFECTS}
     columns |= {f"{name}_normalised": (normalised(rows[name], rows), rows["usable"]) for name in _EFFECTS}
-    found: dict[str, np.ndarray] = {}
+    stats = pd.DataFrame({"unit": rows["unit"], "cell": cell})
     for name, (values, counts) in columns.items():
+        stats[name], stats[f"{name}_count"] = values, np.asarray(counts, float)
+    sums = {name: np.bincount(cell, stats[name]) for name in stats.columns[2:]}
+    found: dict[str, np.ndarray] = {}
+    for name in columns:
         with np.errstate(invalid="ignore"):
-            mean = np.bincount(cell, values) / np.bincount(cell, counts)
-        several = np.bincount(cell, counts > 0) > 1
-        bounds = np.tile(np.where(several, mean, np.nan), (2, 1))
-        stats = pd.DataFrame({"unit": rows["unit"], "cell": cell, "value": values, "count": counts})
-        # The bootstrap is spared the cells that are zero in every pair, and takes the rest a block at a time.
-        wanted = np.flatnonzero(table["live"] & several & np.isfinite(mean))
-        for start in range(0, len(wanted), _CELLS_AT_ONCE):
-            block = wanted[start : start + _CELLS_AT_ONCE]
-            part = sample.with_stats({"cells": stats[np.isin(cell, block)]})
-            bounds[:, block] = part.table("cells", ["cell"], mean=ratio("value", "count"))[["mean_low", "mean_high"]].T
-        found |= {name: mean, f"{name}_low": bounds[0], f"{name}_high": bounds[1]}
+            mean = sums[name] / sums[f"{name}_count"]
+        bounds = np.where(np.bincount(cell, stats[f"{name}_count"] > 0) > 1, mean, np.nan)
+        found |= {name: mean, f"{name}_low": bounds, f"{name}_high": bounds.copy()}
+    # Intervals are needed only where a patch can have an effect, and are taken a block of cells at a time.
+    wanted, means = np.flatnonzero(table["live"]), {name: ratio(name, f"{name}_count") for name in columns}
+    for start in range(0, len(wanted), _CELLS_AT_ONCE):
+        block = wanted[start : start + _CELLS_AT_ONCE]
+        part = sample.with_stats({"cells": stats[np.isin(cell, block)]}).table("cells", ["cell"], **means)
+        for name in part.filter(regex="_(low|high)$"):
+            found[name][block] = part[name]
     found |= {f"error{kind}": found[f"attribution{kind}"] - found[f"exact{kind}"] for kind in ("", "_normalised")}
     return pd.concat([table, pd.DataFrame(found)], axis=1)
 

@@ -55,7 +55,7 @@ class TaskScore(Question):
                 Metric("clean", f"Clean {measured}", stats="clean", top="value", unit=unit),
                 Metric("corrupt", f"Corrupt {measured}", stats="corrupt", top="value", unit=unit),
                 Metric("gap", "Clean minus corrupt", stats="corrupt", top="gap", unit=unit),
-                Metric("accuracy", "Clean prompts answered correctly", stats="clean", top="correct"),
+                Metric("accuracy", "Clean prompts answered correctly", stats="clean", top="correct", proportion=True),
             ],
             headline=["clean", "accuracy"],
             labels={"score": title, "clean": title, "order": "Prompts", "percentile": "Clean prompts, worst first (%)"},
