@@ -175,4 +175,4 @@ def test_checkpoints_with_different_tokenizers_are_not_paired(bridge, folder):
 
 def test_names_and_repeats_become_labels(folder):
     result = analyses.attention_sinks([folder(), interp.load(folder())], TEXTS)
-    assert list(result.provenance) == [str(folder()), f"{folder()} (2)"]
+    assert list(result.provenance) == [folder().name, f"{folder().name} (2)"]
