@@ -4,7 +4,8 @@ python benchmarks/ff_maps_cost.py literal --docs 2              all scopes again
 python benchmarks/ff_maps_cost.py forward --docs 16             the scopes before the FF against a forward pass
 python benchmarks/ff_maps_cost.py memory --tokens 1024 --layers 11     the process's peak
 
-Times are of the whole public call, with its statistics, bootstrap and hash of the weights.
+Times are of the whole public call, with its statistics, bootstrap and hash of the weights. The literal route uses
+the same kernel for its products as ours. --cpu-time counts CPU seconds, which suits one thread on a busy machine.
 """
 
 import argparse
@@ -28,12 +29,11 @@ from interp.models.lens.model import Model
 QUERIES = 8  # The literal route is tiled too, so that it pays for its arithmetic and not for paging in 200 MB tensors.
 
 
-def literal_maps(block, seen, activation, kernel):
+def literal_maps(block, seen, activation, read, write):
     """Every pair's part as a vector, through both of the MLP's matrices."""
     norm, size = block.norm_before, len(seen.resid_pre)
     written, scale = seen.values @ block.W_O, norm.scale(seen.resid_pre + seen.attn_out)
     (slope,), tiles = slopes(activation, [block.readers[0](seen.mlp_in)]), []
-    read, write = kernel(block.readers[0].weight), kernel(block.writer.weight)
     for queries in torch.arange(size).split(QUERIES):
         added = torch.einsum("hij,hjd->ijd", seen.pattern[:, queries], written).contiguous()
         added[range(len(queries)), queries] += seen.resid_pre[queries]
@@ -47,9 +47,9 @@ def timed(function, repeats):
     """The last answer, and the least time."""
     seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         answer = function()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     return answer, min(seconds)
 
 
@@ -62,7 +62,9 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, nargs="+")
     parser.add_argument("--scopes", default="all")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--cpu-time", action="store_true")
     given = parser.parse_args()
+    clock = time.process_time if given.cpu_time else time.perf_counter
     torch.set_grad_enabled(False)
     model = Model(interp.load(given.model, device="cpu"))
     words, random = " ".join(interp.read_texts(SAMPLE)).split(), np.random.default_rng(0)
@@ -71,7 +73,7 @@ if __name__ == "__main__":
     ]
     units = Corpus(dict(enumerate(texts)), given.tokens, None, False, False).tokenise(model.encoder).units
     rows, layers = list(batches(units, model.device, None)), given.layers or range(model.n_layers)
-    model.bridge(rows[0].tokens[:1, :32])  # Pages the weights in.
+    analyses.ff_maps(model.bridge, ["A few words."], layers=[0])  # Pages in the weights, and imports the analysis.
     options = {"layers": given.layers, "scopes": "before_ff" if given.what == "forward" else given.scopes}
     result, ours = timed(
         lambda: analyses.ff_maps(model.bridge, texts, max_tokens=given.tokens, **options), given.repeats
@@ -91,17 +93,19 @@ if __name__ == "__main__":
     else:
         activation = activation_of(model.architecture)
         found = result.tables["maps"].query("doc == 0 and scope.str.startswith('ATB')")["norm"].to_numpy()
-        for name, kernel in (("plain PyTorch", lambda matrix: lambda x: x @ matrix), ("with our kernel", product)):
 
-            def literal(kernel=kernel):
-                by_row = (
-                    (SourceSplitter(model, at, activation), each)
-                    for batch in rows
-                    for at, each in block_activations(model, batch, layers)
-                )
-                return [[literal_maps(block, seen, activation, kernel) for seen in each] for block, each in by_row]
+        def literal():
+            maps = []
+            for batch in rows:
+                for at, each in block_activations(model, batch, layers):
+                    block = SourceSplitter(model, at, activation)
+                    read, write = product(block.readers[0].weight), block.from_neurons
+                    maps.append([literal_maps(block, seen, activation, read, write) for seen in each])
+            return maps
 
-            maps, theirs = timed(literal, given.repeats)
-            expected = torch.stack([each[0] for each in maps[: len(layers)]]).flatten().numpy()
-            error = (abs(found - expected) / np.maximum(expected, 1e-12)).max()
-            print(f"Literal, {name}: {theirs:.2f} s, {theirs / ours:.2f} times ours. Relative difference ≤ {error:.1e}")
+        maps, theirs = timed(literal, given.repeats)
+        expected = torch.stack([each[0] for each in maps[: len(layers)]]).flatten().numpy()
+        error = (abs(found - expected) / np.maximum(expected, 1e-12)).max()
+        print(
+            f"Literal, same kernel: {theirs:.2f} s, {theirs / ours:.2f} times ours. Relative difference ≤ {error:.1e}"
+        )

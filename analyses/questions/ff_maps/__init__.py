@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Flag, Indices, Models, Result, Texts
+from analyses.options import By, Device, DType, Flag, Indices, Models, Result, Texts
 from interp.errors import NormscopeError
 from interp.validation import Count, Whole
 
@@ -52,6 +52,7 @@ def ff_maps(
     keep_maps: Whole | None = None,
     categories: Categories | None = None,
     full_matrix: bool = False,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

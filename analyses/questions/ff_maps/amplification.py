@@ -4,7 +4,7 @@ A corpus has about as many distinct pairs as it has pairs. So each document's su
 slice of the pairs at a time: the answer is exact, and memory does not follow the corpus.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -22,6 +22,8 @@ from interp.runner import Context
 
 ADJACENT, RANDOM, OTHER = "adjacent", "random", "other"
 RESERVED = (*BUILT_IN, ADJACENT, RANDOM, OTHER)
+#: How many pairs each token of the vocabulary is in, as the target and as the source.
+Totals = Float[np.ndarray, "2 vocab"]
 
 TOP = 50
 LEAST = 2  # A pair of types that is seen less often is not ranked.
@@ -78,6 +80,7 @@ class _Types:
         return _Types(keys, *(np.add.reduceat(x, starts) for x in (ordered.documents, ordered.counts, ordered.sums)))
 
     def score(self, layer: int) -> Float[np.ndarray, " type"]:
+        """Each type's mean amplification."""
         return self.sums[:, layer] / self.counts[:, -1]
 
     def best(self, layer: int) -> Int[np.ndarray, " top"]:
@@ -92,13 +95,14 @@ class _Types:
 
 
 class Amplification:
+    """Keeps each document's sums by pair of token types on disk, and ranks the pairs of any set of documents."""
+
     def __init__(self, context: Context, layers: Sequence[int], own: Mapping[str, Sequence[Entry]]) -> None:
         self.context, self.layers, self.vocab = context, layers, context.model.encoder.vocab_size
         self.categories = Categories(context.model.encoder, own)
         self.own, self.kinds = list(own), [*self.categories.names, ADJACENT, RANDOM]
-        self.stored: list[int] = []
-        self.size, self.finite = 0, True
-        self.targets, self.sources = np.zeros((2, self.vocab))  # How many pairs each token has, in each role.
+        self.sizes: dict[int, int] = {}  # How many pairs of types each stored document has.
+        self.overflowed: set[int] = set()
 
     def store(self, unit: Unit, document: Document) -> None:
         if not len(keys := document.keys):
@@ -106,41 +110,50 @@ class Amplification:
         counts = np.stack(
             [np.bincount(document.types[kind], minlength=len(keys)) for kind in document.kinds.values()], 1
         )
-        self.targets += np.bincount(keys // self.vocab, counts[:, -1], self.vocab)
-        self.sources += np.bincount(keys % self.vocab, counts[:, -1], self.vocab)
         columns = {"keys": keys, "counts": counts, "sums": np.stack(document.sums, 1)}
         self.context.spill.put(
             (self.context.label, unit.number), **{k: torch.from_numpy(x) for k, x in columns.items()}
         )
-        self.stored.append(unit.number)
-        self.size += len(keys)
-        self.finite &= bool(np.isfinite(columns["sums"]).all())
+        self.sizes[unit.number] = len(keys)
+        if not np.isfinite(columns["sums"]).all():
+            self.overflowed.add(unit.number)
 
-    def _slices(self) -> Iterator[_Types]:
-        count = -(-sum(processes.gathered([self.size])) // AT_ONCE)
-        for index in range(count):
-            parts = []
-            for number in self.stored:
+    def _read(self, units: Collection[int]) -> Iterator[_Types]:
+        for number in self.sizes:
+            if number in units:
                 stored = self.context.spill.get((self.context.label, number), torch.device("cpu"))
                 keys, counts, sums = (stored[name].numpy() for name in ("keys", "counts", "sums"))
-                parts.append(_Types(keys, np.ones_like(keys), counts, sums)[pd.util.hash_array(keys) % count == index])
+                yield _Types(keys, np.ones_like(keys), counts, sums)
+
+    def _slices(self, units: Collection[int]) -> Iterator[_Types]:
+        """The types that occur often enough to be ranked, joined over the documents, a share of them at a time."""
+        count = -(-sum(processes.gathered([self.sizes.get(number, 0) for number in units])) // AT_ONCE)
+        for index in range(count):
+            parts = [types[pd.util.hash_array(types.keys) % count == index] for types in self._read(units)]
             types = _Types.join(processes.gathered(parts)).merged()
             yield types[types.counts[:, -1] >= LEAST]
 
-    def _pmi(self, types: _Types) -> Float[np.ndarray, " type"]:
-        chance = self.targets[types.keys // self.vocab] * self.sources[types.keys % self.vocab]
-        return np.log2(types.counts[:, -1] * self.targets.sum() / chance)
+    def _totals(self, units: Collection[int]) -> Totals:
+        totals = np.zeros((2, self.vocab))
+        for types in self._read(units):
+            for total, tokens in zip(totals, divmod(types.keys, self.vocab), strict=True):
+                np.add.at(total, tokens, types.counts[:, -1])
+        return np.sum(processes.gathered([totals]), 0)
 
-    def tables(self) -> dict[str, pd.DataFrame]:
-        self.targets, self.sources = np.sum(processes.gathered([(self.targets, self.sources)]), 0)
-        if not all(processes.gathered([self.finite])):
+    def _pmi(self, types: _Types, totals: Totals) -> Float[np.ndarray, " type"]:
+        chance = totals[0, types.keys // self.vocab] * totals[1, types.keys % self.vocab]
+        return np.log2(types.counts[:, -1] * totals[0].sum() / chance)
+
+    def tables(self, units: Collection[int]) -> dict[str, pd.DataFrame]:
+        totals = self._totals(units)
+        if not all(processes.gathered([self.overflowed.isdisjoint(units)])):
             self.context.notes.append("No pairs are ranked, because the scores of some are not finite.")
             return {}
         names, indices = np.array([*self.categories.names, OTHER], object), range(len(self.layers))
         groups = {RANDOM: np.zeros(len(names)), ADJACENT: np.zeros(len(names))}
         leaders: list[_Types] = []
         sample: list[_Types] = []
-        for types in self._slices():
+        for types in self._slices(units):
             groups[RANDOM] += np.bincount(types.labels, minlength=len(names))
             groups[ADJACENT] += np.bincount(types.labels[types.counts[:, -2] > 0], minlength=len(names))
             joined = _Types.join([*leaders, types])
@@ -152,10 +165,10 @@ class Amplification:
             return {}
 
         top, fractions, correlations = [], [], []
-        pmi = standard_ranks(self._pmi(sample[0]))
+        pmi = standard_ranks(self._pmi(sample[0], totals))
         for index, layer in enumerate(self.layers):
             best = leaders[0][leaders[0].best(index)]
-            top.append(self._listing(best, index).assign(category=names[best.labels]))
+            top.append(self._listing(best, index).assign(pmi=self._pmi(best, totals), category=names[best.labels]))
             for group, counts in {"top": np.bincount(best.labels, minlength=len(names)), **groups}.items():
                 found = zip(names, counts / counts.sum(), strict=True) if counts.any() else ()
                 fractions += [(layer, group, name, fraction, int(counts.sum())) for name, fraction in found]
@@ -181,6 +194,5 @@ class Amplification:
                 "amplification": best.score(index),
                 "count": best.counts[:, -1],
                 "documents": best.documents,
-                "pmi": self._pmi(best),
             }
         )

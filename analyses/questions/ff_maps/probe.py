@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -61,7 +62,6 @@ class Maps(Probe):
         self.pairs = Amplification(context, layers, categories) if scopes.FF in self.steps else None
         self.activation = activation_of(architecture) if self.pairs else None
         self.model.block(layers[0])  # Refuses a model whose weights cannot be read, before any pass.
-        self.outputs = {layer: np.zeros(self.model.d_model) for layer in layers}  # Σ |FF output|
         if architecture.parallel and through_ff:
             context.notes.append(scopes.PARALLEL)
         if architecture.normed_outputs:
@@ -74,6 +74,7 @@ class Maps(Probe):
         for batch in self.context.batches():
             rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
             documents = {unit.number: Document(unit, self.pairs) for unit in batch.units} if self.pairs else {}
+            outputs: dict[int, list[Tensor]] = defaultdict(list)  # Σ |FF output| over a document's tokens, by layer.
             found = block_activations(self.model, batch, self.layers)
             for layer, by_row in tqdm(found, total=len(self.layers), unit=" layers", delay=10, leave=False):
                 splitter = SourceSplitter(self.model, layer, self.activation)
@@ -83,7 +84,8 @@ class Maps(Probe):
                     records |= {"mixing": self._mixing(parts), "biases": self._biases(parts)}
                     if self.pairs:
                         records["amplification"] = documents[unit.number].add(parts.maps["normed"], parts.maps["ff"])
-                        records["cancellation"] = self._cancellation(layer, parts)
+                        records["cancellation"] = self._cancellation(parts)
+                        outputs[unit.number].append(parts.splits["ff"].true[self.skipped :].cpu().double().abs().sum(0))
                     for name, made in records.items():
                         rows[name] += [{"unit": unit.number, "layer": layer} | record for record in made]
                     self.kept.add(unit, layer, {scope: parts.maps[stage] for scope, stage in self.scopes.items()})
@@ -91,10 +93,20 @@ class Maps(Probe):
             if self.pairs:
                 for unit in batch.units:
                     self.pairs.store(unit, documents[unit.number])
+                    self.context.spill.put(self._outputs_key(unit.number), sums=torch.stack(outputs[unit.number]))
             yield {name: pd.DataFrame(records) for name, records in rows.items()}
         if self.context.sharded:
-            self.outputs = {layer: np.sum(processes.gathered([own]), 0) for layer, own in self.outputs.items()}
             self.kept.join()
+
+    def _outputs_key(self, unit: int) -> tuple[str, int, str]:
+        return self.context.label, unit, "FF outputs"
+
+    def _summed_outputs(self, sample: UnitStatistics) -> Float[np.ndarray, "layer d_model"]:
+        total, spill = np.zeros((len(self.layers), self.model.d_model)), self.context.spill
+        for key in map(self._outputs_key, sample.hashes.index):
+            if key in spill:  # Other processes hold the rest.
+                total += spill.get(key, torch.device("cpu"))["sums"].numpy()
+        return np.sum(processes.gathered([total]), 0) if self.context.sharded else total
 
     def _splits(self, parts: Parts) -> dict[str, Split]:
         return {scope: parts.splits[stage] for scope, stage in self.scopes.items() if stage in parts.splits}
@@ -140,10 +152,9 @@ class Maps(Probe):
             ratios = _over(context, context + own).numpy()
             yield {"scope": scope, "ratio": ratios.sum(), "min": ratios.min(), "max": ratios.max(), "count": len(own)}
 
-    def _cancellation(self, layer: int, parts: Parts) -> Records:
+    def _cancellation(self, parts: Parts) -> Records:
         stages = ("ff", "residual" if not self.model.architecture.post_norm else "normed")
         ff, skip = (parts.splits[stage].true[self.skipped :].cpu().double() for stage in stages)
-        self.outputs[layer] += ff.abs().sum(0).numpy()
         yield {"ff": length(ff).sum().item(), "skip": length(skip).sum().item(), "count": len(ff)}
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
@@ -154,7 +165,8 @@ class Maps(Probe):
         extremes = 100 * sample["mixing"].groupby(by_scope).agg({"min": "min", "max": "max"})
         biases = sample.table("biases", by_scope, bias_share=ratio("share", "count", 100))
         largest = sample["sums"].groupby(by_scope)["largest"].max(skipna=False).rename("largest_residual")
-        tables = self.kept.tables() | {
+        whole = len(sample.hashes) == len(self.context.units)  # A level of by= would only repeat the kept maps.
+        tables = (self.kept.tables() if whole else {}) | {
             "changes": _in_order(every.merge(ends), "step", list(self.steps)),
             "mixing": _in_order(mixing.join(extremes, on=by_scope), "scope", scopes.ALL),
             "sums": _in_order(largest.reset_index().merge(biases, how="left"), "scope", [*scopes.ALL, "output"]),
@@ -168,17 +180,17 @@ class Maps(Probe):
             self.context.notes.append(f"No pair in the text belongs to {', '.join(map(repr, absent))}.")
         if len(gains := gains[gains["pairs"] > 0]):
             tables["amplification"] = _in_order(gains, "category", self.pairs.kinds)
-        return tables | self.pairs.tables() | self._cancellation_tables(sample, every)
+        return tables | self.pairs.tables(set(sample.hashes.index)) | self._cancellation_tables(sample, every)
 
     def _cancellation_tables(self, sample: UnitStatistics, changes: pd.DataFrame) -> dict[str, pd.DataFrame]:
         if not (count := sample["cancellation"]["count"].sum() / len(self.layers)):
             return {}
         dimensions = []
-        for layer in self.layers:
+        for layer, outputs in zip(self.layers, self._summed_outputs(sample), strict=True):
             norm = self.model.norms[self.model.architecture.norms_around_mlp(layer)[1]]
             columns = {
                 "dimension": range(self.model.d_model),
-                "ff_output": self.outputs[layer] / count,
+                "ff_output": outputs / count,
                 "gain": norm.gain.cpu().double().numpy(),
                 "dropped": (ordinary_dimensions(norm) == 0).cpu().numpy(),
             }

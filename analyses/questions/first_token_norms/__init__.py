@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Models, Result, Texts
+from analyses.options import By, Device, DType, Models, Result, Texts
 from interp.validation import Count, Whole
 
 
@@ -19,6 +19,7 @@ def first_token_norms(
     models: Models,
     texts: Texts | None = None,
     *,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

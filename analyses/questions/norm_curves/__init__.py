@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import Device, DType, Models, Result, Texts
+from analyses.options import By, Device, DType, Models, Result, Texts
 from interp.validation import Count, Several, Whole
 
 NormNames = Annotated[Several[str], "'all', or norms' names such as 'blocks.0.ln1'"]
@@ -26,6 +26,7 @@ def norm_curves(
     texts: Texts | None = None,
     *,
     show: NormNames | None = None,
+    by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -44,7 +45,7 @@ def norm_curves(
 
     Returns:
         The R² of both curves. The tables are `fits` (A, α, the slope and 1/σ), `scores` (R²), `channels` (the outliers)
-        and `points` (a sample).
+        and `points` (a sample). `by` splits the scores, under curves that are fitted to all of the text.
 
     Example:
         >>> result = analyses.norm_curves(["gpt2", "gpt2:ln-free"], show="ln_final", max_docs=2)

@@ -189,13 +189,16 @@ class Curves(Probe):
             for curve in ("tanh", "line")
         )
         scores["positions_named"] = scores["positions"].map(_NAMED)
+        scores = scores.merge(places)[[*places, *scores.columns.drop("index")]]
+        scores["share_of_depth"] = scores["depth"] / places["depth"].max()
+        if len(sample.hashes) < len(self.context.units):  # A level of by= is scored under the curves of all the text.
+            return {"scores": scores}
         points = self._points(fits, channels)
-        tables = {"fits": fits, "scores": scores, "channels": channels, "points": points}
+        tables = {"fits": fits, "channels": channels, "points": points}
         tables = {name: table.merge(places)[[*places, *table.columns.drop("index")]] for name, table in tables.items()}
-        tables["scores"]["share_of_depth"] = tables["scores"]["depth"] / places["depth"].max()
         tables["points"]["shown"] = tables["points"]["norm"].isin(self.shown)
         self.context.notes.append(
             "The points are a sample that covers the x axis evenly, so it overstates how common the extremes are. "
             "The fits and R² use every point."
         )
-        return tables
+        return tables | {"scores": scores}

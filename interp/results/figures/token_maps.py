@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -146,7 +147,8 @@ def token_maps(view: TokenMaps, table: pd.DataFrame, canvas: Canvas) -> go.Figur
         values = [(x.before, x.values(view, chosen)) for x in maps]
         with np.errstate(divide="ignore"):
             colours = [_cells(cells if is_change else np.log10(cells / 100)) for is_change, cells in values]
-        data = {"z": colours, "customdata": [None if is_change else _cells(cells) for is_change, cells in values]}
+        hovered = [None if is_change else _cells(cells) for is_change, cells in values]
+        data: dict[str, list[Any]] = {"z": colours, "customdata": hovered}
         present = [detail(name, (chosen["checkpoint"] == checkpoint).any()) for checkpoint in groups]
         return data, {f"annotations[{at}].text": grid.heading(at, text) for at, text in enumerate(present)}
 

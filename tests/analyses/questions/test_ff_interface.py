@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import tiny
@@ -166,3 +167,20 @@ def test_the_reports_section_keeps_to_its_budget_and_skips_what_it_cannot_split(
     assert not skipped
     assert result.tables["inputs"]["tokens"].tolist() == [24] * 6
     assert any("is left out" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "tables"), [("ff_maps", ["top_pairs", "dimensions", "pmi", "changes"]), ("first_token_norms", ["sites"])]
+)
+def test_a_level_of_by_has_the_tables_of_its_own_documents(bridge, name, tables):
+    texts = [tiny.P * 2, TEXTS[1] * 2, TEXTS[3] * 2]
+    documents = [{"text": text, "genre": kind} for text, kind in zip(texts, "aab", strict=True)]
+    split, alone = (
+        getattr(analyses, name)(bridge(), documents, by="genre"),
+        getattr(analyses, name)(bridge(), texts[:2]),
+    )
+    for table in tables:
+        expected = alone.tables[table]
+        found = split.tables[table].query("genre == 'a'")[expected.columns].reset_index(drop=True)
+        pd.testing.assert_frame_equal(found, expected)
+    assert all(split.plot(view).data for view in split.views[:2])
