@@ -4,7 +4,7 @@ python benchmarks/ff_maps_cost.py literal --docs 2              all scopes again
 python benchmarks/ff_maps_cost.py forward --docs 16             the scopes before the FF against a forward pass
 python benchmarks/ff_maps_cost.py memory --tokens 1024 --layers 11     the process's peak
 
-Times are of the whole public call, with its statistics, bootstrap and hash of the weights. The literal route uses
+Times are of the whole public call, with its statistics, intervals and hash of the weights. The literal route uses
 the same kernel for its products as ours. --cpu-time counts CPU seconds, which suits one thread on a busy machine.
 """
 

@@ -113,6 +113,7 @@ class SourceSplitter:
         before, after = self.architecture.norms_around_mlp(layer)
         self.norm_after = model.norms[after]
         self.others = ordinary_dimensions(self.norm_after)
+        self.outliers = (self.others == 0).nonzero()[:, 0]
         self.norm_before = model.norms[before] if before else Norm.absent(torch.ones_like(self.others))
 
     @cached_property
@@ -221,6 +222,14 @@ class _MLP:
                 start, pairs = key, own
         yield range(start, keys.stop)
 
+    def _lengths(self, parts: Float[Tensor, "pair d_model"]) -> dict[str, Float[Tensor, " pair"]]:
+        """The parts' lengths with and without the outlier dimensions, in one pass and with no subtraction."""
+        outliers = self.splitter.outliers
+        aside = parts[:, outliers]
+        trimmed = length(parts.index_fill_(1, outliers, 0))
+        parts.index_copy_(1, outliers, aside)
+        return {"ff": trimmed.hypot(length(aside)), "ff_trimmed": trimmed}
+
     def add(self, run: _Keys, skip: PerHead) -> None:
         """Fill in the maps' columns for a run of keys. `skip` is what bypasses the MLP, for each key and head."""
         post_norm, size, offset = self.splitter.architecture.post_norm, len(self.context), run.keys.start
@@ -235,7 +244,7 @@ class _MLP:
                 for table, slope in zip(tables[1:], self.scaled[1:], strict=True):
                     rows.addcmul_(mix @ table[at], slope[first:])
             parts = self.splitter.from_neurons(neurons)
-            lengths = {"ff": length(parts), "ff_trimmed": (parts.square() @ self.splitter.others).sqrt_()}
+            lengths = self._lengths(parts)
             for (at, first), mix, rows in zip(keys, weights, parts.split(counts), strict=True):
                 self.context[first:].add_(rows)
                 rows.addmm_(mix / self.scale[first:] if post_norm else mix, skip[at])
