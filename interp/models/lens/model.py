@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -21,6 +21,7 @@ from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm, precise
 from interp.models.architecture.readout import Readout, Unembed
 from interp.models.formats.checkpoint import check_tokenizer
+from interp.models.lens import fused_pass
 from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.bridge import NO_HEAD, TransformerBridge, check_tokens, origin_of
 from interp.models.lens.float32 import in_float32
@@ -267,12 +268,27 @@ class Model:
     def capture(self, batch: Batch, taps: Sequence[Mapping[str, Tap]]) -> list[Activations]:
         """Run the blocks once, in float32 at least and without the unembedding, and read each group of taps."""
         found: list[dict[str, list[Tensor]]] = [{name: [] for name in group} for group in taps]
+        readers: dict[tuple[str, int], list[Hook]] = {}
+        for group, tensors in zip(taps, found, strict=True):
+            for name, tap in group.items():
+                for layer in range(self.n_layers) if tap.layers is None else tap.layers:
+                    readers.setdefault((tap.site, layer), []).append(_reader(tensors[name], tap.keep))
+
+        def read(site: str, layer: int, x: Tensor) -> None:
+            for reader in readers.get((site, layer), ()):
+                reader(x)
+
+        # Float64 is asked for to check a number, so it always takes the model's own pass.
+        plain = self.architecture.causal and self.dtype != torch.float64 and not self.hooked
+        fused = plain and {site for site, _ in readers} <= fused_pass.SITES and self.blocks_match
         with in_float32(self.bridge), ExitStack() as hooks:
-            for group, tensors in zip(taps, found, strict=True):
-                for name, tap in group.items():
-                    for layer in range(self.n_layers) if tap.layers is None else tap.layers:
-                        hooks.enter_context(self.hook(tap.site, layer, _reader(tensors[name], tap.keep)))
-            self.bridge(batch.tokens, stop_at_layer=self.n_layers, **self._pass_options(batch))
+            if fused:
+                embedded = BlockRunner(self.bridge, self.architecture).embed(batch.tokens)
+                fused_pass.read_blocks(map(self.block, range(self.n_layers)), *embedded, read)
+            else:
+                for key in readers:
+                    hooks.enter_context(self.hook(*key, partial(read, *key)))
+                self.bridge(batch.tokens, stop_at_layer=self.n_layers, **self._pass_options(batch))
         return list(found)
 
     def norm_inputs(self, batch: Batch) -> dict[str, Float[Tensor, "row position *head width"]]:
