@@ -125,6 +125,11 @@ class Graph:
         return np.array([*counts, len(self.senders)])
 
     @cached_property
+    def streams(self) -> Int[np.ndarray, " receiver"]:
+        """Where each receiver reads: 2n for layer n's heads, 2n + 1 for its MLP, and the next number for the logits."""
+        return np.repeat(np.arange(2 * self.n_layers + 1), [3 * self.n_heads, 1] * self.n_layers + [1])
+
+    @cached_property
     def exists(self) -> Bool[np.ndarray, "receiver sender"]:
         return np.arange(len(self.senders)) < self.upstream[:, None]
 
