@@ -52,6 +52,7 @@ class Circuit:
         edges: The edges' names.
         effects: Each edge's mean effect, if it is known.
         heads: For a circuit from `of_heads`, the positions at which each head is kept. Otherwise None.
+        stability: From `top` and `greedy`, the mean Jaccard overlap of the circuits that resampled pairs choose.
 
     Example:
         >>> circuit = interp.Circuit(["input->m0", "m0->a1.h2<v>", "a1.h2->logits"])
@@ -68,6 +69,7 @@ class Circuit:
         values = checked("effects", _EFFECTS, list(edges.values())) if isinstance(edges, Mapping) else []
         self.effects: dict[str, float] = dict(zip(self.edges, values, strict=False))
         self.heads: dict[Head, Positions] | None = None
+        self.stability = math.nan
         self._graph = _graph_of(model)
         self._chosen_on: frozenset[str] = frozenset()  # The `prompt_hash` of each pair that chose the edges.
         self._all_effects: np.ndarray | None = None  # Of every edge in the graph, which MIB reads from the file.
@@ -75,9 +77,16 @@ class Circuit:
             self._graph.numbers(self.edges)
 
     @classmethod
-    def _chosen(cls, scores: EdgeScores, edges: search.Edges, prune: bool) -> "Circuit":
-        edges, effects = search.pruned(scores.graph, edges) if prune else edges, scores.effects()
-        circuit = cls(dict(zip(scores.graph.names(edges), effects[edges].tolist(), strict=True)), scores.graph)
+    def _chosen(cls, scores: EdgeScores, how: str, n: int, signed: bool, prune: bool) -> "Circuit":
+        graph, effects = scores.graph, scores.effects()
+
+        def choose(effects: np.ndarray) -> search.Edges:
+            edges = search.chosen(graph, scores.priority(effects, signed), n, how)
+            return search.pruned(graph, edges) if prune else edges
+
+        edges = choose(effects)
+        circuit = cls(dict(zip(graph.names(edges), effects[edges].tolist(), strict=True)), graph)
+        circuit.stability = search.stability(graph, [*map(choose, scores.resampled(0))])
         circuit._chosen_on, circuit._all_effects = frozenset(scores.folds), effects
         return circuit
 
@@ -111,8 +120,7 @@ class Circuit:
             >>> len(interp.Circuit.top(result, 50)) <= 50
             True
         """
-        scores = EdgeScores.of(result, checkpoint, estimator)
-        return cls._chosen(scores, search.ranked(scores.priority(scores.effects(), signed))[:n], prune)
+        return cls._chosen(EdgeScores.of(result, checkpoint, estimator), "top", n, signed, prune)
 
     @classmethod
     @validated
@@ -144,8 +152,7 @@ class Circuit:
             >>> len(interp.Circuit.greedy(result, 20, prune=False))
             20
         """
-        scores = EdgeScores.of(result, checkpoint, estimator)
-        return cls._chosen(scores, search.greedy(scores.graph, scores.priority(scores.effects(), signed), n), prune)
+        return cls._chosen(EdgeScores.of(result, checkpoint, estimator), "greedy", n, signed, prune)
 
     @classmethod
     def of_heads(cls, heads: Iterable[Head] | Mapping[Head, Any], model: Any = None) -> "Circuit":
@@ -278,7 +285,7 @@ class Circuit:
         names = graph.names() if graph else self.edges
         effects = self.effects if self._all_effects is None else dict(zip(names, self._all_effects, strict=True))
         heads = self.heads and {head_name(*head): positions for head, positions in self.heads.items()}
-        content = {
+        content: dict[str, Any] = {
             "cfg": graph.cfg if graph else {},
             "nodes": {
                 node: {"in_graph": node in nodes} for node in ([*graph.senders, "logits"] if graph else self.nodes)
@@ -286,6 +293,7 @@ class Circuit:
             "edges": {edge: {"score": 0.0 - effects.get(edge, 0.0), "in_graph": edge in edges} for edge in names},
             "normscope": {"chosen_on": sorted(self._chosen_on), "scored": bool(effects), "heads": heads},
         }
+        content["normscope"]["stability"] = None if math.isnan(self.stability) else self.stability
         circuit_file.write(path := Path(path).expanduser(), content)
         return path
 
@@ -314,6 +322,7 @@ class Circuit:
         circuit = cls(sorted(kept, key=lambda name: -abs(effects.get(name, 0))), graph)
         circuit.effects = {name: effects[name] for name in circuit.edges if name in effects}
         circuit._chosen_on = frozenset(added.chosen_on)
+        circuit.stability = math.nan if added.stability is None else added.stability
         if graph and effects:
             circuit._all_effects = np.zeros(len(graph))
             circuit._all_effects[graph.numbers(effects)] = list(effects.values())

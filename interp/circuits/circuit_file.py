@@ -27,6 +27,7 @@ class Additions(BaseModel):
     """What only normscope writes. Other readers ignore it."""
 
     chosen_on: list[str] = []
+    stability: float | None = None
     scored: StrictBool = True
     heads: dict[str, Annotated[list[StrictInt | str], Field(min_length=1)] | None] | None = None
 

@@ -5,7 +5,7 @@ ranking be resampled.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from interp.errors import NormscopeError, check_choice
 from interp.results.contents import ResultContents
 
 FOLDS = 16
+_RESAMPLES = 20
 
 
 def prompt_hash(clean: str) -> str:
@@ -23,9 +24,13 @@ def prompt_hash(clean: str) -> str:
     return hashlib.sha256(clean.encode(errors="replace")).hexdigest()[:16]
 
 
-def deal_folds(hashes: Iterable[str]) -> dict[str, int]:
-    """Each prompt's fold. It does not depend on the order of the input, and repeats share one."""
-    return {prompt: place % FOLDS for place, prompt in enumerate(sorted(set(hashes)))}
+def deal_folds(groups: Mapping[str, str | None]) -> dict[str, int]:
+    """From each prompt's group to its fold, in any order of the input. A group shares a fold, unless it is the only one."""
+    first = {group: prompt for prompt, group in sorted(groups.items(), reverse=True) if group is not None}
+    leaders = {prompt: prompt if group is None else first[group] for prompt, group in groups.items()}
+    leaders = leaders if len(set(leaders.values())) > 1 else {prompt: prompt for prompt in groups}
+    folds = {leader: place % FOLDS for place, leader in enumerate(sorted(set(leaders.values())))}
+    return {prompt: folds[leader] for prompt, leader in leaders.items()}
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class EdgeScores:
         """What edges are ranked by: the effect's size, or else how much of the gap is lost without the edge."""
         return -np.copysign(1, self.gap) * effects if signed else np.abs(effects)
 
-    def resampled(self, rounds: int, seed: int) -> list[EdgeValues]:
-        """The mean effects in bootstrap resamples of the folds."""
-        n = len(self.counts)
-        return [*map(self.weighted, np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), rounds))]
+    def resampled(self, seed: int) -> Iterator[EdgeValues]:
+        """The mean effects in bootstrap resamples of the folds. One fold gives none."""
+        filled, random = self.counts > 0, np.random.default_rng(seed)
+        return map(self.weighted, random.multinomial(filled.sum(), filled / filled.sum(), _RESAMPLES * (filled.sum() > 1)))

@@ -1,7 +1,7 @@
 """Choose a circuit's edges from their scores. Edges are given by their numbers in a `Graph`."""
 
 import heapq
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import numpy as np
 from jaxtyping import Int
@@ -47,13 +47,28 @@ def greedy(graph: Graph, scores: EdgeValues, n: int) -> Edges:
     return np.array(chosen, int)
 
 
+def chosen(graph: Graph, scores: EdgeValues, n: int, search: str) -> Edges:
+    """The `top` n edges or the `greedy` ones, before pruning. A smaller circuit is the start of a larger one."""
+    return greedy(graph, scores, n) if search == "greedy" else ranked(scores)[:n]
+
+
+def stability(graph: Graph, circuits: Sequence[Edges]) -> float:
+    """The mean Jaccard overlap between two of the circuits, as in Méloux et al. (arXiv 2510.00845)."""
+    has = np.zeros((len(circuits), len(graph)), np.float32)
+    for row, edges in zip(has, circuits, strict=True):
+        row[edges] = 1
+    shared, (a, b) = (has @ has.T).astype(float), np.triu_indices(len(circuits), 1)
+    either = shared[a, a] + shared[b, b] - shared[a, b]
+    return float((shared[a, b][either > 0] / either[either > 0]).mean()) if either.any() else np.nan
+
+
 def jaccard(a: Set[object], b: Set[object]) -> float:
     """The size of the intersection over that of the union. NaN for two empty sets, which agree on nothing."""
     return len(a & b) / len(a | b) if a or b else np.nan
 
 
 def random_circuit(graph: Graph, n: int, random: np.random.Generator) -> Edges:
-    """`n` edges that survive pruning, as a union of random paths from `input` to `logits`.
+    """`n` edges, drawn as random paths from `input` to `logits`, so that they survive pruning.
 
     Edges drawn uniformly would nearly all be pruned, and so would be a baseline that anything beats.
     """

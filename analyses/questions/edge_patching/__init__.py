@@ -1,0 +1,84 @@
+"""Which edges does a task depend on?
+
+An edge joins a sender (the input, a head or an MLP) to a later receiver (a head's q, k or v, an MLP or the logits).
+Its effect is the change in the metric when that receiver alone reads the sender's output from the corrupt prompt.
+Edge attribution patching (arXiv 2310.10348) estimates every effect from one gradient, and EAP-IG (arXiv 2403.17806)
+from the mean of a few.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from analyses.declaration import analysis, ask
+from analyses.graph_options import Ablation, MetricName
+from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
+from pydantic import StrictBool
+
+from interp.validation import Count, Several, Whole
+
+Estimators = Annotated[
+    Several[Literal["integrated", "gradient"]],
+    DISTINCT,
+    Flag(list[str], "integrated, gradient or both; or none.", lambda x: None if x == ["none"] else x),
+]
+Exact = Annotated[
+    StrictBool | Annotated[Several[str], DISTINCT],
+    Flag(list[str], "all, or the edges to patch exactly, as in 'a9.h9->logits'.", lambda x: x == ["all"] or x),
+    "True, False or a list of edges",
+]
+
+
+@analysis("EdgePatching")
+def edge_patching(
+    models: Models,
+    pairs: Pairs | None = None,
+    *,
+    texts: Texts | None = None,
+    estimator: Estimators | None = "integrated",
+    steps: Count = 5,
+    exact: Exact = False,
+    screen: Count | None = None,
+    audit: Count = 32,
+    ablation: Ablation | None = None,
+    metric: MetricName | Callable[..., Any] | None = None,
+    drawn: Count = 50,
+    norms: Norms = "live",
+    by: By = None,
+    max_tokens: Count = 512,
+    max_docs: Count | None = None,
+    pack: bool = False,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    seed: Whole = 0,
+    device: Device = None,
+    dtype: DType = None,
+    tokenizer: Any = None,
+) -> Result:
+    """The effect of replacing each edge of the model's graph, estimated or exact. `interp.Circuit` reads the result.
+
+    Args:
+        pairs: Dicts, a DataFrame or a file; see `interp.read_pairs`. Left out, they come from `interp.ioi`: `max_docs`
+            of them, or 32.
+        texts: In place of `pairs`, plain text. Each document counts once, whatever its length.
+        estimator: How to estimate every edge's effect, or None for exact effects alone.
+        steps: How many gradients `integrated` averages.
+        exact: True patches every edge, at about 8 TFLOP a pair on GPT-2. A list of edges, or a Circuit, patches those.
+        screen: Patch exactly this many edges: those with the largest mean estimate in the first checkpoint.
+        audit: With `screen`, how many other edges to patch in each pair, at random, to estimate the whole error.
+        ablation: What replaces a sender's output: by default its value on the corrupt prompt, or on text its value on
+            another document (`resample`). Or its mean over the input, or zero.
+        metric: What to measure, as in `patching`: by default `logit_difference` on pairs and `loss` on text.
+        drawn: How many of the largest edges the figure takes, before pruning.
+
+    Returns:
+        The metrics `gap` and, where edges were patched, `attribution_nmae`. The table `edges` has each edge's mean
+        `attribution` and `exact` effect, in the metric's own unit. The others are `circuit` (what is drawn), `largest`,
+        `pairs`, `folds` and `errors`.
+
+    Example:
+        >>> result = analyses.edge_patching("gpt2", max_docs=4, screen=5)
+        >>> largest = result.tables["edges"].nsmallest(5, "attribution")[["edge", "attribution", "exact"]]
+    """
+    return ask(edge_patching, locals())

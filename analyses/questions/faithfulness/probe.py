@@ -1,0 +1,102 @@
+"""The passes of `faithfulness`: one under each circuit's mask, and one with no edges."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from analyses.graph_question import GraphProbe, array
+from analyses.questions.faithfulness import candidates
+from interp.circuits.masked_pass import masked_final
+from interp.circuits.runs import GraphRuns
+from interp.circuits.scores import EdgeScores, prompt_hash
+from interp.data.batches import Unit
+from interp.errors import NormscopeError, UnsupportedError
+from interp.results.intervals import UnitStatistics, ratio
+from interp.runner import Context, Options, Rows
+
+_FIX = "Give other pairs, or pass held_out=False to accept a score that flatters it."
+
+
+class FaithfulnessProbe(GraphProbe):
+    def __init__(self, options: Options, context: Context) -> None:
+        super().__init__(options, context)
+        self.folds: dict[str, int] = {}  # Of the ranking's pairs, which are scored without their own fold.
+        self.left_out: frozenset[str] = frozenset()
+        if options.circuit is not None:
+            self.candidates, chose = candidates.of_circuit(options.circuit, self.graph, options), options.circuit._chosen_on
+            self.left_out = chose if options.held_out else self.left_out
+        else:
+            scores = self._scores()
+            self.candidates, chose = candidates.of_ranking(scores, options), frozenset(scores.folds)
+            if options.held_out and np.count_nonzero(scores.counts) > 1:
+                self.folds = dict(scores.folds)
+            elif options.held_out:
+                self.left_out = chose
+        self._note(sum(prompt_hash(unit.text) in chose for unit in context.units))
+
+    def _scores(self) -> EdgeScores:
+        options, label = self.options, self.context.label
+        labels = list(options.ranking.provenance)
+        source = options.ranked_on or (labels[0] if len(labels) == 1 else label)
+        if source not in labels:
+            raise NormscopeError(
+                f"The ranking has no checkpoint {source!r}. Name one with ranked_on=: {', '.join(map(repr, labels))}."
+            )
+        scores = EdgeScores.of(options.ranking, source, options.estimator)
+        if str(scores.graph) != str(self.graph):
+            raise UnsupportedError(f"The ranking is of a model with {scores.graph}, and this one has {self.graph}.")
+        self.context.provenance["ranked_on"] = source
+        if source != label:
+            self.context.notes.append(f"The circuits were chosen in {source}.")
+        return scores
+
+    def _note(self, chose: int) -> None:
+        total = len(self.context.units)
+        if self.left_out and chose == total:
+            raise NormscopeError(f"Every pair here helped to choose the circuit. {_FIX}")
+        if chose:
+            fate = "They flatter it." if not self.options.held_out else "They are left out."
+            fate = "Each is scored with the circuit that the pairs outside its fold choose." if self.folds else fate
+            self.context.notes.append(f"{chose} of the {total} pairs helped to choose the circuit. {fate}")
+
+    def _is_scored(self, unit: Unit) -> bool:
+        return prompt_hash(unit.text) not in self.left_out
+
+    def _measure(self, runs: GraphRuns) -> Rows:
+        score, units = runs.score(self.options.metric, runs.clean.final), [pair.number for pair in runs.pairs]
+        folds = [self.folds.get(prompt_hash(pair.text)) for pair in runs.pairs]
+        full = array(score(runs.clean.final, runs.everyone))
+        empty = array(score(runs.final(runs.replaced_streams[-1], runs.visitor()), runs.everyone))
+        frames = []
+        for candidate in self.candidates:
+            if candidate.size >= len(self.graph) and self.options.ranking is not None:
+                own = full
+            else:
+                at = candidates.columns_kept(candidate.heads, runs) if candidate.heads else None
+                final = masked_final(runs, candidates.edges_kept(candidate, runs, folds), at)
+                own = array(score(final, runs.everyone))
+            columns = {"score": own, "kept": own - empty, "span": full - empty}
+            columns |= {"area": candidate.weight * (own - empty), "missed": candidate.weight * (full - own)}
+            columns["span_part"] = (full - empty) / len(candidates.SHARES)  # It counts once in a whole curve.
+            place = {"method": candidate.method, "share": candidate.share, "size": candidate.size}
+            frames.append(pd.DataFrame({"unit": units, **place, **columns}))
+        curve = pd.concat(frames).groupby(["unit", "method", "share", "size"], sort=False).mean(skipna=False)
+        pairs = pd.DataFrame({"unit": units, "model_score": full, "empty_score": empty})
+        if self.options.circuit is not None:
+            pairs["circuit_score"] = frames[0]["score"]
+        return {"pairs": pairs, "curve": curve.reset_index()}
+
+    def revisit(self) -> Iterable[Rows]:
+        return map(self._measure, self.groups(wanted=self._is_scored))
+
+    def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
+        keys = ["method", "share", "size"]
+        rows = [(own.method, own.share, own.size, len(own.edges(None)), own.stability) for own in self.candidates]
+        circuits = pd.DataFrame(rows, columns=[*keys, "edges", "stability"]).drop_duplicates(keys)
+        curve = circuits.merge(sample.table("curve", keys, faithfulness=ratio("kept", "span"), score="score"))
+        tables = {"pairs": sample["pairs"].rename(columns={"unit": "pair"})}
+        if self.options.circuit is not None:
+            return tables | {"curve": curve.assign(order=range(len(curve)))}
+        stable = curve.dropna(subset="stability")[[*keys, "edges", "stability"]].reset_index(drop=True)
+        return tables | {"curve": curve, "stability": stable}

@@ -1,0 +1,69 @@
+"""How `self_repair` is measured and presented."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from analyses.graph_question import GraphQuestion
+from analyses.questions.self_repair.probe import PairProbe, TextProbe
+from interp.circuits.graph import Graph
+from interp.data.texts import SAMPLE
+from interp.results.presentation import Metric, Presentation
+from interp.results.views import Heatmap, Lines, Scatter
+from interp.runner import Context, Options, Probe
+
+_PARTS = {"by_heads": "later heads", "by_mlps": "MLPs", "by_norm": "the final norm"}
+
+
+class SelfRepair(GraphQuestion):
+    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+        if options.pairs is None and options.texts is None:
+            options.texts = SAMPLE
+        options.on_logit = options.texts is not None and options.metric is None
+        options.heads = options.heads and sorted(options.heads)
+        super().__init__(options, defaults)
+        self.own |= {"metric": "logit"} if options.on_logit else {}
+        self.own |= {} if self.on_text else {"top_share": None}
+
+    @property
+    def unit(self) -> str:
+        return "logits" if self.options.on_logit else super().unit
+
+    def check_graph(self, graph: Graph) -> None:
+        graph.require_heads(self.options.heads or ())
+
+    def probe(self, context: Context) -> Probe:
+        return (TextProbe if self.on_text else PairProbe)(self.options, context)
+
+    @property
+    def presentation(self) -> Presentation:
+        slope: dict[str, Any] = {"stats": "heads", "bottom": "direct_squared", "scale": 100, "unit": "%"}
+        metrics = [Metric("repaired", "Direct effect that is made up for", top="against_self_repair", **slope)]
+        metrics += [Metric(f"repaired_{part}", f"By {by}", top=f"against_{part}", **slope) for part, by in _PARTS.items()]
+        by_head: dict[str, Any] = {"stats": "heads", "bottom": "count", "by": ["layer", "head"], "unit": self.unit}
+        points: dict[str, Any] = {"table": "heads", "hover": ["layer", "head"], "diagonal": True}
+        maps: dict[str, Any] = {"table": "heads", "x": "head", "y": "layer", "diverging": True, "grey_gaps": True}
+        title = "Each head's total effect against its direct effect: self-repair is the distance from the diagonal"
+        return Presentation(
+            name="self_repair",
+            title="Self-repair",
+            measures="One head's output is replaced, and the rest of the model's response is split among later heads, "
+            "MLPs and the final norm.",
+            reading="At 100% the model makes up for all of a head's lost direct effect, and at 0% for none of it.",
+            metrics=metrics,
+            views=[
+                Scatter(name="effects", title=title, x="direct_effect", y="total_effect", **points),
+                Heatmap(name="heads", title="Each head's self-repair, by what does it", value=list(_PARTS), **maps),
+                Lines(name="layers", title="Self-repair by the head's layer", x="layer", y="repaired", panel="part"),
+            ],
+            headline=["repaired"],
+            components=[Metric("self_repair", "Self-repair", top="self_repair", **by_head)],
+            published="On text, Rushing and Nanda put the final norm's share at up to 30% of a head's direct effect, "
+            "with each token's share clipped to between 0 and 1.",
+            labels={
+                "direct_effect": f"Change in the head's direct effect ({self.unit})",
+                "total_effect": f"Total effect ({self.unit})",
+                "repaired": "Made up for (%)",
+                "value": f"Self-repair ({self.unit})",
+                **{part: f"by {by}" for part, by in _PARTS.items()},
+            },
+        )
