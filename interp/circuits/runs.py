@@ -87,7 +87,9 @@ class GraphRuns:
     def replaced_streams(self) -> list[Residual]:
         """The same entries as `clean_streams`, with every sender replaced."""
         sites = self.source.sites
-        by_layer = ((attention_output(b, sites["z", b.layer], Visitor()), sites["mlp_out", b.layer]) for b in self.blocks)
+        by_layer = (
+            (attention_output(b, sites["z", b.layer], Visitor()), sites["mlp_out", b.layer]) for b in self.blocks
+        )
         return self._streams(sites["resid_pre", 0], (output for outputs in by_layer for output in outputs))
 
     @property
@@ -121,17 +123,19 @@ class GraphRuns:
     def resume(
         self, layer: int, x: Residual, visitor: ChangedPass, split: Container[int] = (), read: Reader = lambda _, x: x
     ) -> Residual:
-        """Run from `layer` to the final residual. In the layers of `split`, each receiver's input goes through `read`."""
+        """Run from `layer` to the final residual. In the layers of `split`, receivers' inputs go through `read`."""
         inputs = self.patcher.attention.part(visitor.rows, self.patcher.width)
         for block in self.blocks[layer:]:
             if block.layer in split:
                 x = self._split_layer(block, x, visitor, read)
             else:
-                x = block(x, inputs, self._past(block.layer, visitor.rows), visitor, self.reads * (block is self.blocks[-1]))
+                x = block(
+                    x, inputs, self._past(block.layer, visitor.rows), visitor, self.reads * (block is self.blocks[-1])
+                )
         return x[:, -self.reads :]
 
     def after_attention(self, layer: int, attn_out: Residual, visitor: ChangedPass) -> Residual:
-        """The final residual, when one layer's attention adds `attn_out` to a clean stream. It may lack early columns."""
+        """The final residual, when a layer's attention adds `attn_out`, in the `needed` columns, to a clean stream."""
         block, rows, columns = self.blocks[layer], visitor.rows, attn_out.shape[1]
         mid = self.clean.inputs[layer][rows, -columns:] + attn_out
         if self.graph.parallel:

@@ -25,7 +25,7 @@ def prompt_hash(clean: str) -> str:
 
 
 def deal_folds(groups: Mapping[str, str | None]) -> dict[str, int]:
-    """From each prompt's group to its fold, in any order of the input. A group shares a fold, unless it is the only one."""
+    """Each prompt's fold, in any order of the input. A group of prompts shares one, unless it is the only group."""
     first = {group: prompt for prompt, group in sorted(groups.items(), reverse=True) if group is not None}
     leaders = {prompt: prompt if group is None else first[group] for prompt, group in groups.items()}
     leaders = leaders if len(set(leaders.values())) > 1 else {prompt: prompt for prompt in groups}
@@ -77,4 +77,6 @@ class EdgeScores:
     def resampled(self, seed: int) -> Iterator[EdgeValues]:
         """The mean effects in bootstrap resamples of the folds. One fold gives none."""
         filled, random = self.counts > 0, np.random.default_rng(seed)
-        return map(self.weighted, random.multinomial(filled.sum(), filled / filled.sum(), _RESAMPLES * (filled.sum() > 1)))
+        return map(
+            self.weighted, random.multinomial(filled.sum(), filled / filled.sum(), _RESAMPLES * (filled.sum() > 1))
+        )

@@ -11,11 +11,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
+from pydantic import StrictBool
+
 from analyses.declaration import analysis, ask
 from analyses.graph_options import Ablation, MetricName
 from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
-from pydantic import StrictBool
-
 from interp.validation import Count, Several, Whole
 
 Estimators = Annotated[

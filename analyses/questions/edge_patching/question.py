@@ -44,14 +44,18 @@ class EdgePatching(GraphQuestion):
         for index, name in enumerate(self.options.estimator if screen or self.options.exact else ()):
             suffix, title = f"_{name}" * bool(index), _ESTIMATORS[name]
             of: dict[str, Any] = {"stats": "errors", "where": {"estimator": [name]}, "scale": 100, "unit": "%"}
-            label = f"Attribution error ({title}), NMAE{', sampled' if screen else ', listed edges' * bool(self.listed)}"
+            label = (
+                f"Attribution error ({title}), NMAE{', sampled' if screen else ', listed edges' * bool(self.listed)}"
+            )
             yield Metric(f"attribution_nmae{suffix}", label, top="abs_error", bottom="abs_exact", **of)
             of["choice"] = "screen"
             if screen:
                 label = f"Error in the verified edges alone ({title}), NMAE"
                 yield Metric(f"verified_nmae{suffix}", label, top="verified_error", bottom="verified_exact", **of)
             if screen and not index:
-                yield Metric("missed_effect", "Effect outside the verified edges", top="missed", bottom="abs_exact", **of)
+                yield Metric(
+                    "missed_effect", "Effect outside the verified edges", top="missed", bottom="abs_exact", **of
+                )
 
     def _views(self) -> Iterator[View]:
         options = self.options

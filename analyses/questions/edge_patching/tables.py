@@ -46,7 +46,7 @@ def of(
     complete = {"exact": exact} if len(patched) == len(graph) else {}
     complete |= {name: sums.by_fold(name, units) for name in options.estimator}
 
-    sender, receiver = (np.array(names)[end] for names, end in zip((graph.senders, graph.receivers), graph.ends))
+    sender, receiver = np.array(graph.senders)[graph.ends[0]], np.array(graph.receivers)[graph.ends[1]]
     names = pd.DataFrame({"edge": graph.names(), "sender": sender, "receiver": receiver})
     exact_means = _means("exact", exact, counts)
     by_estimator = [

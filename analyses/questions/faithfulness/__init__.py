@@ -73,8 +73,8 @@ def faithfulness(
             from the ones that `edge_patching` takes: `max_docs` of them, or 32.
         texts: In place of `pairs`, plain text. Each document counts once, whatever its length.
         circuit: An `interp.Circuit`, a list of edges, or a circuit's file. It is scored in every checkpoint.
-        ranking: In place of `circuit`, a result of `edge_patching` or its folder. Each checkpoint takes its own ranking,
-            or the only one that there is.
+        ranking: In place of `circuit`, a result of `edge_patching` or its folder. Each checkpoint takes its own
+            ranking, or the only one that there is.
         ranked_on: The checkpoint of `ranking` whose circuits to score in all the models.
         estimator: Which of the ranking's scores to read. By default exact if it has them all, else its first estimator.
         sizes: With `ranking`, the numbers of edges to take before pruning. By default MIB's ten shares of the graph.

@@ -96,12 +96,16 @@ def _position(unit: Unit, place: str | int) -> int:
         name, shift = (shifted[1], int(shifted[2])) if shifted and place not in roles else (place, 0)
         if name not in roles:
             have = f"Its roles are {', '.join(roles)}." if roles else "Give the pairs roles, or the circuit numbers."
-            raise NormscopeError(f"The circuit keeps a head at {place!r:.80}, a role that input {unit.number} lacks. {have}")
+            raise NormscopeError(
+                f"The circuit keeps a head at {place!r:.80}, a role that input {unit.number} lacks. {have}"
+            )
         position = roles[name] + shift
     else:
         position = place + len(unit.tokens) * (place < 0)
     if not 0 <= position < len(unit.tokens):
-        raise NormscopeError(f"The circuit keeps a head at {place!r}, and input {unit.number} has {len(unit.tokens)} tokens.")
+        raise NormscopeError(
+            f"The circuit keeps a head at {place!r}, and input {unit.number} has {len(unit.tokens)} tokens."
+        )
     return position
 
 
@@ -117,7 +121,9 @@ def columns_kept(heads: Mapping[Head, Positions], runs: GraphRuns) -> Bool[Tenso
     return torch.as_tensor(kept, device=runs.device)
 
 
-def edges_kept(candidate: Candidate, runs: GraphRuns, folds: Sequence[int | None]) -> Bool[Tensor, "#pair receiver sender"]:
+def edges_kept(
+    candidate: Candidate, runs: GraphRuns, folds: Sequence[int | None]
+) -> Bool[Tensor, "#pair receiver sender"]:
     """`folds` has the fold of the ranking that each pair was in, if any."""
     masks = {fold: runs.graph.mask(candidate.edges(fold)) for fold in set(folds)}
     stacked = np.stack([masks[fold] for fold in (folds if len(masks) > 1 else masks)])

@@ -24,7 +24,10 @@ class FaithfulnessProbe(GraphProbe):
         self.folds: dict[str, int] = {}  # Of the ranking's pairs, which are scored without their own fold.
         self.left_out: frozenset[str] = frozenset()
         if options.circuit is not None:
-            self.candidates, chose = candidates.of_circuit(options.circuit, self.graph, options), options.circuit._chosen_on
+            self.candidates, chose = (
+                candidates.of_circuit(options.circuit, self.graph, options),
+                options.circuit._chosen_on,
+            )
             self.left_out = chose if options.held_out else self.left_out
         else:
             scores = self._scores()

@@ -81,7 +81,9 @@ class Faithfulness(GraphQuestion):
         x = "size" if self.options.sizes else "share"
         axes: dict[str, Any] = {"x": x, "log": [x], "series": "method", "hover": ["edges"]}
         yield Lines(name="curve", title="Faithfulness against the circuit's size", y="faithfulness", **axes)
-        yield Lines(name="stability", title="Overlap of the circuits that resampled pairs choose", y="stability", **axes)
+        yield Lines(
+            name="stability", title="Overlap of the circuits that resampled pairs choose", y="stability", **axes
+        )
 
     @property
     def presentation(self) -> Presentation:

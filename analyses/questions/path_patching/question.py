@@ -28,8 +28,12 @@ class PathProbe(GraphProbe):
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         senders = pd.DataFrame({"sender": self.graph.senders})
         senders["kind"] = senders["sender"].str[0].map({"i": "input", "a": "head", "m": "mlp"})
-        depth, head = (pd.Series(axis).astype(int).astype("Int64") for axis in zip(*map(place_of, self.graph.senders)))
-        senders = senders.assign(layer=depth.where(senders["kind"] != "input"), head=head.where(senders["kind"] == "head"))
+        depth, head = (
+            axis for _, axis in pd.DataFrame(map(place_of, self.graph.senders)).astype(int).astype("Int64").items()
+        )
+        senders = senders.assign(
+            layer=depth.where(senders["kind"] != "input"), head=head.where(senders["kind"] == "head")
+        )
         paths = senders.merge(sample.table("paths", ["sender"], effect="effect"))
         return {"paths": paths, "pairs": sample["pairs"].rename(columns={"unit": "pair"})}
 
@@ -54,7 +58,9 @@ class PathPatching(GraphQuestion):
     @property
     def presentation(self) -> Presentation:
         names = self.options.receivers
-        target = "the logits" if names == ["logits"] else ", ".join(names) if len(names) < 5 else f"{len(names)} receivers"
+        target = (
+            "the logits" if names == ["logits"] else ", ".join(names) if len(names) < 5 else f"{len(names)} receivers"
+        )
         heads: dict[str, Any] = {"table": "paths", "where": {"kind": ["head"]}, "value": "effect", "diverging": True}
         mlps: dict[str, Any] = {"table": "paths", "where": {"kind": ["mlp"]}}
         return Presentation(

@@ -45,7 +45,10 @@ class PairProbe(GraphProbe):
     def _repairs(self, runs: GraphRuns, measure: Measure, layer: int) -> Iterator[pd.DataFrame]:
         wanted, units = self.wanted(runs, layer), [pair.number for pair in runs.pairs]
         index, pair = wanted.any(-1).nonzero().T
-        head, unpatched = pair.new_tensor(self.layers[layer])[index], measure(runs.clean.final, runs.everyone, wanted.any(0))
+        head, unpatched = (
+            pair.new_tensor(self.layers[layer])[index],
+            measure(runs.clean.final, runs.everyone, wanted.any(0)),
+        )
         for rows, finals in repair_stages(runs, layer, pair, head):
             counted = wanted[index[rows], pair[rows]]
             stages = torch.stack([unpatched[pair[rows]], *(measure(final, pair[rows], counted) for final in finals)])

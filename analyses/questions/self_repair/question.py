@@ -38,7 +38,9 @@ class SelfRepair(GraphQuestion):
     def presentation(self) -> Presentation:
         slope: dict[str, Any] = {"stats": "heads", "bottom": "direct_squared", "scale": 100, "unit": "%"}
         metrics = [Metric("repaired", "Direct effect that is made up for", top="against_self_repair", **slope)]
-        metrics += [Metric(f"repaired_{part}", f"By {by}", top=f"against_{part}", **slope) for part, by in _PARTS.items()]
+        metrics += [
+            Metric(f"repaired_{part}", f"By {by}", top=f"against_{part}", **slope) for part, by in _PARTS.items()
+        ]
         by_head: dict[str, Any] = {"stats": "heads", "bottom": "count", "by": ["layer", "head"], "unit": self.unit}
         points: dict[str, Any] = {"table": "heads", "hover": ["layer", "head"], "diagonal": True}
         maps: dict[str, Any] = {"table": "heads", "x": "head", "y": "layer", "diverging": True, "grey_gaps": True}
