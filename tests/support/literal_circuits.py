@@ -50,6 +50,7 @@ class LiteralGraph:
             if kept.shape != self.scales[name].shape:  # A norm on each head, whose axes attention has swapped.
                 kept = kept.transpose(1, 2)
             return (output - bias) * self.scales[name] / kept + bias
+        return None
 
     def _call(self, block, names, x):
         """Some of a block's modules in turn, as far as it has them, without this class's edits."""
