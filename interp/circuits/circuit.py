@@ -219,7 +219,7 @@ class Circuit:
             columns = {"sender": [head_name(*head) for head in self.heads], "receiver": "", "positions": places}
             return pd.DataFrame(columns).assign(effect=math.nan)
         rows = [(*ends, self.effects.get(edge, math.nan)) for edge, ends in self._ends.items()]
-        return pd.DataFrame(rows, columns=["sender", "receiver", "effect"])
+        return pd.DataFrame(rows, columns=["sender", "receiver", "effect"]).astype({"receiver": "str", "effect": float})
 
     def plot(
         self,

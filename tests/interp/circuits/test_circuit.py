@@ -25,7 +25,7 @@ def test_the_graphs_of_published_models_have_their_known_sizes():
     assert (len(gpt2.senders), len(gpt2.receivers), len(gpt2)) == (157, 445, 32_491)
     assert (len(Graph(6, 8, True, 512)), len(Graph(30, 9, False, 576))) == (3_580, 123_211)
     assert SMALL.numbers(SMALL.names()).tolist() == list(range(len(SMALL)))
-    with pytest.raises(interp.NormscopeError, match="no edge a0.h0->m0 in a model with 3 parallel layers"):
+    with pytest.raises(interp.NormscopeError, match=r"no edge a0.h0->m0 in a model with 3 parallel layers"):
         Graph(3, 2, True, 8).numbers(["a0.h0->m0"])
 
 
