@@ -79,7 +79,7 @@ def _difference(names: Sequence[str], first: pd.DataFrame, second: pd.DataFrame)
 
 def _curve(route: Sequence[Point], shift: float, half_box: float) -> tuple[list[float], list[float]]:
     """A smooth line that crosses each row upright, and so passes between the boxes."""
-    t = np.linspace(0, 1, 11)
+    t = np.linspace(0, 1, 17)
     xs, ys = [], []
     for (x0, y0), (x1, y1) in pairwise(route):
         xs.append(x0 + (x1 - x0) * t**2 * (3 - 2 * t) + shift)
