@@ -39,17 +39,17 @@ class LiteralGraph:
             self.clean_score, self.clean = self.run().item(), dict(self.outputs)
         self.clean_scales, self.clean_seen, self.frozen = dict(self.scales), dict(self.seen), frozen
 
-    def _norm(self, name, module, arguments, output):
+    def _norm(self, module, arguments, output):
         x, native = arguments[0], module.original_component
         x = x - x.mean(-1, keepdim=True) if isinstance(native, torch.nn.LayerNorm) else x
         epsilon = native.eps if hasattr(native, "eps") else native.variance_epsilon
-        self.scales[name] = (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+        self.scales[module] = (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
         if self.frozen:
             bias = 0 if getattr(native, "bias", None) is None else native.bias
-            kept = self.clean_scales[name]
-            if kept.shape != self.scales[name].shape:  # A norm on each head, whose axes attention has swapped.
+            kept = self.clean_scales[module]
+            if kept.shape != self.scales[module].shape:  # A norm on each head, whose axes attention has swapped.
                 kept = kept.transpose(1, 2)
-            return (output - bias) * self.scales[name] / kept + bias
+            return (output - bias) * self.scales[module] / kept + bias
         return None
 
     def _call(self, block, names, x):
@@ -112,9 +112,9 @@ class LiteralGraph:
 
                 hooks.enter_context(module.register_forward_hook(hook))
 
-            for name, module in self.model.named_modules():
-                if name.rpartition(".")[2] in NORMS and "original" not in name:
-                    hooks.enter_context(module.register_forward_hook(functools.partial(self._norm, name)))
+            for owner in [self.model, *self.model.blocks, *(block.attn for block in self.model.blocks)]:
+                for name in owner._modules.keys() & NORMS:
+                    hooks.enter_context(owner._modules[name].register_forward_hook(self._norm))
             for layer, block in enumerate(self.model.blocks):
                 after = "ln1_post" in block._modules
                 at(block.hook_in, pre, layer, block)
