@@ -19,13 +19,14 @@ from interp.patching.metrics import Score
 
 def _recorded(runs: GraphRuns, first: int, last: int, pair: Rows, sender: Rows) -> dict[int, Residual]:
     """Entries `first` to `last` of the streams, with the heads held. The senders all reach entry `first` first."""
-    change, visitor, streams = runs.changes[sender, pair], runs.visitor(pair), {}
+    columns = runs.needed(last // 2 - 1)  # MLPs mix no positions, so the logits need only those that are read.
+    change, visitor, streams = runs.changes[sender, pair, columns], runs.visitor(pair), {}
     for entry in range(first, last + 1):
-        streams[entry] = runs.clean_streams[entry][pair] + change
+        streams[entry] = runs.clean_streams[entry][pair, columns] + change
         if entry % 2 and entry < last:
             layer = entry // 2
             output = mlp_output(runs.blocks[layer], streams[entry], visitor)
-            change = change + output - runs.clean.sites["mlp_out", layer][pair]
+            change = change + output - runs.clean.sites["mlp_out", layer][pair, columns]
     return streams
 
 

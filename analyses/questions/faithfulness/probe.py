@@ -79,7 +79,7 @@ class FaithfulnessProbe(GraphProbe):
                 at = candidates.columns_kept(candidate.heads, runs) if candidate.heads else None
                 final = masked_final(runs, candidates.edges_kept(candidate, runs, folds), at)
                 own = array(score(final, runs.everyone))
-            columns = {"score": own, "kept": own - empty, "span": full - empty}
+            columns = {"score": own, "model_score": full, "kept": own - empty, "span": full - empty}
             columns |= {"area": candidate.weight * (own - empty), "missed": candidate.weight * (full - own)}
             columns["span_part"] = (full - empty) / len(candidates.SHARES)  # It counts once in a whole curve.
             place = {"method": candidate.method, "share": candidate.share, "size": candidate.size}

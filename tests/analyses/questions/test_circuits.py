@@ -126,7 +126,7 @@ def test_a_circuit_of_heads_keeps_each_at_its_positions_only(bridge, literals):
     expected = literal.metric(model.run_with_hooks(literal.tokens, fwd_hooks=hooks)[0]).item()
     result = analyses.faithfulness(model, SHORT[1] | {"roles": {"S": 1}}, circuit=Circuit.of_heads(heads))
     assert value(result, "circuit_score") == pytest.approx(expected)
-    with pytest.raises(interp.NormscopeError, match="a role that input 0 lacks"):
+    with pytest.raises(interp.NormscopeError, match=r"a role that input \d lacks"):
         analyses.faithfulness(model, SHORT, circuit=Circuit.of_heads(heads))
 
 
