@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from contract import REFUSE_HOOKS, ask
 from literal_circuits import LiteralGraph
 from literal_patching import SHORT, pair
 from tiny import value
@@ -243,8 +244,9 @@ def test_a_bad_call_is_refused(bridge, name, options, message):
         getattr(analyses, name)(bridge(), pairs=SHORT, **options)
 
 
-def test_a_users_hook_is_refused_and_not_ignored(bridge):
+@pytest.mark.parametrize("name", sorted(REFUSE_HOOKS))
+def test_a_users_hook_is_refused_and_not_ignored(bridge, name):
     model = bridge()
     with model.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x / 2)]), pytest.raises(interp.NormscopeError) as error:
-        analyses.path_patching(model, SHORT)
+        ask(name, model)
     assert "your hook on blocks.0" in str(error.value)
