@@ -5,8 +5,10 @@ from .questions.benchmarks import benchmarks as benchmarks
 from .questions.confidence import confidence as confidence
 from .questions.custom import custom as custom
 from .questions.direct_effect import direct_effect as direct_effect
+from .questions.edge_patching import edge_patching as edge_patching
 from .questions.entropy_neurons import entropy_neurons as entropy_neurons
 from .questions.explore import explore as explore
+from .questions.faithfulness import faithfulness as faithfulness
 from .questions.ff_maps import ff_maps as ff_maps
 from .questions.first_token_norms import first_token_norms as first_token_norms
 from .questions.head_behaviour import head_behaviour as head_behaviour
@@ -18,4 +20,6 @@ from .questions.norm_curves import norm_curves as norm_curves
 from .questions.norm_placement import norm_placement as norm_placement
 from .questions.norm_training import norm_training as norm_training
 from .questions.patching import patching as patching
+from .questions.path_patching import path_patching as path_patching
 from .questions.score import score as score
+from .questions.self_repair import self_repair as self_repair

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from contract import ANSWER_MASKED, PARAMETERS, ask, every_analysis
+from contract import ANSWER_MASKED, PARAMETERS, ask, every_analysis, every_hookable
 from same import assert_same
 
 import interp
@@ -71,7 +71,7 @@ def test_it_answers_or_says_why_not(bridge, tmp_path, name, family):
         assert loaded.plot(view).data
 
 
-@every_analysis
+@every_hookable
 def test_train_mode_and_the_users_hook_are_left_as_found(folder, name):
     model = interp.load(folder(), dtype="float64")
     fresh, calls = ask(name, model), []
@@ -84,7 +84,7 @@ def test_train_mode_and_the_users_hook_are_left_as_found(folder, name):
     assert all(module.training for module in model.original_model.modules())
 
 
-@every_analysis
+@every_hookable
 def test_the_users_hook_changes_the_answer_as_the_same_edit_to_the_weights_does(folder, name):
     hooked, edited = (interp.load(folder(), dtype="float64") for _ in range(2))
     # Halving a matrix doubles its own gradient, and `norm_placement` measures the MLP's.
@@ -96,7 +96,7 @@ def test_the_users_hook_changes_the_answer_as_the_same_edit_to_the_weights_does(
     pd.testing.assert_frame_equal(ask(name, hooked).summary, ask(name, edited).summary)
 
 
-@every_analysis
+@every_hookable
 def test_an_interrupt_leaves_the_same_logits_and_only_the_users_hook(folder, name):
     model, tokens, armed = interp.load(folder()), tiny.ids(tiny.P), []
 
