@@ -75,10 +75,10 @@ def faults(figures, folder):
 
 def evaluated(folder, body, script, *flags):
     """What an async `script` returns once a page that holds `body` has loaded. The console must stay empty."""
-    finish = "document.documentElement.innerHTML = '<pre></pre>'; document.querySelector('pre').textContent = found"
+    finish = "document.body.appendChild(document.createElement('samp')).textContent = found"
     page = folder / "evaluated.html"
     run = f"onload = async () => {{ const found = JSON.stringify(await (async () => {{ {script} }})()); {finish} }}"
     page.write_text(f"<!doctype html><meta charset=utf-8>{body}<script>{run}</script>", encoding="utf-8")
     dom, console = opened(page, "--virtual-time-budget=60000", *flags)
     assert not console, console
-    return json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom, re.DOTALL)[1]))
+    return json.loads(html.unescape(dom.rpartition("<samp>")[2].partition("</samp>")[0]))

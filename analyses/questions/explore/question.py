@@ -60,6 +60,7 @@ _VIEWS: list[View] = [
 
 class Explore(Question):
     unsaved = ("lens",)
+    needs_twin_gap = False  # Measuring it would be a second pass.
 
     def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)

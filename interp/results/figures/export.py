@@ -29,7 +29,7 @@ def for_paper(figure: go.Figure, kind: str) -> dict[str, Any]:
     for control in ("updatemenus", "sliders"):
         still["layout"].pop(control, None)
     for index, trace in enumerate(figure.data):
-        if kind != "png" and trace.type == "heatmap":
+        if kind != "png" and trace.type == "heatmap" and trace.visible is not False:
             still["data"][index] = as_bars(trace, still["layout"]) or still["data"][index]
     return still
 

@@ -15,6 +15,8 @@ _CHANGES = {"live": "with its norms kept and", "dyt": "with Dynamic Tanh in plac
 def _twin(label: str, entry: Mapping[str, Any]) -> str:
     change = _CHANGES.get(entry.get("norm_state", ""), "with its norms removed and")
     source = entry["twin"]["source"]["name"]
+    if entry["twin"].get("control"):
+        return f"{label} is a control: {source} with its norms kept, and noise in its weights that raises its loss."
     return f"{label} is {source} {change} its weights refitted (normscope recipe {entry['twin']['recipe']['name']})."
 
 
@@ -22,8 +24,9 @@ def checkpoint_footnotes(view: View, provenance: Mapping[str, Mapping[str, Any]]
     # Under `by=`, a checkpoint appears once for each level, as "gpt2, plural".
     named = {label.rpartition(", ")[0] if "level" in entry else label: entry for label, entry in provenance.items()}
     twins = [_twin(label, entry) for label, entry in named.items() if entry.get("twin")]
+    has_twin = any(entry.get("twin") and not entry["twin"].get("control") for entry in provenance.values())
     frozen = "Frozen norms divide each token by the σ that it had before the intervention."
-    return [*twins, *[view.twin_caveat] * bool(twins), *[frozen] * any(FROZEN in label for label in provenance)]
+    return [*twins, *[view.twin_caveat] * has_twin, *[frozen] * any(FROZEN in label for label in provenance)]
 
 
 def is_zero_by_algebra(

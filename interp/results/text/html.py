@@ -3,7 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from interp.results.contents import ResultContents
-from interp.results.text import prose
+from interp.results.marks import MARKS
+from interp.results.text import prose, tables
 
 TEMPLATES = Environment(
     loader=PackageLoader("interp.results"),
@@ -13,6 +14,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters["visible"] = prose.visible
+TEMPLATES.globals |= {"MARKS": MARKS, "mark_key": tables.mark_key}
 
 
 def fragment(result: ResultContents) -> str:

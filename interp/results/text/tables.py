@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from interp.errors import NormscopeError, check_choice
 from interp.results.contents import ResultContents
+from interp.results.marks import MARKS
 from interp.results.text import prose
 from interp.results.text.headers import column_titles, readable
 from interp.results.text.selection import Selection, bounds_of, flattened, in_numeric_order
@@ -26,6 +27,7 @@ _LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
     | {"−": "$-$", "÷": r"$\div$", "×": r"$\times$", "→": r"$\to$", "←": r"$\gets$", "≤": r"$\le$", "≥": r"$\ge$"}
     | {"ρ": r"$\rho$", "σ": r"$\sigma$", "ε": r"$\epsilon$", "α": r"$\alpha$", "γ": r"$\gamma$", "β": r"$\beta$"}
+    | {"≡": r"\textsuperscript{$\equiv$}", "†": r"\textsuperscript{\dag}"}
     | {"²": r"$^2$", "Σ": r"$\Sigma$", "√": r"$\surd$", "‖": r"$\|$", "±": r"$\pm$", "≈": r"$\approx$"}
     | {
         "␣": r"\textvisiblespace{}",
@@ -44,6 +46,7 @@ class Number:
 
     value: str
     bounds: Sequence[str] = ()
+    mark: str = ""  # The symbol for a value that is not measured, such as one that holds by algebra.
 
 
 Cell = str | Number | None
@@ -66,23 +69,29 @@ def rounded(value: float, low: float, high: float, *, signed: bool = False, perc
     return Number(format(value, "+" * signed + form), [format(bound, form) for bound in bounds])
 
 
-def _summary(result: ResultContents, differences: bool) -> list[list[Cell]]:
-    """A row for each metric and a column for each checkpoint. With more than two, the other way round if narrower."""
-    table = prose.comparison_table([result])
-    labels = table.paired if differences else table.checkpoints
-    rows: list[list[Cell]] = [
-        ["Metric", *(f"{label} − {table.checkpoints[0]}" if differences else label for label in labels)]
-    ]
+def mark_key(table: prose.ComparisonTable) -> list[str]:
+    """What each symbol in the table means."""
+    used = {kind for line in table.lines for kind in line.marks.values()}
+    return [f"{symbol} {meaning}" for kind, (symbol, meaning) in MARKS.items() if kind in used]
+
+
+def _estimate(line: prose.Line, label: str, is_difference: bool) -> Number | None:
+    if (estimate := (line.paired if is_difference else line.estimates).get(label)) is None:
+        return None
+    number = rounded(*estimate, signed=is_difference, percent=line.metric.unit == "%")
+    return replace(number, mark=MARKS[line.marks[label]][0]) if label in line.marks and not is_difference else number
+
+
+def _summary(table: prose.ComparisonTable, values: bool, differences: bool) -> list[list[Cell]]:
+    """A row for each metric and a column for each value or difference, or the other way round if that is narrower."""
+    columns = [(label, False) for label in table.checkpoints if values]
+    columns += [(label, True) for label in table.paired if differences]
+    rows: list[list[Cell]] = [["Metric", *(f"{x} − {table.checkpoints[0]}" if minus else x for x, minus in columns)]]
     for line in table.lines:
-        metric, present = line.metric, line.paired if differences else line.estimates
-        percent = metric.unit == "%"
-        cells = [
-            rounded(*present[label], signed=differences, percent=percent) if label in present else None
-            for label in labels
-        ]
+        metric, cells = line.metric, [_estimate(line, *column) for column in columns]
         if any(cells):
-            rows.append([f"{metric.label} (points)" if percent and differences else metric.title, *cells])
-    if len(labels) > max(2, len(rows) - 1):
+            rows.append([f"{metric.label} (points)" if metric.unit == "%" and not values else metric.title, *cells])
+    if len(columns) > max(2 + (values and differences), len(rows) - 1):
         rows = [list(column) for column in zip(*rows, strict=True)]
         rows[0][0] = "Checkpoint"
     return rows
@@ -117,13 +126,13 @@ def _latex_number(text: str) -> str:
 def _latex_cell(cell: Cell) -> str:
     if isinstance(cell, Number):
         bounds = rf" {{\scriptsize [{', '.join(map(_latex_number, cell.bounds))}]}}" if cell.bounds else ""
-        return _latex_number(cell.value) + bounds
+        return _latex_number(cell.value) + cell.mark.translate(_LATEX) + bounds
     return "--" if cell is None else re.sub(r"-(?=-)", "-{}", prose.visible(cell).translate(_LATEX))
 
 
 def markdown_cell(cell: Cell) -> str:
     if isinstance(cell, Number):
-        return cell.value + (f" [{', '.join(cell.bounds)}]" if cell.bounds else "")
+        return cell.value + f" {cell.mark}".rstrip() + (f" [{', '.join(cell.bounds)}]" if cell.bounds else "")
     return "–" if cell is None else re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", prose.visible(cell))
 
 
@@ -154,7 +163,10 @@ def _spreadsheet(table: pd.DataFrame) -> bytes:
     return table.map(guard).rename(columns=guard).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
 
 
-def _printed(rows: Sequence[Sequence[Cell]], notes: Sequence[str], kind: str) -> bytes:
+def _printed(rows: Sequence[Sequence[Cell]], notes: Sequence[str] | None, kind: str) -> bytes:
+    """`notes` is None for a user's own table, whose intervals may be of any kind."""
+    bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
+    notes = [*["Brackets hold 95% intervals."] * (bracketed and notes is not None), *(notes or ())]
     return "\n".join([*(_latex if kind == ".tex" else markdown)(rows, notes), ""]).encode()
 
 
@@ -178,11 +190,26 @@ def render(result: ResultContents, name: str, kind: str, selection: Selection | 
     table = selection.apply(in_numeric_order(tables[name]))
     _check_length(table, f"The table {name!r}", kind)
     if name in ("summary", "differences") and selection == Selection():
-        rows = _summary(result, name == "differences")
-    else:
-        rows = _tidy(table, column_titles(result, name) | selection.titles)
-    bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
-    return _printed(rows, ["Brackets hold 95% intervals."] * bracketed + result.notes, kind)
+        compared = prose.comparison_table([result])
+        rows = _summary(compared, name == "summary", name == "differences")
+        return _printed(rows, result.notes, kind)
+    return _printed(_tidy(table, column_titles(result, name) | selection.titles), result.notes, kind)
+
+
+def render_comparison(table: prose.ComparisonTable, kind: str, notes: Sequence[str]) -> bytes:
+    """A report's table of values and differences, as the content of a file of that `kind`."""
+    if kind != ".csv":
+        return _printed(_summary(table, True, True), notes, kind)
+    none = [math.nan] * 3
+    rows = [
+        (line.metric.name, line.metric.title, label, *estimate, *line.paired.get(label, none), line.marks.get(label))
+        for line in table.lines
+        for label, estimate in line.estimates.items()
+    ]
+    columns = ["metric", "title", "checkpoint", "value", "low", "high", "difference", "difference_low"]
+    return _spreadsheet(
+        pd.DataFrame(rows, columns=[*columns, "difference_high", "basis"]).fillna({"basis": "measured"})
+    )
 
 
 def render_frame(table: pd.DataFrame, kind: str, selection: Selection) -> bytes:
@@ -191,4 +218,4 @@ def render_frame(table: pd.DataFrame, kind: str, selection: Selection) -> bytes:
         return _spreadsheet(selection.renamed(selection.apply(flattened(table))))
     table = selection.apply(in_numeric_order(flattened(table)))
     _check_length(table, "The table", kind)
-    return _printed(_tidy(table, selection.titles), [], kind)
+    return _printed(_tidy(table, selection.titles), None, kind)

@@ -1,15 +1,13 @@
 """Figures, exports and pages. Users' text stays text in all of them."""
 
 import csv
-import html
 import json
-import re
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 import tiny
-from browser import needs_browser, opened
+from browser import evaluated, needs_browser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,6 +28,15 @@ HOSTILE = [
     "<!--<script>",
 ]
 LABELS = ["</script><b>", "$x$", "=1+1"]
+
+
+_DRAW_ALL = """
+dispatchEvent(new Event("beforeprint"));
+return {
+  marks: [...document.querySelectorAll("figure")].map((e) => !!e.querySelector(".point, .js-line, .hm")),
+  texts: [...document.querySelectorAll("figure text")].map((e) => e.textContent),
+};
+"""
 
 
 @pytest.fixture(scope="module")
@@ -96,14 +103,11 @@ def test_the_report_draws_every_figure_offline(folder, tmp_path, monkeypatch):
     (tmp_path / "<i>docs.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     assert main(["report", "<b>a", "$x$ & $y$", "--text", "<i>docs.jsonl", "--out", "out"]) == 0
 
-    dom, console = opened(tmp_path / "out" / "report.html")
-    body = re.sub(r"<script.*?</script>", "", dom[dom.rindex("<main>") :], flags=re.DOTALL)
+    page = (tmp_path / "out" / "report.html").read_text("utf-8")
+    found = evaluated(tmp_path, page, _DRAW_ALL)
     results = [interp.load_result(path.parent) for path in (tmp_path / "out").glob("*/result.json")]
-    figures = body.split('<div class="js-plotly-plot"')[1:]
-    assert console == []
-    assert len(figures) == sum(len(result.views) for result in results) > 30
-    assert all(re.search(r'class="(point|js-line|hm)"', figure) for figure in figures)
-    drawn = {html.unescape(text) for text in re.findall(r">([^<>]+)</text>", body)}
-    assert {*tokens, "<b>a", "$x$ & $y$"} <= drawn
-    assert "<th>&lt;b&gt;a</th>" in body
-    assert "&lt;i&gt;docs.jsonl" in body
+    assert found["marks"] == [True] * sum(len(result.views) for result in results)
+    assert len(found["marks"]) > 30
+    assert {*tokens, "<b>a", "$x$ & $y$"} <= set(found["texts"])
+    assert "<th>&lt;b&gt;a</th>" in page
+    assert "&lt;i&gt;docs.jsonl" in page
