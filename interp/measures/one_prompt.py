@@ -12,11 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import UnsupportedError
-from interp.models.architecture import kernels
 from interp.models.architecture.block import Block, Normalise
-from interp.models.architecture.linear import soft_cap
 from interp.models.architecture.norms import Norm
-from interp.models.architecture.readout import Unembed, logit_rows
+from interp.models.architecture.readout import Readout, Unembed, logit_rows
 from interp.models.lens.model import Model, differ
 from interp.models.lens.prompt_pass import PromptPass
 
@@ -35,9 +33,9 @@ def predictions(
     norm: Norm, unembed: Unembed, residuals: Float[Tensor, "token d_model"], asked: Int[Tensor, "token asked"], k: int
 ) -> Predictions:
     """The logit lens: residuals of any depth through the final norm and the unembedding. k = 1 skips the entropy."""
-    rows, weight, found = 2 * logit_rows(len(unembed.bias), residuals.device), unembed.weight.T.contiguous(), []
+    rows, found = 2 * logit_rows(len(unembed.bias), residuals.device), []
     for part, tokens in zip(Normalise(norm)(residuals).split(rows), asked.split(rows), strict=True):
-        logits = soft_cap(kernels.linear(part, weight, unembed.bias), unembed.cap)
+        logits = unembed.without_gradient(part)
         for block, ids in zip(logits.split(8), tokens.split(8), strict=True):  # So few stay in the CPU's cache.
             best, top = block.topk(k) if k > 1 else block.max(-1, keepdim=True)
             chosen = block.gather(1, ids) - best[:, :1]
@@ -67,16 +65,12 @@ class Shares:
 def logit_shares(model: Model, blocks: list[Block], run: PromptPass, tokens: Int[Tensor, "position token"]) -> Shares:
     """Split each token's logit among the components. A soft cap is held at the factor by which it shrinks the logit."""
     norm, unembed, final = model.final_norm, run.unembed, run.residuals[-1]
-    columns, biases, normalised, mean = unembed.weight.T[tokens], unembed.bias[tokens], Normalise(norm)(final), None
-    if unembed.cap:
-        uncapped = einsum(columns, normalised, "p t d, p d -> p t") + biases
-        factor = torch.where(uncapped == 0, 1, soft_cap(uncapped, unembed.cap) / uncapped)
-        columns, biases = columns * factor[..., None], biases * factor
-    else:
-        mean_column, mean_bias = unembed.weight.T.mean(0), unembed.bias.mean()
-        columns, biases = columns - mean_column, biases - mean_bias
-        mean = (normalised @ mean_column + mean_bias)[:, None].expand(tokens.shape)
-    directions = norm.centre(columns * norm.gain * norm.factor(final)[:, None])
+    repeated = final.repeat_interleave(tokens.shape[1], 0)
+    read, biases = (x.unflatten(0, tokens.shape) for x in Readout(norm, unembed).linearised(repeated, tokens.flatten()))
+    directions, mean = read * norm.factor(final)[:, None], None
+    if not unembed.cap:
+        centred = einsum(read[:, 0], norm.normalise(final), "p d, p d -> p") + biases[:, 0]
+        mean = (unembed.at(Normalise(norm)(final), tokens[:, 0]) - centred)[:, None].expand(tokens.shape)
 
     def share(outputs: Float[Tensor, "position component d_model"]) -> Float[Tensor, "position token component"]:
         return directions @ outputs.mT
@@ -95,9 +89,8 @@ def logit_shares(model: Model, blocks: list[Block], run: PromptPass, tokens: Int
             "shares would be wrong. If you replaced one of its modules, load it afresh."
         )
     embedding, bias, hooks = share(torch.stack([run.residuals[0], attention_bias, rest], 1)).unbind(-1)
-    bias = bias + columns @ norm.bias + biases
     mlps = share(run.mlp_outputs.transpose(0, 1))
-    return Shares(embedding, torch.stack(heads, 2), mlps, bias, None if is_sum else hooks, mean)
+    return Shares(embedding, torch.stack(heads, 2), mlps, bias + biases, None if is_sum else hooks, mean)
 
 
 def weighted_attention(block: Block, run: PromptPass) -> Float[Tensor, "head query key"]:

@@ -66,7 +66,7 @@ class PromptProbe(Probe):
         model, (pair,) = self.model, self.context.units
         batch = Batch.of([pair], model.device)
         tokens = batch.tokens[0]
-        run, blocks = run_prompt(model, tokens), [model.block(layer) for layer in range(model.n_layers)]
+        blocks, run = [model.block(layer) for layer in range(model.n_layers)], run_prompt(model, tokens)
         self.words = model.encoder.pieces(tokens.tolist())
 
         # Each position is asked about its next token. The last is asked about the answer and the wrong answer.

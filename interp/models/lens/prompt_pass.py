@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.block import Normalise
+from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import precise
 from interp.models.architecture.readout import Unembed
 from interp.models.lens.bridge import NO_HEAD
@@ -51,7 +52,8 @@ def run_prompt(model: Model, tokens: Int[Tensor, " position"]) -> PromptPass:
                 hooks.enter_context(model.hook(site, layer, reader(site)))
         own = precise(model.bridge(tokens[None], use_cache=False, logits_to_keep=1)[0, -1])
 
-    unembed = Unembed(model.bridge.W_U, model.bridge.b_U, model.architecture.logit_cap).precise()
+    head = LinearMap.of(model.bridge.unembed.original_component)
+    unembed = Unembed(head.weight, head.bias, model.architecture.logit_cap)
     described = unembed(Normalise(model.final_norm)(seen["resid_post"][-1][-1]))
     if differ(own - own.mean(), described - described.mean(), model.dtype):
         raise UnsupportedError(
