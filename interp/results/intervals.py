@@ -24,11 +24,13 @@ __all__ = ["Draws", "UnitStatistics", "filtered", "independent_groups", "ratio"]
 MOST_BLOCKS = 256
 #: A statistic is taken for one that cannot be negative if it has this many rows and none is.
 _ENOUGH_TO_TELL = 16
+_MOST_ROWS_KEPT = 200_000  # In the layouts that are kept for the next metric.
 
 
 def filtered(table: pd.DataFrame, where: Mapping[str, Sequence[Any]]) -> pd.DataFrame:
     for column, values in where.items():
-        table = table[table[column].isin(values)]
+        kept = table[column].isin(values)
+        table = table if kept.all() else table[kept]
     return table
 
 
@@ -201,6 +203,8 @@ class UnitStatistics:
         if metric.stats not in self.stats:
             return None
         if (key := repr((metric.stats, metric.where, metric.by))) not in self._layouts:
+            if sum(len(layout.cell) for layout in self._layouts.values() if layout) > _MOST_ROWS_KEPT:
+                self._layouts.clear()
             self._layouts[key] = self._layout(metric)
         if (layout := self._layouts[key]) is None:
             return None

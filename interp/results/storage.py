@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+from pyarrow import parquet
 
 from interp.errors import NormscopeError
 from interp.files import check_writable, is_vacant, staged, sweep, updated
@@ -18,6 +20,7 @@ from interp.results.views import KINDS, View
 
 FORMAT = 2
 INDEX = "result.json"
+_ROWS_AT_ONCE = 100_000
 
 
 def _index(folder: Path) -> dict[str, Any]:
@@ -91,6 +94,26 @@ def _from_format_1(index: dict[str, Any]) -> dict[str, Any]:
     return index | {"presentation": index["layout"], "defaults": {}}
 
 
+def _write_stacked(path: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+    """The checkpoints' tables of one name, under a `checkpoint` column. Large ones are not copied to be joined."""
+    first = next(iter(tables.values()))
+    numeric = all(table.dtypes.equals(first.dtypes) for table in tables.values()) and all(
+        dtype.kind in "biuf" for dtype in first.dtypes
+    )
+    if len(first) < _ROWS_AT_ONCE or not numeric:
+        stack({label: {"": table} for label, table in tables.items()})[""].to_parquet(path, index=False)
+        return
+    pieces = (
+        pa.Table.from_pandas(stack({label: {"": table[start : start + _ROWS_AT_ONCE]}})[""], preserve_index=False)
+        for label, table in tables.items()
+        for start in range(0, len(table), _ROWS_AT_ONCE)
+    )
+    piece = next(pieces)
+    with parquet.ParquetWriter(path, piece.schema) as writer:
+        for one in chain([piece], pieces):
+            writer.write_table(one)
+
+
 def write(folder: Path, result: ResultContents) -> Path:
     presentation, parts, derived = result._presentation, result._parts, result._derived
     replaced = check_destination(folder, presentation.name)
@@ -112,7 +135,9 @@ def write(folder: Path, result: ResultContents) -> Path:
     }
     with updated(folder, INDEX, replaced) if folder.exists() else staged(folder) as scratch:
         scratch.mkdir(exist_ok=True)
-        for name, table in (stack(own) | shared).items():
+        for name in dict.fromkeys(name for tables in own.values() for name in tables):
+            _write_stacked(scratch / f"{name}.parquet", {label: x[name] for label, x in own.items() if name in x})
+        for name, table in shared.items():
             table.to_parquet(scratch / f"{name}.parquet", index=False)
         (scratch / INDEX).write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
     return folder

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -33,6 +33,7 @@ from interp.runner.question import Context, Probe, Question, Rows
 from interp.runner.resume import Finished, Store, key_of
 from interp.runner.spill import Spill
 from interp.runner.twin_gap import input_loss
+from interp.runner.waiting import waiting
 
 #: Calls from several threads take turns. They would otherwise hook, and share the tokenizer of, the same model.
 _TURN = threading.RLock()
@@ -174,10 +175,13 @@ class _Run:
         return _Probing(progress, context, progress.question.probe(context), record, [])
 
     def _finish(self, probing: _Probing, units: pd.DataFrame) -> Measurements:
+        probing.rows.extend(probing.probe.revisit())
+        with waiting(f"{probing.context.label}, tables and intervals"):
+            return self._measurements(probing, units)
+
+    def _measurements(self, probing: _Probing, units: pd.DataFrame) -> Measurements:
         context, probe, rows = probing.context, probing.probe, probing.rows
-        rows += probe.revisit()
         stats = _gather(processes.gathered(rows) if context.sharded else rows)
-        rows.clear()
         if not any(len(table) for table in stats.values()):
             raise UnsupportedError(f"Every {self.source.noun} is one token long, so there is nothing to predict.")
         sample = UnitStatistics.of(stats, units, self.options.seed)
@@ -211,13 +215,15 @@ def _listen(listeners: Sequence[_Probing]) -> None:
                 listener.rows.append(listener.probe.observe(batch, captured.pop(0)))
 
 
-def _gather(batches: Iterable[Rows]) -> dict[str, pd.DataFrame]:
+def _gather(batches: list[Rows]) -> dict[str, pd.DataFrame]:
+    """Empties `batches`, so that no more than one table is held twice."""
     frames = defaultdict(list)
     for rows in batches:
         for name, frame in rows.items():
             frames[name].append(frame)
+    batches.clear()
     return {
-        name: pd.concat(parts).sort_values("unit", kind="stable", ignore_index=True) for name, parts in frames.items()
+        name: pd.concat(frames.pop(name)).sort_values("unit", kind="stable", ignore_index=True) for name in [*frames]
     }
 
 
@@ -275,7 +281,8 @@ def answer_all(
             if wanted:
                 run.visit(place, wanted)
 
-    results = [progress.result(source.options, options.seed) for progress in in_progress if progress.parts]
+    with waiting("Comparing the checkpoints"):
+        results = [progress.result(source.options, options.seed) for progress in in_progress if progress.parts]
     unanswered = {
         progress.question.presentation.title: " ".join(dict.fromkeys(progress.skipped.values()))
         for progress in in_progress

@@ -145,6 +145,11 @@ def test_each_figure_has_its_basis(joint):
     assert any(note.startswith("≡ By algebra in c: nmae") for note in joint.notes)
 
 
+def test_large_tables_are_saved_in_pieces_and_read_back_whole(joint, tmp_path, monkeypatch):
+    monkeypatch.setattr("interp.results.storage._ROWS_AT_ONCE", 100)
+    assert_same(interp.compare(interp.load_result(joint.save(tmp_path / "out"))), joint, 0)
+
+
 def test_an_interrupted_save_keeps_the_earlier_result(joint, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

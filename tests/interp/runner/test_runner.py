@@ -1,6 +1,7 @@
 """What the runner does for every question: frozen norms, choices made once, manifests, and taking turns."""
 
 import threading
+import time
 
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ import interp
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Probe, Question, answer, answer_all
 from interp.runner.resume import Store
+from interp.runner.waiting import waiting
 
 
 class Echo(Question, Probe):
@@ -101,6 +103,20 @@ def test_two_threads_on_one_model_take_turns(folder):
     second.join()
     for name in texts:
         pd.testing.assert_frame_equal(found[name].summary, alone[name].summary)
+
+
+def test_only_a_long_stage_shows_a_clock(monkeypatch, capsys):
+    with waiting("Brief"):
+        pass
+    monkeypatch.setattr("interp.runner.waiting.DELAY", 0.01)
+    shown = ""
+    with waiting("Long"):
+        for _ in range(1000):
+            if "Long" in (shown := shown + capsys.readouterr().err):
+                break
+            time.sleep(0.01)
+    assert "Long" in shown
+    assert "Brief" not in shown
 
 
 @pytest.mark.parametrize("by", [3, ""])
