@@ -209,6 +209,10 @@ class UnitStatistics:
         if (layout := self._layouts[key]) is None:
             return None
         with np.errstate(all="ignore"):
+            if metric.sampled:
+                drawn, values = pd.factorize(layout.rows[metric.sampled], sort=True)
+                second = _ratios(metric, replace(layout, group=drawn, n=len(values)))
+                return replace(_ratios(metric, layout), second=second)
             if metric.across != "median":
                 return _ratios(metric, layout)
             medians = _median(layout, layout.column(str(metric.top)))

@@ -51,10 +51,12 @@ class Draws:
     support: Int[np.ndarray, " cell"] | None = None  # How many of those have data in each cell. By default all.
     range: Range = Range()
     binomial: bool = False  # Each group is one success or failure in each cell.
+    #: The same estimate with each value of `Metric.sampled` left out in turn. Its margins add in quadrature.
+    second: "Draws | None" = None
 
     def derived(self, values: Replicates, low: float = -math.inf, high: float = math.inf) -> "Draws":
         """Another quantity of the same cells, computed row by row from `values`, and the limits of its range."""
-        return replace(self, values=values, range=Range(low, high), binomial=False)
+        return replace(self, values=values, range=Range(low, high), binomial=False, second=None)
 
     def minus(self, other: "Draws") -> "Draws":
         """The paired difference. Both must be of the same groups."""
@@ -62,7 +64,11 @@ class Draws:
         within = Range(-other.range.high, self.range.high, proportion=True) if shares else Range()
         with np.errstate(invalid="ignore"):
             values = self.values - other.values
-        return Draws(self.cells, values, self.defined & other.defined, self.n, np.minimum(self._n, other._n), within)
+        support, second = (
+            np.minimum(self._n, other._n),
+            self.second and other.second and self.second.minus(other.second),
+        )
+        return Draws(self.cells, values, self.defined & other.defined, self.n, support, within, second=second)
 
     @property
     def _n(self) -> Int[np.ndarray, " cell"]:
@@ -88,6 +94,9 @@ class Draws:
         if self.binomial:
             return self._exact()
         below, above = self._margins(np.log(self.values) if within.logarithmic else self.values)
+        if self.second:  # One draw says nothing of the others, so it gives no interval.
+            margins = self.second._margins(self.second.values) if self.second.n > 1 else np.nan
+            below, above = np.hypot([below, above], margins)
         if within.proportion:
             # The share of inputs that could behave otherwise, and yet be missing from a sample of this size.
             unseen = np.where(below + above < 1e-9 * within.high, within.high * (1 - _TAIL ** (1 / self._n)), 0)
