@@ -1,4 +1,4 @@
-"""`normscope reproduce`: the five papers' claims beside ours."""
+"""`normscope reproduce`: the papers' claims beside ours."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ OURS = ["gpt2", "gpt2:ln-free"]
 PUBLISHED = ["gpt2", "paper-small-vanilla", "paper-small-ln-free"]
 
 Flag = Annotated[bool, Parameter(negative=())]
-Papers = list[Literal["ln-free", "ff-maps", "layer-order", "dyt", "norm-placement"]]
+Papers = list[Literal["ln-free", "ff-maps", "layer-order", "dyt", "norm-placement", "circuits"]]
 
 
 def reproduce(
@@ -31,7 +31,7 @@ def reproduce(
     size: FigureSize = "screen",
     device: str | None = None,
 ) -> None:
-    """Set the five papers' claims beside ours, and write the tables and figures. Repeating a call resumes it.
+    """Set the papers' claims beside ours, and write the tables and figures. Repeating a call resumes it.
 
     Args:
         models: The columns: an original, then its twins or other models. LABEL=MODEL names one. By default gpt2 and

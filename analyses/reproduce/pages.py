@@ -78,7 +78,7 @@ def _protocol(outcome: SectionResults) -> str:
         records = [(found, found.results[part]) for found in outcome.columns if part in found.results]
         if records and records[0][0].checkpoint:
             record = records[0][1].provenance[records[0][0].label]
-            noun = "pairs" if records[0][1].analysis == "patching" else "documents"
+            noun = "pairs" if "pairs" in record else "documents"
             sizes.append((part, f"{record['inputs']:,} {noun}, {record['tokens']:,} tokens"))
         elif records:
             sizes.append((part, f"{next(iter(records[0][1].provenance.values()))['inputs']} seeds"))

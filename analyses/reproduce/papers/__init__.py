@@ -1,5 +1,5 @@
 """One file for each paper. Published values are quoted, and never enter a computation."""
 
-from analyses.reproduce.papers import dyt, ff_maps, layer_order, ln_free, norm_placement
+from analyses.reproduce.papers import circuits, dyt, ff_maps, layer_order, ln_free, norm_placement
 
-PAPERS = {module.PAPER.name: module.PAPER for module in (ln_free, ff_maps, layer_order, dyt, norm_placement)}
+PAPERS = {module.PAPER.name: module.PAPER for module in (ln_free, ff_maps, layer_order, dyt, norm_placement, circuits)}

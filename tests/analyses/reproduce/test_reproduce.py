@@ -12,7 +12,7 @@ from browser import needs_browser
 import analyses
 import interp
 from analyses.cli import main
-from analyses.reproduce.papers import PAPERS
+from analyses.reproduce.papers import PAPERS, circuits
 from analyses.reproduce.sizes import SIZES
 from interp.loading.names import PUBLISHED
 from interp.results.text.tables import markdown_cell, rounded
@@ -35,6 +35,8 @@ TRAINING["architecture"] = {"width": 16, "depth": 2, "heads": 2, "context": 16}
 def _small(monkeypatch):
     monkeypatch.setitem(SIZES, "quick", replace(SIZES["quick"], **SMALL))
     monkeypatch.setitem(SIZES, "full", replace(SIZES["full"], **SMALL, training=TRAINING))
+    # The tiny tokenizer keeps too few names whole for a corrupt prompt of three others.
+    monkeypatch.setattr(circuits, "ioi", lambda n, seed, tokenizer, **_: interp.ioi(n, seed, tokenizer=tokenizer))
 
 
 def reproduce(out, *arguments, figures="none"):
@@ -183,3 +185,16 @@ def test_mistakes_are_refused_before_any_work(folder, tmp_path, capsys):
         assert reproduce(out, *arguments) == 1
         assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_circuits_claims_are_the_analyses_own_figures(folder, tmp_path):
+    assert reproduce(tmp_path, f"a={folder()}", f"free={folder('gpt2-ln-free')}", "--paper", "circuits") == 0
+    found = rows(tmp_path / "circuits.md")
+    assert all("–" not in found[markdown_cell(claim.what)][0] for s in circuits.PAPER.sections for claim in s.claims)
+    pairs = interp.greater_than(8, tokenizer=tiny.tokenizer())
+    ranking = analyses.edge_patching(folder(), pairs[:4], metric="probability_difference")
+    circuit = interp.Circuit.top(ranking, 200)
+    scored = analyses.faithfulness(folder(), pairs[4:], circuit=circuit, metric="probability_difference").summary
+    assert found["With the top 200 edges"][0][1] == printed(scored.query("metric == 'circuit_score'"))
+    assert found["Edges left after pruning"][0][1] == str(len(circuit))
