@@ -131,3 +131,11 @@ def public_name(name: str, parts: int = 1) -> str:
     """A name as results record it. An absolute path keeps only its end, since the rest would tell a user's name."""
     path = Path(name)
     return "/".join(path.parts[1:][-parts:]) if path.parts[1:] and (path.is_absolute() or name[0] == "~") else name
+
+
+def shortest_spelling(path: Path) -> str:
+    """A path that still opens, written from the current folder or from `~` if it lies under either."""
+    for base, prefix in ((Path.cwd(), "./"), (Path.home(), "~/")):
+        if path.is_relative_to(base):
+            return prefix + path.relative_to(base).as_posix()
+    return str(path)

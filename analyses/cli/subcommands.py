@@ -45,7 +45,7 @@ def _flag(parameter: Declared, first: bool) -> Declared:
 
 
 def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run) -> Callable[..., None]:
-    """A function for cyclopts. The first parameter is positional, and the others become flags."""
+    """A subcommand as the function that cyclopts takes. The first parameter is positional, and the rest are flags."""
     declared = {parameter.name: parameter for parameter in parameters}
     flags = [_flag(parameter, not index) for index, parameter in enumerate(declared.values())]
     if declared.keys() & INPUT_FLAGS.keys():
@@ -74,7 +74,7 @@ def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run
 
 
 def subcommand(declaration: Declaration) -> Callable[..., None]:
-    """It runs the analysis, prints the summary and writes the files."""
+    """An analysis's subcommand, which runs it, prints the summary and writes the files."""
     function, parameters = declaration.function, dict(declaration.parameters)
     keeps_runs = parameters.pop("out", None)  # Such an analysis fills --out itself, and its result goes inside.
 

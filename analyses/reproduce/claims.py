@@ -35,7 +35,7 @@ class Estimate:
         return self - other * -1
 
     def __mul__(self, factor: float) -> "Estimate":
-        return replace(self, draws=self.draws.derived(self.draws.values * factor))
+        return replace(self, draws=self.draws.scaled(factor))
 
     @property
     def value(self) -> float:

@@ -14,7 +14,7 @@ from interp.models.lens.model import Model
 
 @dataclass
 class SectionResults:
-    """One section's columns, and the reason for each that it left out."""
+    """One section's results for each checkpoint, and the reason for each checkpoint that it left out."""
 
     section: Section
     columns: list[Column] = field(default_factory=list)

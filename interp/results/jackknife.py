@@ -58,16 +58,22 @@ class Draws:
         """Another quantity of the same cells, computed row by row from `values`, and the limits of its range."""
         return replace(self, values=values, range=Range(low, high), binomial=False, second=None)
 
+    def scaled(self, factor: float) -> "Draws":
+        if factor <= 0:
+            plain = self.derived(self.values * factor)
+        else:
+            within = replace(self.range, low=self.range.low * factor, high=self.range.high * factor)
+            plain = replace(self, values=self.values * factor, range=within)
+        return replace(plain, second=self.second and self.second.scaled(factor))
+
     def minus(self, other: "Draws") -> "Draws":
         """The paired difference. Both must be of the same groups."""
         shares = self.range.proportion and other.range.proportion
         within = Range(-other.range.high, self.range.high, proportion=True) if shares else Range()
         with np.errstate(invalid="ignore"):
             values = self.values - other.values
-        support, second = (
-            np.minimum(self._n, other._n),
-            self.second and other.second and self.second.minus(other.second),
-        )
+        support = np.minimum(self._n, other._n)
+        second = self.second and other.second and self.second.minus(other.second)
         return Draws(self.cells, values, self.defined & other.defined, self.n, support, within, second=second)
 
     @property
@@ -109,9 +115,8 @@ class Draws:
         low = estimate - below
         if within.low == 0 and not within.proportion:  # The same margin on a logarithmic scale, which stays above 0.
             low = np.where(estimate > 0, estimate * np.exp(-below / estimate), np.minimum(estimate, 0))
-        return np.maximum(low, np.minimum(within.low, estimate)), np.minimum(
-            estimate + above, np.maximum(within.high, estimate)
-        )
+        floor, ceiling = np.minimum(within.low, estimate), np.maximum(within.high, estimate)
+        return np.maximum(low, floor), np.minimum(estimate + above, ceiling)
 
     def estimates(self) -> tuple[Cells, Cells, Cells]:
         """Each cell's value and the ends of its interval. A cell has no interval with fewer than two groups."""

@@ -1,4 +1,4 @@
-"""How `attention_sinks` is measured and presented."""
+"""Each head's attention to the first token, and the share of heads that pass a threshold."""
 
 import math
 from dataclasses import replace

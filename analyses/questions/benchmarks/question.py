@@ -1,4 +1,4 @@
-"""How `benchmarks` is measured and presented."""
+"""Accuracy on lm-eval's tasks, for each checkpoint as it is and under each layer plan."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from interp.runner import Context, Options, Probe, Question, Rows
 from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, case_table, views
 
 _MARGIN = 0.05  # The least lead over chance that is divided by.
-_SCORE = Metric("score", "", stats="items", top="score")
+_SCORE = Metric("score", "", stats="items", top="score", proportion=True)
 _PERPLEXITY = Metric("perplexity", "", stats="lambada", top="loss", exponentiate=True)
 _NORMALISED = Metric("normalised", "", stats="normalised", top="lead", bottom="unmodified_lead")
 _MEDIAN = replace(_NORMALISED, by=["task"], across="cell_median")
@@ -103,7 +103,7 @@ class _Benchmarks(Probe):
         context.provenance["lm_eval"] = version("lm_eval")
 
     def _score(self, name: str) -> pd.DataFrame:
-        """A row for each case and item."""
+        """One task's scores, with a row for each layer plan and item."""
         from interp.layer_plans.lm_eval_model import LmEvalModel
 
         context, options, definition = self.context, self.suite.options, DEFINITIONS[name]
@@ -156,7 +156,7 @@ class _Benchmarks(Probe):
         tasks = []
         for name in self.suite.tasks:  # Each task is resampled by itself, as in the summary.
             own = sample.only(set(sample.hashes[sample["items"]["unit"][sample["items"]["task"] == name]]))
-            table = own.table("items", ["case"], score="score").assign(task=name)
+            table = own.table("items", ["case"], score=_SCORE).assign(task=name)
             for metric in (_PERPLEXITY, _NORMALISED):
                 names = [metric.name, f"{metric.name}_low", f"{metric.name}_high"]
                 draws = own.draw(replace(metric, by=["case"]))

@@ -1,4 +1,4 @@
-"""How `confidence` is measured and presented."""
+"""Each prediction's loss, entropy and calibration, and its divergence from the baseline's prediction."""
 
 import math
 from collections.abc import Iterator
@@ -106,11 +106,12 @@ class Confidence(Question):
 
 @dataclass(frozen=True)
 class _Baseline:
-    """Enough of the baseline to rebuild its logits from the final residuals that were spilled to disk."""
+    """What rebuilds the baseline's logits from its final residuals, which are kept in a temporary file."""
 
     readout: Readout
     vocabulary: str
     origin: dict[str, Any]
+    width: int
 
 
 def _log_probs(readout: Readout, residual: Float[Tensor, "token d_model"], rows: int) -> Iterator[LogProbs]:
@@ -127,7 +128,9 @@ class _Confidence(Probe):
         if context.has_others:
             if context.is_baseline:
                 origin = {"label": context.label, "identity": context.identity}
-                context.memo["baseline"] = _Baseline(self.readout, self.encoder.vocabulary_digest, origin)
+                context.memo["baseline"] = _Baseline(
+                    self.readout, self.encoder.vocabulary_digest, origin, model.d_model
+                )
             baseline = context.memo["baseline"]
             if baseline.vocabulary == self.encoder.vocabulary_digest:
                 self.baseline, context.provenance["measured_from"] = baseline, baseline.origin
@@ -161,10 +164,10 @@ class _Confidence(Probe):
         if self.context.is_baseline:
             for unit, rows in zip(batch.units, residual.split(sizes), strict=True):
                 spill.put(unit.digest, final=rows)
-        like = self.baseline.readout.directions
+        like = self.baseline.readout.bias
         shared = [unit.digest in spill for unit in batch.units]
         rows = [
-            spill.get(unit.digest, like.device)["final"] if known else like.new_zeros(size, like.shape[1])
+            spill.get(unit.digest, like.device)["final"] if known else like.new_zeros(size, self.baseline.width)
             for unit, size, known in zip(batch.units, sizes, shared, strict=True)
         ]
         return torch.cat(rows), shared

@@ -95,7 +95,7 @@ _PRESENTATION = Presentation(
 
 
 def _correlation(rows: pd.DataFrame) -> float:
-    """Pearson's. It is NaN where α never moved."""
+    """Pearson's correlation, or NaN if α never moved."""
     with np.errstate(all="ignore"):
         return rows["alpha"].corr(rows["inverse_std"]) if len(rows) > 1 else np.nan
 

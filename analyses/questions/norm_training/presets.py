@@ -1,4 +1,4 @@
-"""The three experiments: which runs each makes."""
+"""The settings of the three training experiments, and the runs that each one makes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -102,7 +102,7 @@ def alpha_trials(experiment: Experiment) -> Iterator[tuple[str, Trial]]:
 
 
 def best_rate(rates: list[float], loss: Callable[[float], float]) -> float:
-    """Walk downhill along sorted rates from the middle one, until both neighbours are worse."""
+    """Find the best learning rate: from the middle one, move to a better neighbour until both are worse."""
     known: dict[int, float] = {}
     here = (len(rates) - 1) // 2
     while True:

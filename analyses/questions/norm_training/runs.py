@@ -1,4 +1,4 @@
-"""An experiment's finished runs, as tidy rows, and what all three presets make of them."""
+"""An experiment's finished training runs as tidy rows, and the tables that all three presets share."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -12,6 +12,7 @@ import torch
 
 from analyses.questions.norm_training.presets import Experiment, Job
 from interp.data.training_text import TrainingText
+from interp.files import shortest_spelling
 from interp.results.comparison import Measurements
 from interp.runner.seeds import SeededExperiment
 from interp.training.scratch import Trial, run_trial
@@ -48,7 +49,7 @@ class Runs:
         return {split: self.streams.unigram_loss(tokens) for split, tokens in rows.items()}
 
     def do(self, job: Job) -> list[Finished]:
-        """Add a job's runs. All are returned, because a worker process has only a copy of these."""
+        """Train a job's runs, and return all runs so far: a worker process has only a copy of this object."""
         job(self._run)
         return self.found
 
@@ -76,7 +77,7 @@ class Runs:
                 row |= {"status": status, "validation": record["validation"], "loss": record["test"]}
                 row |= {"diverged": int(status == "diverged"), "failed": int(status != "trained")}
                 row |= {"diverged_at": record["diverged_at"], "cpu_seconds": record["cpu_seconds"]}
-                rows.append(row | {"folder": str(self.folder / record["key"]) if self.folder else ""})
+                rows.append(row | {"folder": shortest_spelling(self.folder / record["key"]) if self.folder else ""})
         return pd.DataFrame(rows).astype({"diverged_at": "Int64"})
 
     def curves(self, runs: pd.DataFrame) -> pd.DataFrame:
@@ -94,7 +95,7 @@ class Runs:
         return curves.merge(runs.drop(columns="diverged"))
 
     def measured(self, runs: pd.DataFrame, kind: str) -> pd.DataFrame:
-        """What was measured on the way, as run, step, name and `kind`."""
+        """One `kind` of measurement taken during training, with a row for each run, step and module."""
         rows = [
             (run, step, name.removeprefix(f"{kind}/"), value)
             for run in runs["run"]
@@ -117,7 +118,7 @@ class Runs:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Without the arms, so that arms which ran apart can be compared."""
+        """The options that the result records. The arms are left out, so that arms run apart can be compared."""
         options = {name: value for name, value in asdict(self.experiment).items() if name not in ("arms", "seeds")}
         options["alphas"] = [list(pair) for pair in self.experiment.alphas]
         own = {"preset": self.preset, "bos": self.streams.bos, "seeds": len(self.experiment.seeds)}

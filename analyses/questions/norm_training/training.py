@@ -1,4 +1,4 @@
-"""Train every run of an experiment, and hand them to its preset's result."""
+"""Train every run of an experiment, and build its preset's result from them."""
 
 from dataclasses import replace
 from functools import partial

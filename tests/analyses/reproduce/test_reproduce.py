@@ -49,7 +49,7 @@ def rows(page):
     for line in page.read_text(encoding="utf-8").splitlines():
         if line.startswith("| "):
             title, *cells = line[2:-2].split(" | ")
-            found.setdefault(title.removesuffix(" †"), []).append(cells)
+            found.setdefault(title.rstrip(" †≡"), []).append(cells)
     return found
 
 
@@ -94,7 +94,7 @@ def test_every_claim_gets_a_figure_and_it_is_the_analysis_own(folder, tmp_path, 
     assert ", ".join(map(str, neurons["neuron"][3:])) == found["Top three entropy neurons"][0][1]
 
 
-def test_it_resumes_and_never_reuses_a_part_whose_inputs_changed(folder, tmp_path, capsys):
+def test_it_resumes_and_never_reuses_a_part_whose_inputs_changed(folder, tmp_path, capsys, monkeypatch):
     out, model, text = tmp_path / "out", shutil.copytree(folder(), tmp_path / "model"), tmp_path / "text.txt"
 
     def ran(*arguments):
@@ -106,13 +106,17 @@ def test_it_resumes_and_never_reuses_a_part_whose_inputs_changed(folder, tmp_pat
     assert ran() == []
     assert (out / "dyt.md").read_bytes() == page
     assert not (out / "ln-free.md").exists()
-    next(out.glob("parts/*/curves/summary.parquet")).write_text("damaged")
+    next(out.glob("parts/*/*/curves/summary.parquet")).write_text("damaged")
     assert ran() == ["a"]
     assert ran(f"b={folder('gpt2-ln-free')}") == ["b"]
     for line in tiny.TEXTS[:2]:
         text.write_text(line)
         assert ran("--text", text) == ["a"]
     tiny.save(tiny.plain(seed=1), model)
+    (out / "dyt" / "mine.txt").write_text("mine")
+    assert ran() == ["a"]
+    assert (out / "dyt" / "mine.txt").exists()
+    monkeypatch.setattr("interp.runner.resume._code", lambda: "edited")
     assert ran() == ["a"]
 
 
@@ -163,7 +167,7 @@ def test_other_families_and_depths_stand_side_by_side(folder, tmp_path):
 def test_a_twin_is_called_ours(folder, tmp_path, capsys):
     assert reproduce(tmp_path, folder(), f"{folder()}:ln-free", "--paper", "dyt") == 0
     for said in (capsys.readouterr().out, (tmp_path / "dyt.md").read_text(encoding="utf-8")):
-        assert "not the paper's checkpoint" in " ".join(said.split())
+        assert "made by normscope" in " ".join(said.split())
         assert "Of a straight line †" in said
 
 
