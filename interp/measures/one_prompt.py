@@ -18,6 +18,9 @@ from interp.models.architecture.readout import Readout, Unembed, logit_rows
 from interp.models.lens.model import Model, differ
 from interp.models.lens.prompt_pass import PromptPass
 
+_TILE = 2**21  # Logits at a time on a CPU. So few stay in its cache, and need no fresh memory.
+_LEAST_WIDTH = 512  # Tokens of the vocabulary at a time.
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -26,26 +29,37 @@ class Predictions:
     top: Int[Tensor, "token k"]
     top_log_probabilities: Float[Tensor, "token k"]
     log_probabilities: Float[Tensor, "token asked"]
-    entropy: Float[Tensor, " token"] | None
 
 
-def predictions(
+def final_predictions(
     norm: Norm, unembed: Unembed, residuals: Float[Tensor, "token d_model"], asked: Int[Tensor, "token asked"], k: int
-) -> Predictions:
-    """The logit lens: residuals of any depth through the final norm and the unembedding. k = 1 skips the entropy."""
-    rows, found = 2 * logit_rows(len(unembed.bias), residuals.device), []
+) -> tuple[Predictions, Float[Tensor, " token"]]:
+    """The k likeliest tokens after each residual, and the entropy of each prediction."""
+    rows, found = logit_rows(len(unembed.bias), residuals.device), []
     for part, tokens in zip(Normalise(norm)(residuals).split(rows), asked.split(rows), strict=True):
-        logits = unembed.without_gradient(part)
-        for block, ids in zip(logits.split(8), tokens.split(8), strict=True):  # So few stay in the CPU's cache.
-            best, top = block.topk(k) if k > 1 else block.max(-1, keepdim=True)
-            chosen = block.gather(1, ids) - best[:, :1]
-            shifted = block.sub_(best[:, :1])
-            weights = shifted.exp() if k > 1 else shifted.exp_()
-            total = weights.sum(-1, keepdim=True)
-            entropy = total.log() - (weights * shifted).sum(-1, keepdim=True) / total if k > 1 else total
-            found.append((top, best - best[:, :1] - total.log(), chosen - total.log(), entropy[:, 0]))
-    top, best, chosen, entropy = (torch.cat(parts) for parts in zip(*found, strict=True))
-    return Predictions(top, best, chosen, entropy if k > 1 else None)
+        for logits, ids in zip(unembed.without_gradient(part).split(8), tokens.split(8), strict=True):
+            logs = logits.log_softmax(-1)
+            found.append((*logs.topk(k), logs.gather(1, ids), -(logits.softmax(-1) * logs).sum(-1)))
+    best, top, chosen, entropy = (torch.cat(parts) for parts in zip(*found, strict=True))
+    return Predictions(top, best, chosen), entropy
+
+
+def lens_predictions(
+    norm: Norm, unembed: Unembed, residuals: Float[Tensor, "token d_model"], asked: Int[Tensor, "token 1"]
+) -> Predictions:
+    """The likeliest token after residuals of any depth. The vocabulary is read in pieces, and never held whole."""
+    x, vocabulary = Normalise(norm)(residuals), len(unembed.bias)
+    width = max(_LEAST_WIDTH, (_TILE if x.is_cpu else 100_000_000) // len(x) // 64 * 64)
+    best, top, totals = x.new_full((len(x),), -torch.inf), torch.zeros_like(asked[:, 0]), []
+    for start in range(0, vocabulary, width):
+        piece = slice(start, start + width)
+        logits = Unembed(unembed.weight[:, piece], unembed.bias[piece], unembed.cap).without_gradient(x)
+        totals.append(logits[:, 0] - logits.log_softmax(-1)[:, 0])  # logsumexp, by a faster kernel than its own.
+        better = (logits.amax(-1) > best).nonzero()[:, 0]  # Finding where a maximum is costs more than finding it.
+        best[better], place = logits[better].max(-1)
+        top[better] = start + place
+    total = torch.stack(totals).logsumexp(0)
+    return Predictions(top[:, None], (best - total)[:, None], (unembed.at(x, asked[:, 0]) - total)[:, None])
 
 
 @dataclass(frozen=True)

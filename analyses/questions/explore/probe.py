@@ -10,7 +10,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.batches import Batch
-from interp.measures.one_prompt import Predictions, Shares, logit_shares, predictions, weighted_attention
+from interp.measures.one_prompt import (
+    Predictions,
+    Shares,
+    final_predictions,
+    lens_predictions,
+    logit_shares,
+    weighted_attention,
+)
 from interp.models.architecture.block import Block
 from interp.models.lens.prompt_pass import PromptPass, run_prompt
 from interp.results.intervals import UnitStatistics
@@ -75,8 +82,7 @@ class PromptProbe(Probe):
         asked[-1, : len(given)] = tokens.new_tensor(given)
         roles = np.full(asked.shape, "", object)
         roles[:-1, 0], roles[-1, : len(given)] = "next", ["answer", "wrong"][: len(given)]
-        final = predictions(model.final_norm, run.unembed, run.residuals[-1], asked, _TOP)
-        assert final.entropy is not None
+        final, entropy = final_predictions(model.final_norm, run.unembed, run.residuals[-1], asked, _TOP)
 
         losses = -_numbers(final.log_probabilities[:-1, 0])
         self.found["tokens"] = pd.DataFrame(
@@ -87,7 +93,7 @@ class PromptProbe(Probe):
                 "loss": [np.nan, *losses],
                 "prediction": self._spelled(final.top[:, 0]),
                 "probability": _numbers(final.top_log_probabilities[:, 0].exp()),
-                "entropy": _numbers(final.entropy),
+                "entropy": _numbers(entropy),
             }
         )
         self._add_shares(run, blocks, final, asked, roles)
@@ -96,7 +102,7 @@ class PromptProbe(Probe):
         self._add_attention(run, blocks)
         answer, wrong = final.log_probabilities[-1:].unbind(1)
         totals = {"loss": torch.tensor(losses.sum()), "predicted": torch.tensor(len(losses))}
-        totals |= {"entropy": final.entropy[-1:]} | ({"probability": answer.exp()} if given else {})
+        totals |= {"entropy": entropy[-1:]} | ({"probability": answer.exp()} if given else {})
         totals |= {"logit_difference": answer - wrong} if given[1:] else {}
         return [{"prompt": batch.frame({}, totals)}]
 
@@ -163,7 +169,7 @@ class PromptProbe(Probe):
     ) -> None:
         depths, model = self._depths(run, blocks), self.model
         residuals = run.residuals[depths].flatten(0, 1)
-        early = predictions(model.final_norm, run.unembed, residuals, targets.repeat(len(depths), 1), 1)
+        early = lens_predictions(model.final_norm, run.unembed, residuals, targets.repeat(len(depths), 1))
         table = _index(depth=[*depths, model.n_layers], position=range(len(targets)))
         losses = -_numbers(torch.cat([early.log_probabilities, final.log_probabilities[:, :1]]))
         self.found["lens"] = table.assign(
@@ -189,8 +195,9 @@ class PromptProbe(Probe):
             if positions > 2 * most:
                 strength = torch.maximum(pattern, weighted / weighted.sum(-1, keepdim=True))
                 keep &= torch.zeros_like(keep).scatter_(2, strength.topk(most, sorted=False).indices, True)
-            cells = keep.nonzero().short()
-            columns.append([torch.full_like(cells[:, 0], block.layer), *cells.T, pattern[keep], weighted[keep]])
+            cells = keep.nonzero(as_tuple=True)
+            places = [axis.short() for axis in cells]
+            columns.append([torch.full_like(places[0], block.layer), *places, pattern[cells], weighted[cells]])
         if positions > 2 * most:
             self.context.notes.append(
                 f"The prompt is long, so the table `attention` and the view keep each query's {most} strongest keys."

@@ -11,6 +11,8 @@ from browser import evaluated, needs_browser
 import analyses
 import interp
 from analyses.questions.explore import probe
+from interp.measures import one_prompt
+from interp.models.lens.model import Model
 from interp.results import explorer
 
 FAMILIES = ["gpt2", "gpt2-ln-free", "neox", "qwen3", "gemma2", "olmo2"]
@@ -45,7 +47,9 @@ def close(found, expected):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_explore_gives_the_models_own_numbers_and_its_shares_add_up(bridge, family):
+def test_explore_gives_the_models_own_numbers_and_its_shares_add_up(bridge, family, monkeypatch):
+    monkeypatch.setattr(one_prompt, "_TILE", 1)
+    monkeypatch.setattr(one_prompt, "_LEAST_WIDTH", 128)
     tables = analyses.explore(bridge(family), tiny.P, lens="all", **ANSWERS).tables
     logits, residuals = literal_lens(family, TOKENS)
     everything, targets = logits.log_softmax(-1), torch.cat([TOKENS[0, 1:], torch.tensor([MARY])])
@@ -54,6 +58,8 @@ def test_explore_gives_the_models_own_numbers_and_its_shares_add_up(bridge, fami
     close(tables["tokens"]["entropy"], -(everything[-1].exp() * everything[-1]).sum(-1))
     close(tables["lens"]["next_loss"], losses)
     close(tables["lens"]["probability"], everything.exp().amax(-1))
+    spelled = Model(bridge(family)).encoder.pieces
+    assert tables["lens"]["prediction"].tolist() == [spelled([x])[0] for x in logits.argmax(-1).ravel().tolist()]
     close(tables["norms"]["norm"], residuals.norm(dim=-1))
     close([tables["contributions"]["value"].sum()], logits[-1, -1, MARY] - logits[-1, -1, JOHN])
 
