@@ -12,6 +12,7 @@ A norm that follows a branch is held at its true scale too, and counts as a part
 Keys are taken a few at a time and only lengths are kept, so nothing of size query × key × width is ever held.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -103,12 +104,15 @@ class _Keys:
 class SourceSplitter:
     """Splits any number of sequences in one block. With no `activation` it stops before the MLP.
 
-    It holds float32 copies of the block's weights, so keep one at a time.
+    It holds float32 copies of the block's weights, so keep one at a time. `tokens` is how many it will be given.
     """
 
-    def __init__(self, model: Model, layer: int, activation: str | None) -> None:
+    def __init__(self, model: Model, layer: int, activation: str | None, tokens: float = math.inf) -> None:
         self.block, self.architecture = model.block(layer), model.architecture
         self.activation = None if self.architecture.parallel else activation
+        self.joins_matrices = (
+            tokens > self.architecture.d_head
+        )  # For fewer, making `to_neurons` costs more than it saves.
         self.W_O = self.block.landed_W_O.contiguous()
         before, after = self.architecture.norms_around_mlp(layer)
         self.norm_after = model.norms[after]
@@ -157,7 +161,7 @@ class SourceSplitter:
             maps["normed"][cells] = run.lengths(normed) / scale[run.first :]
             if mlp:
                 maps["normed_trimmed"][cells] = run.lengths(normed * self.others) / scale[run.first :]
-                mlp.add(run, written if not self.architecture.post_norm else normed)
+                mlp.add(run, normed, normed if self.architecture.post_norm else written)
 
         own, context = torch.cat(owns), mixed.transpose(0, 1).flatten(1) @ self.W_O.flatten(0, 1)
         bias = self.block.attention_bias(z)
@@ -230,10 +234,13 @@ class _MLP:
         parts.index_copy_(1, outliers, aside)
         return {"ff": trimmed.hypot(length(aside)), "ff_trimmed": trimmed}
 
-    def add(self, run: _Keys, skip: PerHead) -> None:
-        """Fill in the maps' columns for a run of keys. `skip` is what bypasses the MLP, for each key and head."""
+    def add(self, run: _Keys, normed: PerHead, skip: PerHead) -> None:
+        """Fill in the maps' columns for a run of keys. The MLP reads `normed`, over σ, and `skip` bypasses it."""
         post_norm, size, offset = self.splitter.architecture.post_norm, len(self.context), run.keys.start
-        tables = [run.through(matrices) for matrices in self.splitter.to_neurons]
+        if self.splitter.joins_matrices:
+            tables = [run.through(matrices) for matrices in self.splitter.to_neurons]
+        else:
+            tables = [normed.contiguous() @ reader.weight for reader in self.splitter.readers]
         for tile in self._tiles(range(offset, offset + len(skip))):
             keys = [(key - offset, self._first_query(key)) for key in tile]
             weights = [run.weights[at, :, first - run.first :].T for at, first in keys]

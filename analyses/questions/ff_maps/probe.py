@@ -77,7 +77,9 @@ class Maps(Probe):
             outputs: dict[int, list[Tensor]] = defaultdict(list)  # Σ |FF output| over a document's tokens, by layer.
             found = block_activations(self.model, batch, self.layers)
             for layer, by_row in tqdm(found, total=len(self.layers), unit=" layers", delay=10, leave=False):
-                splitter = SourceSplitter(self.model, layer, self.activation)
+                splitter = SourceSplitter(
+                    self.model, layer, self.activation, sum(len(unit.tokens) for unit in batch.units)
+                )
                 for unit, seen in zip(batch.units, by_row, strict=True):
                     parts = splitter(seen)
                     records = {"sums": self._sums(layer, parts), "changes": self._changes(parts)}

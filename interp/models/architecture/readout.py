@@ -28,6 +28,9 @@ class Unembed(LinearMap):
     def without_gradient(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape vocab"]:
         return soft_cap(super().without_gradient(x), self.cap)
 
+    def precise(self) -> "Unembed":
+        return Unembed(precise(self.weight), precise(self.bias), self.cap)
+
     def at(self, x: Float[Tensor, "*shape d_model"], tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         """The logit of one token for each vector, without the rest of the vocabulary."""
         return soft_cap((x * self.weight.T[tokens]).sum(-1) + self.bias[tokens], self.cap)

@@ -100,7 +100,7 @@ class Linear(nn.Linear):
         self.multiplier: nn.Parameter | None = None
 
     def folded(self) -> tuple[Float[Tensor, "outputs inputs"], Float[Tensor, " outputs"]]:
-        """The plain weight and bias that compute the same."""
+        """The weight and bias of an ordinary linear layer that computes the same function."""
         weight: Tensor = self.weight
         bias = self.bias if self.shift is None else self.bias + self.shift * weight.sum(1)
         return (weight, bias) if self.multiplier is None else (self.multiplier * weight, self.multiplier * bias)
@@ -135,7 +135,7 @@ class ToyBlock(nn.Module):
 
 
 class SmallTransformer(nn.Module):
-    """Tokens to logits. Models of one size and seed start from the same matrices, whatever their norms."""
+    """The norm lab's transformer. Models of one size and seed start from the same matrices, whatever their norms."""
 
     def __init__(self, architecture: ToyConfig, seed: int = 0) -> None:
         super().__init__()
@@ -158,7 +158,7 @@ class SmallTransformer(nn.Module):
 
     @property
     def norms(self) -> dict[str, nn.Module]:
-        """In the order of the stream, under the bridge's names."""
+        """The model's norms, in the order of the stream, under the bridge's names."""
         names = [f"blocks.{layer}.ln{k}" for layer in range(len(self.blocks)) for k in (1, 2)]
         return {name: self.get_submodule(name) for name in names + ["ln_final"] * self.blocks[0].norm_first}
 

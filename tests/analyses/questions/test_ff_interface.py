@@ -184,3 +184,13 @@ def test_a_level_of_by_has_the_tables_of_its_own_documents(bridge, name, tables)
         found = split.tables[table].query("genre == 'a'")[expected.columns].reset_index(drop=True)
         pd.testing.assert_frame_equal(found, expected)
     assert all(split.plot(view).data for view in split.views[:2])
+
+
+def test_plot_takes_a_scope_by_its_code_or_its_words(bridge):
+    result = analyses.ff_maps(bridge(), TEXTS[:1], layers=[1])
+    a, b = (result.plot(scope=scope, size="two-columns") for scope in ("ATBLNFF", "FF output"))
+    assert a == b
+    assert "<b>FF output</b>" in [note.text for note in a.layout.annotations]
+    for view, message in (("maps", "Unknown scope"), ("scopes", "side by side"), ("changes", "no menu of scopes")):
+        with pytest.raises(interp.NormscopeError, match=message):
+            result.plot(view, scope="FF")

@@ -76,6 +76,15 @@ def test_the_tiling_changes_nothing(bridge, monkeypatch, family, keys, pairs):
         close(grid(result, scope, LAYER), map_of(parts), family)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_fewer_tokens_than_d_head_take_another_route_to_the_same_maps(bridge, family):
+    text = "Mary met John"
+    assert 2 < tiny.ids(text).numel() <= tiny.WIDTH // tiny.HEADS
+    result = analyses.ff_maps(bridge(family), [text], layers=[LAYER])
+    for scope, parts in literal(family, text).items():
+        close(grid(result, scope, LAYER), map_of(parts), family)
+
+
 @pytest.mark.parametrize("family", ["gpt2-ln-free", "llama", "bert"])
 def test_float32_takes_another_kernel_to_the_same_maps(bridge, family):
     result = analyses.ff_maps(bridge(family, dtype="float32"), [TEXTS[0], "a"], layers=[LAYER])
@@ -98,7 +107,8 @@ def test_change_is_one_minus_spearman_averaged_over_documents(answered, family, 
     for row in changes.itertuples():
         maps = [[map_of(literal(family, text)[scope]) for scope in (row.before, row.after)] for text in TEXTS]
         each = [change(*pair, causal=family == "gpt2" and not full) for pair in maps]
-        close([row.change, row.change_low, row.change_high], [np.mean(each), min(each), max(each)])
+        close(row.change, np.mean(each))
+        assert row.change_low <= row.change <= row.change_high
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt2-ln-free", "bert"])

@@ -50,7 +50,7 @@ def test_the_description_gives_the_logits_of_transformers(bridge, family):
     close(model.readout.logits(final[0]).log_softmax(-1), expected[0].log_softmax(-1))
     close(model.runner.logits(final), expected)
     normed = model.bridge.ln_final(final)
-    close(model.unembed(normed), expected)
+    close(model.unembed.precise()(normed), expected)
     close(model.unembed.at(normed, TOKENS), expected.gather(2, TOKENS[..., None])[..., 0])
     assert [*seen.norms, "ln_final"] == list(model.norms)
 
