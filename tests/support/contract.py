@@ -42,4 +42,4 @@ every_hookable = pytest.mark.parametrize("name", [name for name in PARAMETERS if
 
 def ask(name, models, **options):
     inputs = [{key: value} for key, value in (("texts", tiny.TEXTS), ("pairs", tiny.PAIRS)) if key in PARAMETERS[name]]
-    return getattr(analyses, name)(models, **next(iter(inputs), {}) | OPTIONS.get(name, {}), **options)
+    return getattr(analyses, name)(models, **next(iter(inputs), {}) | OPTIONS.get(name, {}) | options)
