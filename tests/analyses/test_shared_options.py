@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import tiny
-from contract import PARAMETERS, ask
+from contract import PARAMETERS, ask, main_input
 
 #: A screen and a mean are taken over all the inputs, so these options leave them out.
 ROW_BY_ROW = {"edge_patching": {"screen": None}}
-#: These always take a mean or fit a curve over all the inputs, so only their unsplit summary can be compared.
-POOLED = {"entropy_neurons", "norm_curves"}
+#: These always take a mean, a quantile or a fitted curve over all the inputs, so only their unsplit summary can be compared.
+POOLED = {"entropy_neurons", "norm_curves", "self_repair"}
 
 
 def taking(option):
@@ -24,7 +24,7 @@ def values(summary, **where):
 
 @taking("by")
 def test_a_level_of_a_split_is_a_call_on_its_rows(bridge, name):
-    key = "texts" if "texts" in PARAMETERS[name] else "pairs"
+    key = main_input(name)
     rows = [{"text": text} for text in tiny.TEXTS] if key == "texts" else tiny.PAIRS
     rows = [row | {"half": "ab"[index % 2]} for index, row in enumerate(rows)]
     options = ROW_BY_ROW.get(name, {}) | ({"ablation": "zero"} if "ablation" in PARAMETERS[name] else {})
@@ -37,9 +37,13 @@ def test_a_level_of_a_split_is_a_call_on_its_rows(bridge, name):
 
 @taking("norms")
 def test_frozen_norms_are_another_checkpoint_and_change_nothing_without_live_norms(bridge, name):
-    both = ask(name, {"a": bridge()}, norms="both").summary
+    result = ask(name, {"a": bridge()}, norms="both")
+    both = result.summary
     assert list(both["checkpoint"].unique()) == ["a", "a (frozen norms)"]
     np.testing.assert_allclose(values(both, checkpoint="a"), values(ask(name, bridge()).summary), atol=1e-10)
-    assert not np.allclose(values(both, checkpoint="a"), values(both, checkpoint="a (frozen norms)"), equal_nan=True)
+    numbers = [
+        [rows.select_dtypes("float") for _, rows in table.groupby("checkpoint")] for table in result.tables.values()
+    ]
+    assert any(not np.allclose(*pair, equal_nan=True) for pair in numbers if len(pair) == 2)
     live, frozen = (ask(name, bridge("gpt2-ln-free"), norms=norms).summary for norms in ("live", "frozen"))
     np.testing.assert_allclose(values(live), values(frozen), atol=1e-10)

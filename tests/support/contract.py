@@ -40,6 +40,11 @@ every_analysis = pytest.mark.parametrize("name", PARAMETERS)
 every_hookable = pytest.mark.parametrize("name", [name for name in PARAMETERS if name not in REFUSE_HOOKS])
 
 
+def main_input(name):
+    """`texts` or `pairs`, whichever the analysis takes first, or None."""
+    return next((key for key in PARAMETERS[name] if key in ("texts", "pairs")), None)
+
+
 def ask(name, models, **options):
-    inputs = [{key: value} for key, value in (("texts", tiny.TEXTS), ("pairs", tiny.PAIRS)) if key in PARAMETERS[name]]
-    return getattr(analyses, name)(models, **next(iter(inputs), {}) | OPTIONS.get(name, {}) | options)
+    inputs = {"texts": {"texts": tiny.TEXTS}, "pairs": {"pairs": tiny.PAIRS}, None: {}}[main_input(name)]
+    return getattr(analyses, name)(models, **inputs | OPTIONS.get(name, {}) | options)
