@@ -29,7 +29,7 @@ plugins:
 
 nav:
   - Start: README.md
-  - Models and inputs: [docs/checkpoints.md, docs/input.md, docs/twins.md, docs/removal.md]
+  - Models and inputs: [docs/checkpoints.md, docs/families.md, docs/input.md, docs/twins.md, docs/removal.md]
   - Analyses: [docs/explore.md, docs/analyses.md, docs/patching.md, docs/circuits.md, docs/ff-maps.md, docs/layers.md, docs/norm-lab.md]
   - Results: [docs/results.md, docs/figures.md, docs/scale.md, docs/formats.md, docs/limits.md]
   - Findings:

@@ -30,6 +30,10 @@ IN_FULL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", *tiny.MAS
 @every_analysis
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES + tiny.VARIANTS if family not in IN_FULL])
 def test_it_answers_whatever_the_padding(bridge, name, family):
+    if name == "entropy_neurons" and family in ("gemma2", "gemma3", "olmo2"):  # A norm follows the MLP.
+        with pytest.raises(interp.NormscopeError, match="needs"):
+            ask(name, bridge(family))
+        return
     result = ask(name, bridge(family))
     assert result.summary["value"].notna().all()
     assert_same(result, ask(name, bridge(family), batch_size=1), 1e-4)

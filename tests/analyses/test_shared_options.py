@@ -7,7 +7,7 @@ from contract import PARAMETERS, ask, main_input
 
 #: A screen and a mean are taken over all the inputs, so these options leave them out.
 ROW_BY_ROW = {"edge_patching": {"screen": None}}
-#: These always take a mean, a quantile or a fitted curve over all the inputs, so only their unsplit summary can be compared.
+#: These take a mean, a quantile or a fit over all the inputs, so only their unsplit summary can be compared.
 POOLED = {"entropy_neurons", "norm_curves", "self_repair"}
 
 
