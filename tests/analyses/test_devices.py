@@ -56,4 +56,4 @@ def test_a_twin_is_made_and_measured(folder, tmp_path, family):
     with simulated_devices():
         twin = interp.remove_norm(folder(family), out=tmp_path / "twin", tokens=2048, device="mps")
         result = analyses.norm_curves(twin, tiny.TEXTS, device="mps")
-    assert result.provenance[str(twin)]["twin"]["device"] == "mps"
+    assert result.provenance[twin.name]["twin"]["device"] == "mps"
