@@ -4,17 +4,17 @@
     python benchmarks/peak_memory.py random-1b --dtype bfloat16
 
 `random-1b` has the shape of Llama 3.2 1B and random weights, and is written once to out/random-1b. The peak is the
-process's resident memory, with Python and the libraries. Each analysis has a process of its own, loads the checkpoint
+resident memory on Linux, with Python and the libraries. Each analysis has a process of its own, loads the checkpoint
 by name, and does the least work that reaches its peak: one document or pair, and a few cells or layers.
 """
 
 import argparse
 import multiprocessing
 import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 
@@ -64,11 +64,17 @@ def ask(name, model, dtype):
         analyses.ff_maps(model, [text], layers=[0, 1], **shared)
     else:
         getattr(analyses, name)(model, [text], **shared)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def peak_of(name, model, dtype):
+    """In GB. A forked process starts without its parent's pages of the libraries, so they are added."""
+    unshared = psutil.Process().parent().memory_info().rss - psutil.Process().memory_info().rss
+    ask(name, model, dtype)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + max(0, unshared)) / 1e9
 
 
 def apart(function, *arguments):
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -88,7 +94,7 @@ def main():
     limit = 1.25 * weights + 1.5
     print(f"{count / 1e6:,.0f}M parameters in {options.dtype}: {weights:.2f} GB. The target is {limit:.2f} GB.")
     for name in options.only:
-        peak = apart(ask, name, model, options.dtype)
+        peak = apart(peak_of, name, model, options.dtype)
         print(f"{name:20}{peak:6.2f} GB{'' if peak <= limit else '  over the target'}", flush=True)
 
 

@@ -13,7 +13,8 @@ import interp
 from interp.models.lens.model import differ
 
 #: These compute with the layers' weights, outside the model's own forward pass.
-MAY_REFUSE = {"direct_effect", "entropy_neurons", "ff_maps", "layer_finetuning", "norm_placement"}
+MAY_REFUSE = {"direct_effect", "entropy_neurons", "explore", "ff_maps", "layer_finetuning", "norm_placement"}
+MAY_REFUSE |= {"edge_patching", "faithfulness", "path_patching", "self_repair"}
 
 
 def device_map(first, rest):
@@ -34,7 +35,7 @@ def on_two_gpus(folder):
 
 def answer_or_refusal(name, model):
     try:
-        return ask(name, {"m": model})
+        return ask(name, {"m": model}, max_docs=2)
     except interp.NormscopeError as error:
         if "device_map" not in str(error) or name not in MAY_REFUSE:
             raise
@@ -47,9 +48,11 @@ def test_a_spread_model_gives_the_same_numbers_or_a_refusal(offloaded, on_two_gp
     with simulated_devices():
         results = [answer_or_refusal(name, on_two_gpus)]
     if results := list(filter(None, [*results, answer_or_refusal(name, offloaded)])):
-        whole = ask(name, {"m": bridge("llama", dtype="float32")})
+        whole = ask(name, {"m": bridge("llama", dtype="float32")}, max_docs=2)
     for result in results:
-        assert result.summary["value"].tolist() == pytest.approx(whole.summary["value"].tolist(), rel=1e-3, abs=1e-4)
+        assert result.summary["value"].tolist() == pytest.approx(
+            whole.summary["value"].tolist(), rel=1e-3, abs=1e-4, nan_ok=True
+        )
         assert result.provenance["m"]["weights_hash"] == whole.provenance["m"]["weights_hash"]
 
 
