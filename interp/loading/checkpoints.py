@@ -118,6 +118,8 @@ def locate(
     tokenizer: Any = None,
     device_map: DeviceMap = None,
 ) -> Located:
+    if isinstance(name, PreTrainedModel | TransformerBridge):
+        raise NormscopeError(f"This needs a checkpoint's Hub name or folder, not a loaded {type(name).__name__}.")
     if not isinstance(name, str | os.PathLike):
         raise NormscopeError(
             f"A checkpoint is a Hub name, a folder, a transformers model or a TransformerBridge, not a "
@@ -152,13 +154,17 @@ def in_memory(
 ) -> InMemory:
     """Check a transformers model, and find the tokenizer that lies where the model was loaded from."""
     check_object(model)
-    if tokenizer is None and not model.name_or_path:
-        raise NormscopeError(f"This {name_of(model)} was not loaded from a checkpoint, so give its tokenizer=.")
     if tokenizer is None:
         source = Name(model.name_or_path, getattr(model.config, "_commit_hash", None))
-        tokenizer = (
-            "gpt2" if source.published else checkpoint.read_tokenizer(fetch(source, weights=False)[0], source.source)
-        )
+        try:
+            tokenizer = (
+                resolve_tokenizer("gpt2")
+                if source.published
+                else checkpoint.read_tokenizer(fetch(source, weights=False)[0], source.source)
+            )
+        except NormscopeError as error:
+            reason = error if model.name_or_path else "It was not loaded from a checkpoint."
+            raise NormscopeError(f"To open {name_of(model)}, give its tokenizer=. {reason}") from None
     on, precision = None if device is None else pick_device(device), None if dtype is None else _pick_dtype(dtype)
     return InMemory(model, resolve_tokenizer(tokenizer), on, precision, share_weights)
 

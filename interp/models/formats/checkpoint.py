@@ -17,7 +17,7 @@ from interp.errors import NormscopeError
 from interp.models.architecture.description import CHANGES, Architecture
 from interp.models.architecture.families import family_named
 from interp.models.architecture.norms import Norm, is_norm
-from interp.models.formats import converted, toy_as_gpt2, toy_files
+from interp.models.formats import converted, fake_norms, toy_as_gpt2, toy_files
 
 #: The file in which a twin says what it was made from.
 MANIFEST = "normscope.json"
@@ -109,7 +109,9 @@ def read_config(folder: Path, name: str) -> Any:
     if stored.get("quantization_config"):
         raise NormscopeError(f"{name} is quantised. The analyses need its floating-point weights.")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    Architecture(config)
+    family = Architecture(config).family
+    if any(fake_norms.stored_scales(weight_files(folder), name).values()):
+        setattr(config, family.epsilon_field, fake_norms.EPSILON)
     return config
 
 
@@ -230,6 +232,21 @@ def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device
             f"{name} holds DyT layers, such as {alphas[0]}, under a config.json that says they are norms. "
             "Save the converted model with interp.save_converted, not with save_pretrained."
         )
+    scales = fake_norms.stored_scales(weight_files(folder), name)
+    norms = {path for path, child in module.named_modules() if is_norm(child)}
+    if scales and (scales.keys() != norms or device_map is not None):
+        raise NormscopeError(
+            f"{name} stores a constant σ beside its norms. It must have one for each, and no device_map."
+        )
+    unread = {
+        stem for path in norms - scales.keys() for stem in (path, path.removeprefix(f"{module.base_model_prefix}."))
+    }
+    if state := sorted(key for key in report["unexpected_keys"] if key.rpartition(".")[0] in unread):
+        raise NormscopeError(
+            f"{name} holds {state[0]}, which a stock norm does not have, so it was trained with norms of its own. "
+            "Export it with the code that trained it."
+        )
+    fake_norms.fold_scales(module, scales)
     return module, not missing
 
 

@@ -35,6 +35,34 @@ def test_a_pickle_that_was_cut_short_is_refused(folder, tmp_path, size):
         interp.load(file.parent)
 
 
+def training_checkpoint(source, folder, removed):
+    """As the LN-free authors' code saves one. `removed(path, flag)` says which switches of its schedule are done."""
+    norms = [path for path, child in tiny.plain().named_modules() if isinstance(child, torch.nn.LayerNorm)]
+    state = {f"{path}.average_std_buffer": torch.full((tiny.WIDTH,), 2.0 + n) for n, path in enumerate(norms)}
+    state |= {f"{x}.{flag}": torch.tensor(removed(x, flag)) for x in norms for flag in ("is_fake", "attn_v_is_fake")}
+    return pickled(source, folder, **state), norms
+
+
+@torch.no_grad()
+def test_a_training_checkpoint_divides_by_its_stored_sigma_once_its_norms_are_removed(folder, tmp_path):
+    done, norms = training_checkpoint(folder(), tmp_path / "done", lambda x, flag: flag == "is_fake" or "ln_1" in x)
+    early, _ = training_checkpoint(folder(), tmp_path / "early", lambda *_: False)
+    plain = tiny.plain()
+    torch.testing.assert_close(interp.load(early)(TOKENS), plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
+    for n, norm in enumerate(map(plain.get_submodule, norms)):
+        norm.forward = lambda x, norm=norm, n=n: (x - x.mean(-1, keepdim=True)) / (2.0 + n) * norm.weight + norm.bias
+    torch.testing.assert_close(interp.load(done)(TOKENS), plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
+    with pytest.raises(interp.NormscopeError, match="already LN-free"):
+        interp.load(f"{done}:ln-free")
+
+
+def test_norms_with_a_state_that_would_be_ignored_are_refused(folder, tmp_path):
+    with pytest.raises(interp.NormscopeError, match="after 7 of 10 steps"):
+        interp.load(training_checkpoint(folder(), tmp_path / "midway", lambda _, flag: flag == "is_fake")[0])
+    with pytest.raises(interp.NormscopeError, match=r"ln_f\.mode, which a stock norm does not have"):
+        interp.load(pickled(folder(), tmp_path / "other", **{"transformer.ln_f.mode": torch.ones(1)}))
+
+
 def test_a_pickle_is_refused_under_an_old_torch(folder, tmp_path, monkeypatch):
     old = pickled(folder(), tmp_path / "old")
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
