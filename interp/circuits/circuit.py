@@ -25,10 +25,10 @@ Head = tuple[int, int]
 #: The names of roles, or tokens' positions. None is every position.
 Positions = list[str | int] | None
 
-_HEADS: Any = Annotated[AnyNumberOf[tuple[Whole, Whole]], "a list of (layer, head), such as [(9, 6), (9, 9)]"]
-_POSITION: Any = Annotated[int, Field(strict=True), SCALAR] | str
-_POSITIONS: Any = Annotated[Several[_POSITION] | None, "roles' names or tokens' positions, such as ['S2', -1]"]
-_EFFECTS: Any = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], "finite numbers"]
+_Heads = Annotated[AnyNumberOf[tuple[Whole, Whole]], "a list of (layer, head), such as [(9, 6), (9, 9)]"]
+_Position = Annotated[int, Field(strict=True), SCALAR] | str
+_Positions = Annotated[Several[_Position] | None, "roles' names or tokens' positions, such as ['S2', -1]"]
+_Effects = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], "finite numbers"]
 
 
 def _graph_of(model: Any) -> Graph | None:
@@ -66,7 +66,7 @@ class Circuit:
         names = list(edges)
         self._ends = {edge: ends for ends, edge in zip(map(split_edge, names), names, strict=True)}
         self.edges: list[str] = list(self._ends)
-        values = checked("effects", _EFFECTS, list(edges.values())) if isinstance(edges, Mapping) else []
+        values = checked("effects", _Effects, list(edges.values())) if isinstance(edges, Mapping) else []
         self.effects: dict[str, float] = dict(zip(self.edges, values, strict=False))
         self.heads: dict[Head, Positions] | None = None
         self.stability = math.nan
@@ -170,12 +170,12 @@ class Circuit:
             >>> interp.Circuit.of_heads({(0, 1): "S2", (2, 3): ["END"], (1, 0): None}).heads
             {(0, 1): ['S2'], (1, 0): None, (2, 3): ['END']}
         """
-        named = checked("heads", _HEADS, list(heads) if isinstance(heads, Mapping) else heads)
+        named = checked("heads", _Heads, list(heads) if isinstance(heads, Mapping) else heads)
         given = heads.values() if isinstance(heads, Mapping) else [None] * len(named)
         kept = dict(sorted(zip(named, given, strict=True), key=lambda entry: entry[0]))
         graph = _graph_of(model)
         circuit = cls(graph.names(graph.between(kept)) if graph else [], graph)
-        circuit.heads = {head: checked("positions", _POSITIONS, places) for head, places in kept.items()}
+        circuit.heads = {head: checked("positions", _Positions, places) for head, places in kept.items()}
         return circuit
 
     @property
@@ -281,20 +281,13 @@ class Circuit:
             >>> interp.Circuit(["input->m0", "m0->logits"]).save("circuit.json").name
             'circuit.json'
         """
-        graph, edges, nodes = self._graph, set(self.edges), set(self.nodes)
-        names = graph.names() if graph else self.edges
-        effects = self.effects if self._all_effects is None else dict(zip(names, self._all_effects, strict=True))
-        heads = self.heads and {head_name(*head): positions for head, positions in self.heads.items()}
-        content: dict[str, Any] = {
-            "cfg": graph.cfg if graph else {},
-            "nodes": {
-                node: {"in_graph": node in nodes} for node in ([*graph.senders, "logits"] if graph else self.nodes)
-            },
-            "edges": {edge: {"score": 0.0 - effects.get(edge, 0.0), "in_graph": edge in edges} for edge in names},
-            "normscope": {"chosen_on": sorted(self._chosen_on), "scored": bool(effects), "heads": heads},
-        }
-        content["normscope"]["stability"] = None if math.isnan(self.stability) else self.stability
-        circuit_file.write(path := Path(path).expanduser(), content)
+        graph, heads = self._graph, self.heads and {head_name(*head): at for head, at in self.heads.items()}
+        effects = self.effects
+        if graph and self._all_effects is not None:
+            effects = dict(zip(graph.names(), self._all_effects.tolist(), strict=True))
+        stability = None if math.isnan(self.stability) else self.stability
+        added = {"chosen_on": sorted(self._chosen_on), "stability": stability, "heads": heads}
+        circuit_file.write(path := Path(path).expanduser(), graph, self.nodes, self.edges, effects, added)
         return path
 
     @classmethod
@@ -315,7 +308,8 @@ class Circuit:
         file = circuit_file.read(Path(path).expanduser())
         graph, added = Graph.from_cfg(file.cfg) if file.cfg else None, file.normscope
         if added.heads is not None:
-            return cls.of_heads({head_named(name): places for name, places in added.heads.items()}, graph)
+            heads = {head_named(name): places for name, places in added.heads.items()}
+            return cls.of_heads(heads, graph)
         scored = {name: edge.score for name, edge in file.edges.items() if added.scored and edge.score is not None}
         effects = {name: 0.0 - score for name, score in scored.items() if math.isfinite(score)}
         kept = [name for name, edge in file.edges.items() if edge.in_graph]

@@ -1,11 +1,13 @@
 """The JSON in which EAP-IG and MIB keep a circuit. docs/circuits.md describes it, and what normscope adds to it."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
+from interp.circuits.graph import Graph
 from interp.errors import NormscopeError
 from interp.files import staged
 
@@ -58,7 +60,23 @@ def read(path: Path) -> CircuitFile:
     return file
 
 
-def write(path: Path, content: dict[str, Any]) -> None:
+def write(
+    path: Path,
+    graph: Graph | None,
+    nodes: Sequence[str],
+    edges: Sequence[str],
+    effects: Mapping[str, float],
+    added: Mapping[str, Any],
+) -> None:
+    """List the whole graph if it is known, and otherwise only the nodes and edges that are kept."""
+    kept = {*nodes, *edges}
+    nodes, edges = ([*graph.senders, "logits"], graph.names()) if graph else (nodes, edges)
+    content = {
+        "cfg": graph.cfg if graph else {},
+        "nodes": {node: {"in_graph": node in kept} for node in nodes},
+        "edges": {edge: {"score": 0.0 - effects.get(edge, 0.0), "in_graph": edge in kept} for edge in edges},
+        "normscope": {"scored": bool(effects), **added},
+    }
     if path.is_dir():
         raise NormscopeError(f"{path} is a folder. Name a file, such as {path / 'circuit.json'}.")
     with staged(path) as scratch:

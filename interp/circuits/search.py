@@ -77,7 +77,8 @@ def random_circuit(graph: Graph, n: int, random: np.random.Generator) -> Edges:
     chosen: dict[int, None] = {}
     # Past a twentieth of the edges nearly every node is reached, and paths find new edges ever more slowly.
     while len(chosen) < min(n, max(200, len(graph) // 20), len(graph) // 2):
-        node, path = len(graph.senders), []
+        node = len(graph.senders)
+        path: list[int] = []
         while node:
             receiver = readers[node][random.integers(len(readers[node]))]
             # The path's last step goes straight to `input`, so that the circuit is never too large.

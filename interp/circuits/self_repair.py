@@ -15,7 +15,7 @@ from torch import Tensor
 from interp.circuits.runs import GraphRuns, Rows
 from interp.circuits.split_layers import ChangedPass
 from interp.models.architecture.block import Residual
-from interp.patching.frozen_norms import NormScales
+from interp.patching.frozen_norms import held
 from interp.patching.metrics import Final
 
 PARTS = ("direct_effect", "by_heads", "by_mlps", "by_norm")
@@ -37,9 +37,11 @@ class _MLPChanges(ChangedPass):
 
 def at_clean_scale(runs: GraphRuns) -> Callable[[Residual, Rows], Final]:
     """The final norm with the clean run's σ, as a function of a change to some pairs' final residual."""
-    scales, ln_final, clean = NormScales(), runs.patcher.ln_final, runs.clean_streams[-1][:, -runs.reads :]
-    scales.recording("ln_final", 0, ln_final)(clean)
-    return lambda change, pair: scales.holding("ln_final", 0, ln_final, pair)(clean[pair] + change)
+    ln_final, clean = runs.patcher.ln_final, runs.clean_streams[-1][:, -runs.reads :]
+    if ln_final.norm.state != "live":
+        return lambda change, pair: ln_final(clean[pair] + change)
+    scale = ln_final.norm.scale(clean)
+    return lambda change, pair: held(ln_final.norm, clean[pair] + change, scale[pair])
 
 
 def repair_stages(runs: GraphRuns, layer: int, pair: Rows, head: Rows) -> Iterator[tuple[Rows, Sequence[Final]]]:
@@ -51,5 +53,5 @@ def repair_stages(runs: GraphRuns, layer: int, pair: Rows, head: Rows) -> Iterat
         visitor = _MLPChanges(runs.clean.scales, which, runs=runs)
         residual = runs.after_attention(layer, runs.clean.sites["attn_out", layer][which, needed] + own, visitor)
         whole = residual - runs.clean_streams[-1][which, -reads:]
-        held = [normed(change, which) for change in (own[:, -reads:], whole - visitor.total, whole)]
-        yield rows, [*held, runs.final(residual, visitor)]
+        stages = [normed(change, which) for change in (own[:, -reads:], whole - visitor.total, whole)]
+        yield rows, [*stages, runs.final(residual, visitor)]

@@ -25,7 +25,7 @@ Estimators = Annotated[
 ]
 Exact = Annotated[
     StrictBool | Annotated[Several[str], DISTINCT],
-    Flag(list[str], "all, or the edges to patch exactly, as in 'a9.h9->logits'.", lambda x: x == ["all"] or x),
+    Flag(list[str], "Alone, patch every edge. Or name some, as in 'a9.h9->logits'.", lambda edges: edges or True),
     "True, False or a list of edges",
 ]
 

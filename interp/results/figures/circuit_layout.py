@@ -49,7 +49,8 @@ def lay_out(links: Sequence[Link], widths: Mapping[str, float], room: float) -> 
         rows[-y].append((x, int(vertex)))
     left, right = (extreme(x for _, (x, _) in places) for extreme in (min, max))
     scale = min(2.2, (room - max(widths.values())) / max(right - left, 1))
-    points, crowded = {}, False
+    points: dict[int, Point] = {}
+    crowded = False
     for row, key in enumerate(sorted(rows)):
         across, vertices = map(np.array, zip(*sorted(rows[key]), strict=True))
         is_box = vertices < len(names)
