@@ -84,6 +84,10 @@ class GraphProbe(Probe):
                 f"This analysis runs each head apart, outside the model's own blocks, so your hook on {hooks[0]} would "
                 "be ignored. Remove it, or make the same change to the weights."
             )
+        if self.model.spread:
+            raise UnsupportedError(
+                "This analysis runs each head apart, so it needs the model on one device, with no device_map."
+            )
         if not self.model.blocks_match:
             raise UnsupportedError(
                 f"This analysis runs each head apart, and the model does not compute what a plain "

@@ -7,7 +7,7 @@
 Ours is always the whole call, with its tables and intervals.
 
 exact     A random sample of edges for one 16-token pair, beside one whole pass an edge. The peer runs 64 rows a batch
-          on the same kernel, unembeds only the last token, and is not charged for its hooks.
+          on the same kernel, and is not charged for its hooks.
 gradient  Every edge's estimate, beside two forward passes and one backward through the bridge, and beside
           TransformerLens's `attribution_patch`. That scores each position's edge apart and takes its gradient in the
           corrupt run, where ours sums over positions and takes it in the clean run.
@@ -44,10 +44,12 @@ def exact(arguments, clock):
     edges = graph.names(np.random.default_rng(0).permutation(len(graph))[: arguments.edges])
     ours = timed(clock, analyses.edge_patching, model, pairs, estimator=None, exact=edges) / len(edges)
     batch = model.to_tokens(pairs[0]["clean"]).repeat(64, 1)
-    with torch.no_grad(), FastProducts():
-        theirs = min(timed(clock, model, batch, logits_to_keep=1, use_cache=False) for _ in range(2)) / len(batch)
     print(f"{len(edges):,} edges of a {batch.shape[1]}-token pair: {1e3 * ours:.2f} ms each.")
-    print(f"One batched pass an edge: {1e3 * theirs:.1f} ms. Ours is {theirs / ours:.1f} times faster.")
+    with torch.no_grad(), FastProducts():
+        model(batch[:4], use_cache=False)  # Packs the weights.
+        for name, kept in {"One batched pass an edge": 0, "Unembedding only the last token": 1}.items():
+            theirs = timed(clock, model, batch, logits_to_keep=kept, use_cache=False) / len(batch)
+            print(f"{name}: {1e3 * theirs:.1f} ms. Ours is {theirs / ours:.1f} times faster.")
 
 
 def gradient(arguments, clock):
