@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
+from transformers import PreTrainedModel
 
 from interp import processes
 from interp.data.texts import FITTING, Texts, stream_texts
 from interp.errors import NormscopeError
 from interp.files import new_folder, staged
-from interp.loading.checkpoints import Device, locate, pick_device, resolve_tokenizer
+from interp.loading.checkpoints import Device, in_memory, locate, pick_device, resolve_tokenizer
 from interp.models.architecture.description import Architecture
 from interp.models.formats import checkpoint
 from interp.models.formats.converted import write_converted
@@ -22,13 +23,15 @@ from interp.removal.editable_model import EditableModel, check_editable
 from interp.removal.fitting_text import batch_length
 from interp.removal.fold import fold_away
 from interp.removal.recipes import FineTune, recipe_named
-from interp.removal.twin import CARD, CURVE, Original, check_removable, make_twin
+from interp.removal.twin import CARD, CURVE, Original, check_removable, make_control, make_twin
 from interp.validation import Count, NonNegative, Whole, validated
 
 Folder = str | os.PathLike[str]
 
 
 def _original(model: Folder | TransformerBridge, tokenizer: Any) -> Original:
+    if isinstance(model, PreTrainedModel):
+        model = in_memory(model, device=None, dtype=None, tokenizer=tokenizer, share_weights=True).open()
     if isinstance(model, TransformerBridge):
         view = Model(model)
         check_removable(view.config, view.origin.name)
@@ -59,22 +62,23 @@ def remove_norm(
     device: Device = None,
     tokenizer: Any = None,
 ) -> Path:
-    """Write an LN-free twin of a GPT-2, GPT-NeoX or Llama model. After an interruption, the same call resumes.
+    """Write an LN-free twin of a GPT-2, GPT-NeoX, Llama, Mistral or Qwen2 model. An interrupted call resumes.
 
     Where gated MLPs would run away without their norms, as SmolLM2's do, the twin clamps what each block reads.
 
     Args:
-        model: A name, a folder or a bridge. It is left unchanged.
+        model: A name, a folder, a bridge or a transformers model. It is left unchanged.
         texts: Text like that which the twin will be studied on, read only as far as is needed. A part is held out for
             the fidelity card. By default, the model-written text that ships with normscope.
         out: A new or empty folder.
         recipe: `ln-free`, `careful`, `dyt`, `paper-small`, `paper-medium`, `paper-large`, `paper-xl`, or a versioned
-            name such as `quick-2`.
+            name such as `quick-3`.
         tokens: A budget, in place of the recipe's own.
         accumulate: Batches in each step, over all processes. By default the recipe's, and at least one for each.
         precision: "bfloat16" or "float32" for the matrix products. "auto" takes bfloat16 where the hardware has it and
             the original's predictions survive it.
-        control: With a paper recipe, a new folder for the vanilla control: the same steps with the norms kept.
+        control: A new folder for a control that keeps its norms. Noise on its weights puts it as far from the original
+            as the twin is. With a paper recipe it is their vanilla control, trained for the same steps.
         auxiliary: With a paper recipe, the weight λ of the auxiliary loss.
         seed: Chooses the held-out text and the order of the rest.
         device: By default CUDA if there is one, else the CPU.
@@ -88,10 +92,8 @@ def remove_norm(
         >>> card = interp.describe(twin).fidelity
     """
     chosen, on = recipe_named(recipe), pick_device(device)
-    if chosen.distils and (control is not None or auxiliary is not None):
-        raise NormscopeError(
-            f"control and auxiliary are for the paper's method, such as 'paper-small', not {recipe!r}."
-        )
+    if chosen.distils and auxiliary is not None:
+        raise NormscopeError(f"auxiliary is for the paper's method, such as 'paper-small', not {recipe!r}.")
     if auxiliary is not None:
         chosen = replace(cast(FineTune, chosen), auxiliary=auxiliary)
     folder, vanilla = new_folder(out), None if control is None else new_folder(control)
@@ -105,7 +107,11 @@ def remove_norm(
     fitted = chosen.scaled(length, tokens, accumulate)
     if accumulate is None and fitted.accumulate < processes.count():
         fitted = chosen.scaled(length, tokens, processes.count())
-    make_twin(original, fitted, documents, on, folder, seed, precision, vanilla)
+    make_twin(original, fitted, documents, on, folder, seed, precision, None if chosen.distils else vanilla)
+    if vanilla and chosen.distils:
+        if processes.is_main():
+            make_control(_original(model, tokenizer), folder, on, vanilla, seed)
+        processes.wait()
     return folder
 
 

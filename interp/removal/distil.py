@@ -1,6 +1,8 @@
-"""`quick-2`, `careful-1` and `dyt-1`: rebuild what the norms did, then train on the KL divergence from the original."""
+"""Rebuild what the norms did, then train on the KL divergence from the original."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +23,9 @@ from interp.removal.training_run import Batch, TrainedModel, TrainingRun
 from interp.training.loop import warmup_then_decay
 
 _STARTS = (2, 4, 4, 8, 8, 8, 32, 32)  # Batches of rows this short teach a classifier to tell a sink from what follows.
-_SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys and values.
+_SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys and values, and of early positions.
+_EARLY = 8  # positions, whose embeddings are longer than later ones', and which every row shows
+_EARLY_WEIGHT = 6.0  # The nth token of a row weighs 1 + this / n in the loss, since prompts are short.
 
 
 class _Task(nn.Module):
@@ -30,7 +34,26 @@ class _Task(nn.Module):
     ) -> None:
         super().__init__()
         self.teacher, self.student, self.seen, self.head, self.samples = teacher, student, rebuilt.seen, head, samples
+        self.context = teacher.module.config.max_position_embeddings
         self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
+        self.early = nn.ParameterList(torch.zeros_like(x.weight[:_EARLY]) for x in student.embeddings[1:])
+
+    @contextmanager
+    def _moving_early_positions(self) -> Iterator[None]:
+        """`early` is added to the first position embeddings. It is a tensor apart, to have a learning rate apart."""
+
+        def hook(_: nn.Module, positions: Any, output: Tensor) -> Tensor:
+            return output + nn.functional.pad(self.early[0], (0, 0, 0, 1))[positions[0].clamp(max=len(self.early[0]))]
+
+        with ExitStack() as hooks:
+            for embedding in self.student.embeddings[1:]:
+                hooks.enter_context(embedding.register_forward_hook(hook))
+            yield
+
+    def finish(self) -> None:
+        self.requires_grad_(False)
+        for embedding, change in zip(self.student.embeddings[1:], self.early, strict=True):
+            embedding.weight[: len(change)] += change
 
     def theirs(self, tokens: Tokens) -> tuple[Float[Tensor, "row position d_model"], Bool[Tensor, "row position"]]:
         """The original's final state, and which tokens the twin makes sinks of."""
@@ -42,19 +65,22 @@ class _Task(nn.Module):
         return final, sinks
 
     def ours(self, tokens: Tokens, sinks: Bool[Tensor, "row position"]) -> Float[Tensor, "row position d_model"]:
-        with fast_matmuls(tokens.device), standing_in(self.sink, self.student, sinks):
+        with fast_matmuls(tokens.device), standing_in(self.sink, self.student, sinks), self._moving_early_positions():
             return self.last(self.student.final(tokens))
 
     def forward(self, batch: Batch) -> Float[Tensor, ""]:
         theirs, sinks = self.theirs(batch[1])
         counted = ~sinks
-        counted[:, -1] = False  # GPT-2 never trained its last position's embedding.
-        return divergence(theirs[counted], self.ours(batch[1], sinks)[counted], self.head, self.samples)
+        counted[:, -1] &= counted.shape[1] < self.context  # GPT-2 never trained its last position's embedding.
+        weights = 1 + _EARLY_WEIGHT / torch.ones_like(counted).cumsum(1)
+        return divergence(
+            theirs[counted], self.ours(batch[1], sinks)[counted], self.head, self.samples, weights[counted]
+        )
 
     @torch.no_grad()
     def after_step(self, step: int, record: dict[str, float]) -> None:
         if self.sink is not None:
-            keep_clear(self.student, self.sink.flag)
+            keep_clear(self.student, self.sink.flag, *self.early)
 
 
 def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
@@ -65,7 +91,8 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
         for linear in (*layer.readers, layer.writer):
             sizes |= dict.fromkeys(linear.parameters(), linear.weight.abs().median())
     sizes |= {embedding.weight: embedding.weight.abs().median() for embedding in student.embeddings[1:]}
-    sizes |= {x: _SINK * x.abs().median() for x in (() if task.sink is None else task.sink.parameters())}
+    sizes |= {change: _SINK * student.embeddings[1].weight[:_EARLY].abs().mean() for change in task.early}
+    sizes |= {} if task.sink is None else {x: _SINK * size for x, size in task.sink.sizes().items()}
     sizes |= {norm.alpha: norm.alpha.abs() for norm in student.norms if recipe.tanh}
     # The rates are rounded, so that two processes or two machines agree on them.
     groups = [
@@ -78,19 +105,19 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
 @torch.no_grad()
 def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun) -> TrainedModel:
     text, device = run.text, run.device
-    fitting = [text.batch(number, rows).to(device) for number, rows in enumerate(recipe.fit_rows)]
-    first = text.first_tokens(max(text.length, 2 * teacher.module.config.hidden_size)).to(device)
+    fitting = [text.varied_batch(n, rows, repeats=False).to(device) for n, rows in enumerate(recipe.fit_rows)]
+    first = text.first_tokens(max(text.length, 4 * teacher.module.config.hidden_size)).to(device)
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     fast = head.rounded(in_bfloat16())
     with run.progress("Rebuilding", len(fitting) + 2) as bar:
         rebuilt = rebuild(teacher, student, fast, fitting, first, recipe.tanh, recipe.samples, bar.update)
 
     task = _Task(teacher, student, rebuilt, fast, recipe.samples)
-    optimizer = _optimiser(task, recipe)
-    batches = run.batches(recipe.step_rows, recipe.accumulate, len(fitting))
+    optimizer, shapes = _optimiser(task, recipe), recipe.step_rows
+    batches = run.batches(lambda n: text.varied_batch(len(fitting) + n, shapes[n % len(shapes)]), recipe.accumulate)
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
     history = run.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
-    task.requires_grad_(False)
+    task.finish()
 
     reused = {len(student.branches) // 2 - 1: rebuilt.temperature_neurons}
     if rebuilt.sink is not None:
@@ -98,7 +125,8 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
         if rebuilt.sink.detecting is not None:
             starts = (text.batch(number, text.length // length or 1) for number, length in enumerate(_STARTS))
             rows += [first, *fitting[1:], *(tokens.to(device) for tokens in starts)]
-        wire_sink(student, rebuilt.last, rebuilt.sink, first, [(tokens, task.theirs(tokens)[1]) for tokens in rows])
+        marked = [(tokens, task.theirs(tokens)[1]) for tokens in rows]
+        wire_sink(student, rebuilt, first, teacher.final(first)[:, 0], marked)
         for branch, freed in rebuilt.sink.freed.items():
             reused[branch // 2] = sorted({*reused.get(branch // 2, ()), *freed.tolist()})
     if not recipe.tanh:

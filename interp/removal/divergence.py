@@ -28,21 +28,24 @@ def _sampled(theirs: States, head: Head, samples: int) -> Head:
     return Head(head.weight[kept], head.bias[kept] - chance[kept].log())
 
 
-def divergence(theirs: States, ours: States, head: Head, samples: int = 0) -> Float[Tensor, ""]:
+def divergence(
+    theirs: States, ours: States, head: Head, samples: int = 0, weights: Float[Tensor, " token"] | None = None
+) -> Float[Tensor, ""]:
     """The mean KL(teacher ‖ student), differentiable in `ours`. Without `samples`, over the whole vocabulary.
 
     Its gradient is (q − p) · W, so it is found chunk by chunk and no logits are kept for the backward pass.
     """
     total, gradients = torch.zeros((), device=ours.device), []
+    weights = torch.ones_like(ours[:, 0]) if weights is None else weights
     with torch.no_grad(), torch.autocast(ours.device.type, enabled=False):
-        for pair in zip(theirs.split(_CHUNK), ours.split(_CHUNK), strict=True):
+        for *pair, weight in zip(theirs.split(_CHUNK), ours.split(_CHUNK), weights.split(_CHUNK), strict=True):
             some = _sampled(pair[0], head, samples)
             log_p, log_q = (_logits(x, some).log_softmax(-1) for x in pair)
             p = log_p.exp()
-            total += log_p.sub_(log_q).mul_(p).sum()
+            total += log_p.sub_(log_q).mul_(p).sum(-1) @ weight.to(p)
             gradients.append(log_q.exp_().sub_(p).to(some.weight) @ some.weight)
-    linear = (torch.cat(gradients).to(head.bias) * ours).sum()
-    return (total + (linear - linear.detach())) / len(ours)
+    linear = (torch.cat(gradients).to(head.bias) * ours * weights[:, None]).sum()
+    return (total + (linear - linear.detach())) / weights.sum()
 
 
 @torch.no_grad()

@@ -38,6 +38,12 @@ def check_editable(architecture: Architecture) -> None:
             f"Cannot remove the norms of this {architecture.name} model: it is post-norm. Its norms sit on the "
             "residual stream itself, so they cannot be folded into the matrices."
         )
+    if architecture.normed_outputs or architecture.normed_qk:
+        where = "follow its branches" if architecture.normed_outputs else "act on each head's queries and keys"
+        raise UnsupportedError(
+            f"Cannot remove the norms of this {architecture.name} model: some {where}, and the recipes replace only "
+            'norms that matrices read. To see what its norms do, pass norms="both" to an analysis that intervenes.'
+        )
 
 
 class EditableModel:

@@ -18,6 +18,7 @@ from interp.removal.recipes import Recipe
 Documents = Iterable[tuple[int, str]]
 
 _LEAST_BATCHES = 4
+_OPENING, _PERIODS = 32, (8, 64)  # The longest row that may open a paragraph, and the periods of repeated tokens.
 _SHUFFLED = 1000  # documents at the start, among which the seed chooses the held-out ones
 
 
@@ -58,6 +59,9 @@ class FittingText:
         self.digest = hashlib.sha256(stream.data).hexdigest()
         held = min(recipe.held_out, max(1, size // self.length // 8)) * self.length
         self.held_out, self.stream = torch.tensor(stream[:held]).long(), stream[held:]
+        breaks = [t for t in np.unique(self.stream).tolist() if t == self._separator or "\n" in encoder.pieces([t])[0]]
+        broken = np.isin(self.stream, breaks)
+        self._openings = np.append(0, np.flatnonzero(broken[:-1] & ~broken[1:]) + 1)  # Of documents and paragraphs.
         self._order = np.random.default_rng([seed, 1]).permutation(-(-len(self.stream) // self.length))
 
     def _shape(self, rows: int) -> tuple[int, int]:
@@ -74,8 +78,39 @@ class FittingText:
         chosen = self._order[(number + np.arange(rows) * max(1, blocks // rows)) % blocks]
         return self._read(chosen * self.length + np.arange(rows) * length + shift, length)
 
+    def varied_batch(self, number: int, rows: int, *, repeats: bool = True) -> Int[Tensor, "row position"]:
+        """`batch`, with what prompts have and packed text lacks.
+
+        Half of the short rows open a paragraph, and half of all rows begin with a BOS. With `repeats`, every fourth
+        longer row is random tokens that repeat, which keeps induction on the tokens that the text does not have.
+        """
+        tokens, random = self.batch(number, rows), np.random.default_rng([self.seed, 3, number])
+        length = tokens.shape[1]
+        for index, row in enumerate(tokens):
+            if repeats and index % 4 == 3 and length >= _PERIODS[1]:
+                row[:] = torch.from_numpy(self._repeated(random, length))
+            elif length <= _OPENING and random.random() < 0.5:
+                row[:] = self._read(random.choice(self._openings, 1), length)[0]
+            if random.random() < 0.5:
+                row[:] = torch.cat([row.new_tensor([self._separator]), row[:-1]])
+        return tokens
+
+    def _repeated(self, random: np.random.Generator, length: int) -> np.ndarray:
+        """Random tokens and their copy, then other random tokens and theirs if there is room."""
+        period = random.integers(_PERIODS[0], min(length // 2, _PERIODS[1]) + 1)
+        periods = (period, (length - 2 * period + 1) // 2) if length > 3 * period else (period,)
+        return np.resize(
+            np.concatenate([np.tile(random.integers(self._vocabulary, size=n), 2) for n in periods]), length
+        )
+
     def first_tokens(self, count: int) -> Int[Tensor, "row 1"]:
-        """Rows of one token. Any token can come first, so half are drawn from the whole vocabulary."""
-        seen = self._random.choice(self.stream, count // 2)
-        unseen = self._random.integers(self._vocabulary, size=count // 2 - 1)
-        return torch.from_numpy(np.concatenate([seen, unseen, [self._separator]]))[:, None]
+        """Rows of one token, shuffled: the text's own, its paragraphs' first, the BOS and any of the vocabulary."""
+        parts = [
+            self._random.choice(self.stream, count // 8),
+            self._random.permutation(np.unique(self.stream))[: count // 3],
+            self._random.permutation(np.unique(self.stream[self._openings]))[: count // 8],
+            np.full(1 + count // 48, self._separator),
+        ]
+        # Tokenizers number frequent tokens first, so the square favours those.
+        rest = self._random.random(count - sum(map(len, parts))) ** 2 * self._vocabulary
+        return torch.from_numpy(self._random.permutation(np.concatenate([*parts, rest.astype(int)]))).long()[:, None]

@@ -130,7 +130,7 @@ def fine_tune(
     model: EditableModel, recipe: FineTune, run: TrainingRun, separator: int, *, remove: bool
 ) -> TrainedModel:
     """In place. The model's own dropout stays on, as in the paper."""
-    batches = run.batches((1,), recipe.accumulate)
+    batches = run.batches(lambda number: run.text.batch(number, 1), recipe.accumulate)
     task = Task(model, recipe, batches(0)[0][1], separator, remove).requires_grad_().train()
     groups = [
         {

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from interp.errors import NormscopeError, check_choice
+from interp.removal import basis
 
 _LEAST_STEPS = 8  # The paper's four phases need room.
 
@@ -22,14 +23,19 @@ class Rebuild:
     held_out: int  # Batches of text kept back for the fidelity card.
     tanh: bool = False  # Put a fitted Dynamic Tanh in each norm's place, and not a constant.
     max_length: int = 1024
-    fit_rows: tuple[int, ...] = (4, 8, 1, 16, 2, 8)  # Rows in each batch of the closed-form stage.
-    step_rows: tuple[int, ...] = (16, 4, 1, 8, 2, 8)
+    fit_rows: tuple[int, ...] = (4, 8, 1, 32, 2, 16)  # Rows in each batch of the closed-form stage.
+    step_rows: tuple[int, ...] = (16, 4, 1, 32, 8, 2, 64, 8)
     accumulate: int = 1  # Batches in a step.
     betas: tuple[float, float] = (0.8, 0.98)
     warmup: int = 3
     samples: int = 16  # See `divergence`.
     prompts: int = 8  # IOI pairs on the fidelity card.
     distils = True  # It copies the original's predictions, for which the text that ships with normscope is enough.
+
+    def marks(self, linear: bool) -> tuple[basis.Mark, ...]:
+        """`linear` is false for a twin with clamps."""
+        algebra = () if self.tanh else basis.ALGEBRA + basis.ALGEBRA_THROUGHOUT * linear
+        return (*algebra, *basis.REBUILT, *basis.MEASURED)
 
     @property
     def batches_read(self) -> int:
@@ -65,6 +71,9 @@ class FineTune:
     prompts: int = 8
     distils = False
 
+    def marks(self, linear: bool) -> tuple[basis.Mark, ...]:
+        return (*basis.ALGEBRA, *basis.ALGEBRA_THROUGHOUT, *basis.MEASURED)
+
     @property
     def batches_read(self) -> int:
         return self.steps * self.accumulate
@@ -83,26 +92,52 @@ class FineTune:
         return replace(rates, steps=steps, starts=starts, gaps=gaps, horizon=horizon, warmup=warmup)
 
 
+@dataclass(frozen=True)
+class Control:
+    """The original with its norms, and as much noise on its weights as puts it as far away as the twin of `twin`."""
+
+    name: str
+    twin: Rebuild
+    distils = True  # Its twin does.
+
+    def marks(self) -> tuple[basis.Mark, ...]:
+        return (*basis.CONTROL, *basis.MEASURED)
+
+
 Recipe = Rebuild | FineTune
 
+_QUICK = Rebuild("quick-3", steps=67, learning_rate=8e-4, held_out=2)
+CONTROL = Control("control-1", _QUICK)
 _ALL: list[Recipe] = [
-    Rebuild("quick-2", steps=72, learning_rate=8e-4, held_out=2),
-    Rebuild("careful-1", steps=300, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
-    Rebuild("dyt-1", steps=72, learning_rate=8e-4, held_out=2, tanh=True),
+    _QUICK,
+    Rebuild("careful-2", steps=295, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
+    Rebuild("dyt-2", steps=67, learning_rate=8e-4, held_out=2, tanh=True),
     FineTune("paper-small", 12, (20, 44, 68, 104), (2, 2, 3), 300, 300, 25, 6e-4, 3e-4, 0.1, 512, 0.9**16),
     FineTune("paper-medium", 24, (20, 68, 116, 188), (2, 2, 3), 500, 500, 10, 6e-4, 3e-4, 0.1, 506, 0.9**23),
     FineTune("paper-large", 36, (30, 174, 318, 534), (4, 4, 6), 600, 1200, 15, 3e-4, 4e-5, 0.03, 504, 0.912**18),
     FineTune("paper-xl", 48, (50, 242, 434, 722), (4, 4, 6), 800, 1200, 20, 1e-4, 2e-5, 0.01, 504, 0.942**28),
 ]
 RECIPES = {recipe.name: recipe for recipe in _ALL}
-ALIASES = {"ln-free": "quick-2", "careful": "careful-1", "dyt": "dyt-1"}
+ALIASES = {"ln-free": "quick-3", "careful": "careful-2", "dyt": "dyt-2"}
 #: Recipes that make no new twins. Those that they made still open.
-RETIRED = ("quick-1",)
+RETIRED = ("quick-1", "quick-2", "careful-1", "dyt-1")
+
+
+def is_control(name: str) -> bool:
+    return name in ("control", CONTROL.name)
+
+
+def cached_recipe(name: str) -> Recipe | Control:
+    """What `source:name` makes."""
+    check_choice("recipe", name, [*ALIASES, "control", *RECIPES, CONTROL.name, *RETIRED])
+    return CONTROL if is_control(name) else recipe_named(name)
 
 
 def recipe_named(name: str) -> Recipe:
     if name in RETIRED:
         raise NormscopeError(f"The recipe {name} makes no new twins. Use 'ln-free', whose twins are closer.")
+    if is_control(name):
+        raise NormscopeError("A control is matched to a twin. Give remove_norm a folder for it, as control=.")
     check_choice("recipe", name, [*ALIASES, *RECIPES])
     return RECIPES[ALIASES.get(name, name)]
 

@@ -41,12 +41,11 @@ class TrainingRun:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
         return tqdm(desc=label, total=total, bar_format=shape, disable=not processes.is_main())
 
-    def batches(self, rows: tuple[int, ...], accumulate: int, skip: int = 0) -> Callable[[int], list[Batch]]:
-        def of_step(step: int) -> list[Batch]:
-            numbers = range(step * accumulate, (step + 1) * accumulate)
-            return [(step, self.text.batch(skip + n, rows[n % len(rows)]).to(self.device)) for n in numbers]
-
-        return of_step
+    def batches(
+        self, read: Callable[[int], Int[Tensor, "row position"]], accumulate: int
+    ) -> Callable[[int], list[Batch]]:
+        """Each step's batches, where `read` gives the tokens of a batch by its number."""
+        return lambda step: [(step, read(n).to(self.device)) for n in range(step * accumulate, (step + 1) * accumulate)]
 
     def train(
         self,

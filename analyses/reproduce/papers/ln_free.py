@@ -10,7 +10,10 @@ from interp.results.result import Result, compare
 from interp.results.text.tables import Number, rounded
 
 _TOP = 3
-_ORDER = "Published cells give GPT-2 small; its vanilla control, fine-tuned with the norms kept; the LN-free model."
+_ORDER = (
+    "Published cells give the original; its vanilla control, fine-tuned with the norms kept; the LN-free model. They "
+    "are for GPT-2 small unless they say Medium."
+)
 
 
 def _check(subject: OpenCheckpoint) -> None:
@@ -76,31 +79,32 @@ _LOSS_CHANGE = Metric(
 _ALGEBRA = "Zero by algebra in any LN-free model."
 
 _TEXT = [
-    Claim("Loss (nats)", "2.96; 2.98; 3.05", metric("confidence", "loss")),
+    Claim("Loss (nats)", "2.96; 2.98; 3.05. Medium: 2.71; 2.74; 2.80", metric("confidence", "loss")),
     Claim(
         "DLA's error, NMAE (%): current token, last position", "49.07; 57.85; 0.00", metric("dla_last", "nmae"),
         f"Their code's protocol. Their interval, 29.92 to 66.10, resamples heads too. {_ALGEBRA}", True,
     ),
-    Claim("The same, as a mean of heads (%)", "About 28; 35; 0", metric("dla_last", "nmae_head_mean"), "", True),
+    Claim("DLA's error as a mean of heads (%)", "About 28; 35; 0", metric("dla_last", "nmae_head_mean"), "", True),
     Claim("NMAE (%): next token, all positions", "", metric("dla", "nmae"), "The target that their text names.", True),
     Claim(
-        "First token's peak norm", "About 3,110; 3,190; 290", metric("norms", "first_norm_peak"),
-        "Read off their plots. A twin has no huge vector, except between its last attention and its last MLP.", True,
+        "First token's peak norm", "About 3,110; 3,190; 290. Medium: 3,980; 4,140; 550",
+        metric("norms", "first_norm_peak"), "Read off their plots.", True,
     ),
     Claim(
-        "Its peak ratio to the other tokens'", "About 43; –; 1", metric("norms", "first_to_rest_peak"),
+        "First token's norm ÷ the others', at its largest", "About 43; –; 1", metric("norms", "first_to_rest_peak"),
         "Worked out from their plots.", True,
     ),
     Claim(
-        "Sink rate per query (%)", "55.3; –; 45.3", lambda found: found.metric("sinks", "sink_rate_per_query") * 100,
-        "Theirs is probably GPT-2 Medium, and its 55.3 the control. A twin's sink is rebuilt by design.", True,
+        "Sink rate per query (%)", "Medium: –; 55.3; 45.3",
+        lambda found: found.metric("sinks", "sink_rate_per_query") * 100,
+        "Their text names no size and calls 55.3 the original. Their script compares these two.", True,
     ),
     Claim(
         "Sink rate per head (%)", "", lambda found: found.metric("sinks", "sink_rate") * 100,
         "The definition that their text gives.", True,
     ),
     Claim(
-        "Top three entropy neurons", "584, 2123, 2870 in all",
+        "Top three entropy neurons", "584, 2123, 2870 in all. Medium: 1083, 1108, 3144",
         lambda found: ", ".join(map(str, _best(found.result("scores")))), "From the weights alone.", True,
     ),
     Claim(
@@ -108,25 +112,29 @@ _TEXT = [
         lambda found: Number(str(found.table("scores", "spectrum")["null"].sum())), "", True,
     ),
     Claim(
-        "Ablating the original's top neuron: absolute change in loss", "0.0138; 0.0033; 0", _top_effect,
-        "Theirs is a median and ours a mean. Part of a twin's last MLP is rebuilt.", True,
+        "Ablating the original's top neuron: absolute change in loss",
+        "0.0138; 0.0033; 0. Medium: 0.0057; 0.0008; 0", _top_effect,
+        "Theirs is a median and ours a mean. Medium's is for neuron 1083.", True,
     ),
-    Claim("The same for random neurons", "", metric("neurons", "control_effect"), "", True),
+    Claim("Ablating a random neuron: absolute change in loss", "", metric("neurons", "control_effect"), "", True),
     Claim("Share of the top three's effect through the norm (%)", "", metric("neurons", "norm_share"), _ALGEBRA, True),
     Claim(
-        "Ablating all three: change in entropy (%)", "−2.53; −0.15; within 0.03", metric("neurons", "entropy_change"),
-        "", True,
+        "Ablating all three: change in entropy (%)", "−2.53; −0.15; within 0.03. Medium: −3.29; −0.67; within 0.03",
+        metric("neurons", "entropy_change"), "", True,
     ),
-    Claim("And in loss (%)", "−0.065; −0.095; about 0", metric("neurons", _LOSS_CHANGE), "", True),
     Claim(
-        "Entropy (nats)", "3.05; 2.80; 2.79", metric("confidence", "entropy"),
+        "Ablating all three: change in loss (%)", "−0.065; −0.095; about 0. Medium: −0.101; −0.005; about 0",
+        metric("neurons", _LOSS_CHANGE), "", True,
+    ),
+    Claim(
+        "Entropy (nats)", "3.05; 2.80; 2.79. Medium: 2.86; 2.59; 2.53", metric("confidence", "entropy"),
         "Theirs are fine-tuned on text. A twin copies its original's predictions.", True,
     ),
     Claim(
-        "Calibration error, ECE", "0.019; 0.026; 0.035", metric("confidence", "ece"),
+        "Calibration error, ECE", "0.019; 0.026; 0.035. Medium: 0.019; 0.022; 0.034", metric("confidence", "ece"),
         "Noise raises it on little text.", True,
     ),
-    Claim("JSD from the original (nats)", "–; 0.020; 0.039", metric("divergence", "jsd")),
+    Claim("JSD from the original (nats)", "–; 0.020; 0.039. Medium: –; 0.023; 0.035", metric("divergence", "jsd")),
 ]  # fmt: skip
 
 _PATCHING = [
@@ -183,7 +191,7 @@ PAPER = Paper(
     ],
     {
         "Training the LN-free model and its control": "it takes 157 million tokens each. --published uses theirs.",
-        "GPT-2 Medium, Large and XL": "the values quoted are for Small. Give other sizes as checkpoints to run them.",
+        "GPT-2 Large and XL": "the paper gives only their losses. Name any size as the first checkpoint to run it.",
         "Losses on the Pile, and XL's overflow there": "the Pile is not downloaded. Pass any text with --text.",
     },
 )

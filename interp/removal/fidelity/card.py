@@ -1,6 +1,6 @@
 """A twin's fidelity card and its training curve, as results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 from interp.data.batches import Tokenised, Unit
 from interp.data.encoder import Encoder
 from interp.models.lens.model import Model
-from interp.removal.fidelity import measurements
+from interp.removal.fidelity import measurements, probes
 from interp.removal.training_run import TrainingRun
 from interp.results.comparison import Measurements
 from interp.results.intervals import UnitStatistics
@@ -18,7 +18,8 @@ from interp.results.result import Result
 from interp.results.views import Lines
 from interp.training.saving import History
 
-_MOVED, _CONTEXT = 20, 8
+_MOVED, _CONTEXT, _PEAK_ROWS = 20, 8, 16
+_ON_SAMPLE: dict[str, list[Any]] = {"probe": ["sample"]}
 _LABELS = {
     "position": "Context (tokens)",
     "gap": "Loss gap (nats)",
@@ -31,7 +32,7 @@ _LABELS = {
 _BY_POSITION = [Metric(name, "", stats="tokens", top=name, by=["bin"]) for name in ("gap", "kl", "agree")]
 
 
-def _presentation(short: int, long: int) -> Presentation:
+def _presentation(short: int, long: int, subject: str) -> Presentation:
     def at(length: int) -> list[Metric]:
         where: dict[str, Any] = {"where": {"length": [length]}, "unit": "nats"}
         return [
@@ -45,12 +46,22 @@ def _presentation(short: int, long: int) -> Presentation:
         Metric("entropy", "Entropy", stats="tokens", top="entropy", unit="nats"),
         Metric("top1_agreement", "Same top token as the original", stats="tokens", top="agree", unit="%"),
         Metric("ioi_logit_diff", "IOI logit difference", stats="ioi", top="logit_diff"),
+        *(
+            Metric(f"{name}_loss", title, stats="probes", top="loss", where={"probe": [name]}, unit="nats")
+            for name, title in probes.LOSSES.items()
+        ),
+        Metric("sample_kl", "KL on the bundled sample", stats="probes", top="kl", where=_ON_SAMPLE, unit="nats"),
+        Metric("greater_than", "Greater-than's probability difference", stats="years", top="difference"),
+        Metric(
+            "first_token_ratio", "First token's peak norm ÷ the others' there", stats="peak", top="first", bottom="rest"
+        ),
     ]
     title = "Distance from the original, by position"
     return Presentation(
         name="fidelity",
-        title="Fidelity of the twin",
-        measures="How closely the twin follows its original, on text held out from its fitting and on IOI prompts.",
+        title=f"Fidelity of the {subject}",
+        measures=f"How closely the {subject} follows its original, on text that it was not fitted on and on short "
+        "prompts.",
         reading="The difference in loss is the gap. Trust a circuit in the twin as far as the heads' effects agree.",
         metrics=metrics,
         labels=_LABELS,
@@ -69,7 +80,7 @@ def _presentation(short: int, long: int) -> Presentation:
     )
 
 
-def _moved(tokens: pd.DataFrame, units: Sequence[Unit], encoder: Encoder) -> pd.DataFrame:
+def _moved(tokens: pd.DataFrame, units: Mapping[int, Unit], encoder: Encoder) -> pd.DataFrame:
     """The predictions that are furthest from the original's."""
     table = tokens.nlargest(_MOVED, "kl")[["unit", "position", "kl", "gap"]].reset_index(drop=True)
     spans = [units[unit].tokens[: at + 2].tolist() for unit, at in zip(table["unit"], table["position"], strict=True)]
@@ -83,47 +94,71 @@ def _provenance(model: Model, run: TrainingRun, notes: list[str]) -> dict[str, A
     return facts | made | {"weights_hash": model.weights_hash, "notes": notes}
 
 
+def _by_position(tokens: pd.DataFrame, inputs: pd.DataFrame, seed: int) -> pd.DataFrame:
+    sample = UnitStatistics.of({"tokens": tokens}, inputs, seed)
+    curves = [sample.draw(m).table(m.name, f"{m.name}_low", f"{m.name}_high") for m in _BY_POSITION]  # type: ignore[union-attr]
+    return pd.concat([curve.set_index("bin") for curve in curves], axis=1).rename_axis("position").reset_index()
+
+
+def _probe_means(stats: Mapping[str, pd.DataFrame]) -> dict[str, float]:
+    means = stats["probes"].groupby("probe")[["loss", "kl"]].mean(skipna=False)
+    found = {f"{name}_loss": loss for name, loss in means["loss"].items()} | {"sample_kl": means["kl"]["sample"]}
+    found |= {"greater_than": stats["years"]["difference"].mean()} if "years" in stats else {}
+    return found | {"first_token_ratio": stats["peak"]["first"].sum() / stats["peak"]["rest"].sum()}
+
+
 def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -> tuple[Result, dict[str, Any]]:
-    """The card, and its headline figures for the manifest. `models` begins with "original" and ends with "twin"."""
-    original = models["original"]
+    """The card of the last of `models`, and its headline figures for the manifest. The first is "original"."""
+    original, subject = models["original"], list(models)[-1]
     batches = measurements.rows_of(run.text.held_out, run.text.length, original)
-    units = [unit for batch in batches for unit in batch]
-    pairs = measurements.prompts(original, prompts, len(units))
+    held_out = [unit for batch in batches for unit in batch]
+    rows = probes.probe_rows(original.encoder, len(held_out))
+    probed = {unit.number: unit for units in rows.values() for unit in units}
+    probe_of = {unit.number: name for name, units in rows.items() for unit in units}
+    years, signs = probes.year_prompts(original.encoder, len(held_out) + len(probed))
+    pairs = measurements.prompts(original, prompts, len(held_out) + len(probed) + len(years))
     long_rows = len(run.text.held_out) // run.text.length
     notes = [f"The figures for long rows rest on {long_rows} of them, so their intervals are too narrow."]
     notes += [] if pairs else ["This model cannot read the built-in IOI prompts, so the card has no IOI figures."]
-    inputs, parts = Tokenised([*units, *pairs]).table(), {}
-    with run.progress("Measuring", len(batches) + 2 * len(models)) as bar:
-        found = measurements.predictions(models, batches, bar.update)
+    notes += [] if years else ["This model splits two-digit numbers, so the card has no figure for greater-than."]
+    inputs, parts = Tokenised([*held_out, *probed.values(), *years, *pairs]).table(), {}
+    sizes = {"inputs": len(inputs), "tokens": int(inputs["tokens"].sum())}
+    with run.progress("Measuring", len(batches) + len(rows) + 2 * len(models)) as bar:
+        found = measurements.predictions(models, [*batches, *rows.values()], bar.update)
         for label, model in models.items():
-            tokens = found[label].assign(
+            table = found[label].assign(
                 gap=found[label]["loss"] - found["original"]["loss"],
                 agree=100 * found[label]["agree"],
                 bin=2 ** np.log2(found[label]["position"] + 1).astype(int),
             )
-            stats = {"tokens": tokens} | (measurements.head_effects(model, pairs) if pairs else {})
+            tokens, others = table[table["unit"] < len(held_out)], table[table["unit"] >= len(held_out)]
+            others = others[["unit", "position", "loss", "kl", "gap"]].assign(probe=others["unit"].map(probe_of))
+            stats = {"tokens": tokens, "probes": others.reset_index(drop=True)}
+            stats["peak"] = probes.first_token_peak(model, rows["openings"][:_PEAK_ROWS])
+            stats |= {"years": probes.probability_difference(model, years, signs)} if years else {}
+            stats |= measurements.head_effects(model, pairs) if pairs else {}
             tables = {}
             if model is not original:
-                sample = UnitStatistics(stats, inputs.set_index("unit")["hash"], run.seed)
-                curves = [sample.draw(m).table(m.name, f"{m.name}_low", f"{m.name}_high") for m in _BY_POSITION]  # type: ignore[union-attr]
-                positions = pd.concat([curve.set_index("bin") for curve in curves], axis=1).rename_axis("position")
-                tables = {"positions": positions.reset_index(), "moved_most": _moved(tokens, units, original.encoder)}
-            sizes = {"inputs": len(inputs), "tokens": int(inputs["tokens"].sum())}
+                moved = _moved(others[others["probe"] == "sample"], probed, original.encoder)
+                tables = {"positions": _by_position(tokens, inputs, run.seed), "moved_most": moved}
             parts[label] = Measurements(_provenance(model, run, notes) | sizes, inputs, stats, tables)
             bar.update(2)
 
-    before, after = (found[label].groupby("length")["loss"].mean(skipna=False) for label in ("original", "twin"))
+    theirs, ours = (parts[label].stats for label in ("original", subject))
+    before, after = (stats["tokens"].groupby("length")["loss"].mean(skipna=False) for stats in (theirs, ours))
     gaps = [{"length": n, "original": before[n], "twin": after[n], "gap": after[n] - before[n]} for n in before.index]
-    record: dict[str, Any] = {"held_out": gaps}
+    record: dict[str, Any] = {
+        "held_out": gaps,
+        "probes": {"original": _probe_means(theirs), "twin": _probe_means(ours)},
+    }
     if pairs:
-        theirs, ours = (parts[label].stats for label in ("original", "twin"))
         effects = [stats["heads"].groupby(["layer", "head"])["effect"].mean() for stats in (theirs, ours)]
         means = {"original": theirs["ioi"]["logit_diff"].mean(), "twin": ours["ioi"]["logit_diff"].mean()}
         record["ioi"] = {"pairs": len(pairs), **means, "head_correlation": effects[0].corr(effects[1])}
         notes.append(
-            f"Pearson's correlation of the heads' effects is {record['ioi']['head_correlation']:.2f} for the twin."
+            f"Pearson's correlation of the heads' effects is {record['ioi']['head_correlation']:.2f} for the {subject}."
         )
-    return Result(_presentation(min(before.index), max(before.index)), {"seed": run.seed}, parts), record
+    return Result(_presentation(min(before.index), max(before.index), subject), {"seed": run.seed}, parts), record
 
 
 def training_curve(histories: Mapping[str, History], models: Mapping[str, Model], run: TrainingRun) -> Result:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.data.batches import PREVIEW, Batch, Unit
+from interp.data.batches import Batch, Unit
 from interp.data.pairs import Pair, Prompts
 from interp.data.tasks.ioi import ioi
 from interp.errors import NormscopeError
@@ -21,14 +21,17 @@ _SHORT_ROWS = 8
 
 
 def rows_of(held_out: Int[Tensor, " token"], length: int, model: Model) -> list[list[Unit]]:
-    """Batches of short rows and then of full ones, each over all of the held-out text."""
+    """Batches of short rows and then of full ones, each over all of the held-out text.
+
+    A twin is shared more freely than the text that it was fitted on, so the units carry no passage of it.
+    """
     batches: list[list[Unit]] = []
     encoder = model.encoder
     for size in (max(2, length // _SHORT_ROWS), length):
         for tokens in held_out.split(length):
             rows, first = tokens[: length // size * size].view(-1, size), sum(map(len, batches))
             batches.append([
-                Unit(first + n, encoder.digest(row.tolist()), encoder.tokenizer.decode(row[:50])[:PREVIEW], row.numpy())
+                Unit(first + n, encoder.digest(row.tolist()), "held-out text", row.numpy())
                 for n, row in enumerate(rows)
             ])  # fmt: skip
     return batches
@@ -42,7 +45,7 @@ def _log_probabilities(model: Model, batch: Batch) -> Iterator[Float[Tensor, "to
 def predictions(
     models: Mapping[str, Model], batches: Sequence[Sequence[Unit]], on_batch: Callable[[], object]
 ) -> dict[str, pd.DataFrame]:
-    """A row for each predicted token. The first model is the original."""
+    """A row for each predicted token. The first model is the original, and a batch's units are numbered in turn."""
     found: dict[str, list[pd.DataFrame]] = {label: [] for label in models}
     for units in batches:
         batch = Batch.of(units, next(iter(models.values())).device)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from interp.errors import NormscopeError
 from interp.measures.tanh import fit_tanh
@@ -16,11 +17,12 @@ from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head
 from interp.removal.rebuild.neurons import is_gated
 from interp.removal.rebuild.readers import Calibration, correct_readers
-from interp.removal.rebuild.sinks import Sink, reserve_sink, standing_in
+from interp.removal.rebuild.sinks import Sink, quieten_last_attention, reserve_sink, standing_in
 from interp.removal.rebuild.survey import Survey, Tokens, survey
 from interp.removal.rebuild.temperature import rebuild_temperature
 
 _CURVE_TOKENS = 128
+_SPARSE = 8  # One first token in this many is enough for a mean.
 _REACH = 3.0  # A clamp's limits, in standard deviations from each channel's mean.
 _LOST, _MOST_LOST = 100.0, 0.05  # A final state this many times too long is lost, and this share of tokens may be.
 
@@ -32,6 +34,7 @@ class Rebuilt:
     sink: Sink | None
     temperature_neurons: list[int]  # Of the last MLP.
     clamped: bool
+    fisher: Float[Tensor, "d_model d_model"]  # The KL's mean Hessian in the final state.
 
 
 def _fit_curves(teacher: EditableModel, student: EditableModel, seen: Survey, rows: Tokens) -> None:
@@ -85,7 +88,7 @@ def rebuild(
 
     `on_work` is called once for each batch, and twice more.
     """
-    seen = survey(teacher, batches[0], first[::4])
+    seen = survey(teacher, batches[0], first[::_SPARSE])
     if tanh:
         _fit_curves(teacher, student, seen, batches[0])
     else:
@@ -94,10 +97,10 @@ def rebuild(
     calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
     # A gated MLP's output grows with the square of its input, and only the norms held that in check.
     before = copy.deepcopy(student.module.state_dict()) if is_gated(student.branches[-1]) and not tanh else None
-    sink = reserve_sink(student, seen, calibration, first[::4], channel=tanh)
+    sink = reserve_sink(teacher, student, seen, calibration, first, channel=tanh)
     if clamped := before is not None and _lost(student, sink, calibration) > 0:
         student.module.load_state_dict(before)
-        sink = reserve_sink(student, seen, calibration, first[::4], channel=True)
+        sink = reserve_sink(teacher, student, seen, calibration, first, channel=True)
         _clamp(student, seen, calibration, sink)
     del before
     if (lost := _lost(student, sink, calibration)) > _MOST_LOST:  # Distillation could not bring them back.
@@ -105,7 +108,9 @@ def rebuild(
             f"This model's norms cannot be removed by this recipe. Without them, the residual of {lost:.0%} of tokens "
             f"grows to over {_LOST:.0f} times its size. No model was written."
         )
+    if sink is not None:
+        quieten_last_attention(student, sink, calibration)
     on_work()
     last, reused = rebuild_temperature(student, head, calibration, sink)
     on_work()
-    return Rebuilt(last, seen, sink, reused, clamped)
+    return Rebuilt(last, seen, sink, reused, clamped, calibration.curvature.covariance)

@@ -12,6 +12,8 @@ from interp.removal.rebuild.ridge import Moments
 
 #: x ↦ x @ weight + bias, for some neurons or for all alike.
 WeightAndBias = tuple[Float[Tensor, "d_model neuron"], Float[Tensor, " neuron"]]
+#: Relative to the median variance, with as many tokens as neurons. So few tokens are fitted too well without it.
+_PENALTY = 3.5
 
 
 def activity(mlp: EditableBranch, residuals: Iterable[Float[Tensor, "token d_model"]]) -> Moments:
@@ -30,12 +32,11 @@ def free(
     """
     writer, covariance = matrix(mlp.writer), seen.covariance.cpu().double()
     unit = covariance.diagonal().median() + 1e-6 * covariance.diagonal().max() + 1e-30
-    covariance.diagonal().add_(0.01 * unit)
+    covariance.diagonal().add_(_PENALTY * len(writer) / seen.count * unit)
     unexplained = 1 / torch.cholesky_inverse(torch.linalg.cholesky(covariance)).diagonal()
     length = (writer * (writer if metric is None else writer @ metric)).sum(1)
     order = (unexplained * length.cpu()).argsort()
     freed, kept = order[:count], order[count:]
-    covariance.diagonal().add_(0.05 * unit)
     others = covariance[kept]
     taken_over = torch.linalg.solve(others[:, kept], others[:, freed] @ writer[freed].cpu().double()).to(writer)
     mlp.writer.bias += seen.mean[freed] @ writer[freed] - seen.mean[kept] @ taken_over

@@ -27,6 +27,8 @@ from interp.removal.rebuild.ridge import Moments
 from interp.removal.rebuild.survey import Survey, Tokens
 
 _PROBE_PENALTY, _SHIFT_PENALTY = 0.03, 3e-3
+_SMALL = 0.25  # Embeddings under this share of the stream's size after one block may be rescaled.
+_MOST = 4.0  # A factor on a token's embedding. One that was never trained may be near zero.
 
 
 @dataclass
@@ -62,6 +64,20 @@ class _Shift:
         sizes = gram.diagonal(dim1=1, dim2=2)
         sizes += _SHIFT_PENALTY * (sizes.mean(1, keepdim=True) if self.block > 1 else sizes.median()) + 1e-30
         return torch.linalg.solve(gram, cross).flatten().to(self.cross)
+
+
+def _rescale_tokens(student: EditableModel, seen: Survey) -> int:
+    """Give every token's embedding the usual σ. Returns how many branches read the embedding alone, and so are right.
+
+    No linear estimate of σ holds over the whole vocabulary, and rare tokens would lose induction. The stream changes
+    too, so this is done only where the first block's output drowns the embedding.
+    """
+    if seen.scales[0] > _SMALL * seen.scales[2]:
+        return 0
+    tokens, *positions = (student.scale(embedding.weight).square() for embedding in student.embeddings)
+    sizes = (tokens + sum(variances.median() for variances in positions)).sqrt()
+    student.embeddings[0].weight *= (seen.scales[0] / sizes).clamp(1 / _MOST, _MOST)[:, None]
+    return 1 + student.architecture.parallel
 
 
 @torch.no_grad()
@@ -104,7 +120,8 @@ def correct_readers(
         found.curvature.add(noise[ordinary])
         on_batch()
 
-    for branch, (old, new) in enumerate(zip(teacher.branches, student.branches, strict=True)):
+    for branch in range(_rescale_tokens(student, seen), len(student.branches)):
+        old, new = teacher.branches[branch], student.branches[branch]
         probe, offset = found.inputs[branch].solve(_PROBE_PENALTY)
         for theirs, ours in zip(old.readers, new.readers, strict=True):
             shift = shifts[theirs].solve()

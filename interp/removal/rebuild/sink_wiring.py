@@ -1,8 +1,9 @@
 """Wire the sink into the trained twin's weights, so that it needs no hook.
 
 1. A learned position embedding sets the flag exactly. With rotary positions, two neurons set it from a classifier.
-2. The freed neurons fire on the flag alone, and erase the token's content.
+2. The freed neurons fire on the flag alone, and erase all but a little of the token's content.
 3. Each later attention reads the flag as the sink's query, key and value, and each later MLP as "off".
+4. Freed neurons of the last MLP turn what is left of the token into its prediction.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,9 @@ from interp.models.architecture.linear import matrix
 from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableBranch, EditableModel
 from interp.removal.rebuild import neurons
-from interp.removal.rebuild.ridge import Moments, eigen, ridge
+from interp.removal.rebuild.closed_form import Rebuilt
+from interp.removal.rebuild.first_token import Directions, loudest_directions, predictive_directions
+from interp.removal.rebuild.ridge import Moments, ridge
 from interp.removal.rebuild.sinks import Sink
 from interp.removal.rebuild.survey import Tokens
 
@@ -27,6 +30,7 @@ _ON, _OFF = 8.0, -16.0  # Pre-activations at which GELU, SiLU and ReLU are all l
 #: From the classifier's log-odds to a pre-activation. It is large, so that few tokens are half flagged: such a token
 #: draws attention and keeps its content, which can ruin its row.
 _SHARPNESS = 100.0
+_KEPT = 0.04  # The share of a sink's content that is left, for its own prediction.
 _FEW = 128  # first tokens are enough once their content is gone.
 
 
@@ -81,8 +85,10 @@ def _read_flag(student: EditableModel, sink: Sink, branches: range, first: Token
             layer, x = student.branches[branch], x[_flagged(inputs[0], sink)]
             if layer.activation:
                 return _switch_off(layer, sink.flag, x)
-            for reader, output in zip(layer.readers, sink.outputs[str(branch)], strict=True):
-                _steer(reader, sink.flag, x, lambda _, output=output: output)  # type: ignore[misc]
+            constant = str(branch) in sink.outputs
+            values = (sink.outputs if constant else sink.offsets)[str(branch)]
+            for reader, value in zip(layer.readers, values, strict=True):
+                _steer(reader, sink.flag, x, lambda own, value=value: value if constant else own + value)  # type: ignore[misc]
             return None
 
         return set_readers
@@ -93,76 +99,108 @@ def _read_flag(student: EditableModel, sink: Sink, branches: range, first: Token
         hook.remove()
 
 
+def _pass_on(
+    mlp: EditableBranch,
+    freed: Tensor,
+    flag: Tensor,
+    read: Tensor,
+    directions: Directions,
+    usual: Moments,
+    margin: float,
+) -> None:
+    """Make neurons pass on a sink's projections on `directions`. The last neuron is a constant for sinks alone.
+
+    For other tokens, each is shut by `margin` standard deviations of what it would pass on.
+    """
+    offsets = -read.mean(0) @ directions
+    spread = ((usual.covariance @ directions) * directions).sum(0).sqrt()
+    reach = (usual.mean @ directions + offsets).abs() + margin * spread
+    shut = _OFF - nn.functional.pad(0 * reach if neurons.is_gated(mlp) else reach, (0, 1))
+    shut = shut.bfloat16().to(shut)  # These are large, and must not move if the twin is loaded in bfloat16.
+    gates = flag.outer((_ON - shut) / (read @ flag).median())
+    neurons.wire(mlp, freed[:-1], (gates[:, :-1], shut[:-1]), (directions, offsets))
+    neurons.wire(mlp, freed[-1:], (gates[:, -1:], shut[-1:]))
+
+
+def _write(mlp: EditableBranch, freed: Tensor, flag: Tensor, before: Tensor, wanted: Tensor) -> Tensor:
+    """Fit what the neurons of `_pass_on` write to `wanted`, on the sinks' residuals `before`. Returns their output."""
+    hidden = mlp.hidden(before)[:, freed]
+    weight, bias = ridge([(hidden[:, :-1], wanted)], 1e-4)
+    weight = torch.cat([weight, bias[None] / hidden[:, -1].mean()])
+    matrix(mlp.writer)[freed] = weight - (weight @ flag).outer(flag)
+    return hidden @ matrix(mlp.writer)[freed]
+
+
 def _erase(student: EditableModel, branch: int, sink: Sink, usual: Moments, first: Tokens) -> None:
     """The other neurons are off for a sink, so what is left of its content is linear in this MLP's input."""
     mlp, flag, freed = student.branches[branch], sink.flag, sink.freed[branch]
     with watching([mlp.norm]) as (residuals, _):
         after = student.residual(branch + 1, first)[:, 0]
-    before = residuals[mlp.norm][:, 0]
-    flagged = _flagged(before, sink)
-    before, after, read = before[flagged], after[flagged], mlp.norm(before[flagged])
-    variances, directions = (part[..., : len(freed) - 1] for part in eigen(Moments().add(read).covariance))
-    directions = directions - flag.outer(flag @ directions)
-    directions /= (variances + variances.median() + 1e-3 * variances[0] + 1e-12).sqrt()
-    offsets = -read.mean(0) @ directions
-
-    # Shut for other tokens by six standard deviations of what they would pass on.
-    spread = ((usual.covariance @ directions) * directions).sum(0).sqrt()
-    reach = (usual.mean @ directions + offsets).abs() + 6 * spread
-    shut = _OFF - nn.functional.pad(0 * reach if neurons.is_gated(mlp) else reach, (0, 1))
-    gates = flag.outer((_ON - shut) / (read @ flag).median())
-    neurons.wire(mlp, freed[:-1], (gates[:, :-1], shut[:-1]), (directions, offsets))
-    neurons.wire(mlp, freed[-1:], (gates[:, -1:], shut[-1:]))  # A constant for sinks alone.
-    hidden = mlp.hidden(before)[:, freed]
-    mean, content = hidden.mean(0), after - after.mean(0)
-    weight, _ = ridge([(hidden[:, :-1] - mean[:-1], -content)], 1e-4)
-    weight = torch.cat([weight, -(mean[:-1] @ weight)[None] / mean[-1]])
-    matrix(mlp.writer)[freed] = weight - (weight @ flag).outer(flag)
+    flagged = _flagged(residuals[mlp.norm][:, 0], sink)
+    before, after = residuals[mlp.norm][:, 0][flagged], after[flagged]
+    read = mlp.norm(before)
+    if sink.rewrite is not None and branch == sink.erasing[0]:
+        directions, wanted = sink.rewrite.directions, sink.rewrite(read) - mlp.writer.bias
+    else:
+        directions, wanted = loudest_directions(read, flag, len(freed) - 1), (1 - _KEPT) * (after.mean(0) - after)
+    _pass_on(mlp, freed, flag, read, directions, usual, 6)
+    _write(mlp, freed, flag, before, wanted)
 
 
-def _predict(student: EditableModel, last: nn.Linear, sink: Sink, first: Tokens, example: Marked) -> None:
-    """A sink has no content left, so it predicts what the original's first tokens predict on average.
-
-    The last MLP's idlest neuron writes that. It also cancels whatever the last attention wrote, which in GPT-2 is the
-    opposite of the huge vector. The map into the unembedding then has little left to correct.
-    """
-    branch = len(student.branches) - 1
-    mlp, writer = student.branches[branch], matrix(student.branches[branch].writer)
-    hidden = mlp.hidden(student.residual(branch, example[0])[~example[1]])
-    sink.freed[branch] = neuron = (hidden.std(0) * writer.norm(dim=1)).argmin()[None]
-    mlp.writer.bias += hidden.mean(0)[neuron] @ writer[neuron]
-    writer[neuron] = 0
+def _predict(
+    student: EditableModel, rebuilt: Rebuilt, sink: Sink, usual: Moments, first: Tokens, theirs: Tensor
+) -> None:
+    """Make the last MLP turn what is left of a sink's token into `theirs`, the original's final state for it."""
+    branch, flag = len(student.branches) - 1, sink.flag
+    mlp, freed = student.branches[branch], sink.freed[branch]
     with watching([mlp.norm]) as (inputs, _):
-        final = student.residual(-1, first)
+        final = student.residual(-1, first)[:, 0]
     flagged = _flagged(final, sink)
-    read, final = inputs[mlp.norm][flagged], final[flagged].mean(0)
-    gate = sink.flag[:, None] * (_ON - _OFF) / (mlp.norm(read) @ sink.flag).mean()
-    neurons.wire(mlp, neuron, (gate, gate.new_tensor([_OFF])))
-    change = sink.final * sink.final_scale - final
-    writer[neuron] = (change - (change @ sink.flag) * sink.flag) / mlp.hidden(read)[:, neuron].mean()
-    _steer(last, sink.flag, student.final(first)[flagged], lambda _: sink.final)
+    before, final, theirs = inputs[mlp.norm][:, 0][flagged], final[flagged], theirs[flagged]
+    read = mlp.norm(before)
+    content = read - read.mean(0)
+    content -= (content @ flag).outer(flag)
+    directions = predictive_directions(content, theirs, rebuilt.fisher, len(freed) - 1)
+    directions /= (content @ directions).abs().amax(0) / (_ON / 2) + 1e-12
+    _pass_on(mlp, freed, flag, read, directions, usual, 12)
+    # The map into the unembedding is undone for what differs between sinks, and then steered for their mean.
+    mean = theirs.mean(0)
+    wanted = mean + torch.linalg.solve(rebuilt.last.weight, (theirs - mean).T).T
+    final += _write(mlp, freed, flag, before, wanted * sink.final_scale - final)
+    _steer(rebuilt.last, flag, student.final_norm(final), lambda _: mean)
 
 
 @torch.no_grad()
-def wire_sink(student: EditableModel, last: nn.Linear, sink: Sink, first: Tokens, examples: Sequence[Marked]) -> None:
-    """`first` has rows of one token. `last` is the map into the unembedding."""
-    usual = {branch: Moments() for branch in sink.erasing}
+def wire_sink(
+    student: EditableModel,
+    rebuilt: Rebuilt,
+    first: Tokens,
+    theirs: Float[Tensor, "row d_model"],
+    examples: Sequence[Marked],
+) -> None:
+    """`first` has rows of one token, and `theirs` has the original's final state for each."""
+    sink, last = rebuilt.sink, len(student.branches) - 1
+    assert sink is not None
+    usual = {branch: Moments() for branch in (*sink.erasing, last)}
     for tokens, sinks in examples:
         with sink.standing_in(student, sinks), watching((), student.norms) as (_, read):
-            student.residual(sink.erasing[-1] + 1, tokens)
+            student.residual(-1, tokens)
         for branch, moments in usual.items():
             moments.add(read[student.norms[branch]][~sinks])
     for branch, freed in sink.freed.items():
         matrix(student.branches[branch].writer)[freed] = 0
+    for reader in (reader for layer in student.branches for reader in layer.readers):
+        # No token had the flag in training, so what a reader makes of it is Adam's noise.
+        matrix(reader).addr_(sink.flag, sink.flag @ matrix(reader), alpha=-1)
 
     if sink.detecting is None:
         student.embeddings[1].weight[0] += sink.mark
     else:
         _detect(student, sink, sink.detecting, examples)
-    done, few = sink.start, first[:: max(1, len(first) // _FEW)]
+    done = sink.start
     for branch in sink.erasing:
         _read_flag(student, sink, range(done, branch + 1), first)
         _erase(student, branch, sink, usual[branch], first)
         done = branch + 1
-    _read_flag(student, sink, range(done, len(student.branches)), few)
-    _predict(student, last, sink, few, examples[0])
+    _read_flag(student, sink, range(done, len(student.branches)), first[:_FEW])
+    _predict(student, rebuilt, sink, usual[last], first, theirs)

@@ -3,7 +3,7 @@
 In the original, an early MLP gives the first token a huge vector, and every later norm then divides its own content
 away. So other tokens see nearly the same key and value there, whatever the token is. The twin gets that directly: one
 little-used direction of the stream is cleared for a flag that only a sink has, and some neurons are freed to erase a
-sink's content. That circuit is too delicate to train through. So hooks stand in for it, and `gate` wires it last.
+sink's content. That circuit is too delicate to train through. So hooks stand in for it, and `wire_sink` wires it last.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -19,53 +19,80 @@ from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableModel
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild import neurons
+from interp.removal.rebuild.first_token import Rewrite
 from interp.removal.rebuild.readers import Calibration
 from interp.removal.rebuild.ridge import eigen
 from interp.removal.rebuild.survey import MASSIVE, Survey, Tokens
 
 _MOST_NEURONS = 0.4  # of one MLP
+_FEW = 384  # first tokens are enough for a mean.
+_OFFSET_RATE = 3.0  # Offsets have more to learn than constants, since they make up for a token read at the wrong scale.
 
 
 class Sink(nn.Module):
-    """What is set aside for the sink. Its parameters are the query, key and value of each attention from `start`."""
+    """What is set aside for the sink.
+
+    Its parameters, by branch, are what each attention's readers give at a sink: `offsets` to their own output while the
+    token's content is there, and constant `outputs` once it is erased.
+    """
 
     def __init__(
         self, seen: Survey, flag: Float[Tensor, " d_model"], detecting: int | None, erasing: list[int]
     ) -> None:
         super().__init__()
-        self.flag, self.final = nn.Buffer(flag.contiguous()), nn.Buffer(seen.first_final)
-        self.mark = nn.Buffer(
-            flag * seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5
-        )  # A typical residual's length.
+        self.flag = nn.Buffer(flag.contiguous())
+        typical_length = seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5
+        self.mark = nn.Buffer(flag * typical_length)
         self.detecting, self.erasing, self.final_scale = detecting, erasing, seen.scales[-1]
         self.start = 0 if detecting is None else detecting + 1  # The first branch that sees the flag.
         self.freed: dict[int, Int[Tensor, " neuron"]] = {}
         self.silenced: dict[int, list[int]] = {}  # By layer, the neurons that wrote the huge vector.
-        self.unflagged: dict[nn.Module, Tensor] = {}  # Until the content is erased, a reader's mean on first tokens.
-        attention = [branch for branch in range(self.start, len(seen.first_outputs)) if branch not in seen.massive]
-        self.outputs: Any = nn.ModuleDict(
-            {str(branch): nn.ParameterList(x.clone() for x in seen.first_outputs[branch]) for branch in attention}
-        )
+        self.rewrite: Rewrite | None = None
+        self.offsets: Any = nn.ModuleDict()
+        self.outputs: Any = nn.ModuleDict()
+        self._sizes = [[x.abs().median() for x in outputs] for outputs in seen.first_outputs]
+        for branch, outputs in list(enumerate(seen.first_outputs))[self.start :]:
+            if branch not in seen.massive and branch < erasing[-1]:
+                self.offsets[str(branch)] = nn.ParameterList(torch.zeros_like(x) for x in outputs)
+            elif branch not in seen.massive:
+                self.outputs[str(branch)] = nn.ParameterList(x.clone() for x in outputs)
+
+    def sizes(self) -> dict[Tensor, Tensor]:
+        """Each parameter's typical size, which its learning rate follows."""
+        return {
+            parameter: factor * size
+            for group, factor in ((self.offsets, _OFFSET_RATE), (self.outputs, 1))
+            for branch, parameters in group.items()
+            for parameter, size in zip(parameters, self._sizes[int(branch)], strict=True)
+        }
+
+    def set_aside(self, branch: int, freed: Int[Tensor, " neuron"]) -> None:
+        self.freed[branch] = freed
+        self.register_buffer(f"freed_{branch}", freed)  # So that a resumed run restores the choice.
 
     @contextmanager
     def standing_in(self, student: EditableModel, sinks: Bool[Tensor, "row position"]) -> Iterator[None]:
         """Make the student treat these tokens as the wired circuit will."""
         mask = sinks[..., None]
 
-        def reading(wanted: Tensor) -> Callable[..., Tensor]:
-            def hook(reader: nn.Module, _: Any, output: Tensor) -> Tensor:
-                content = output - self.unflagged[reader] if reader in self.unflagged else 0
-                return torch.where(mask, (wanted + content).to(output), output)
+        def constant(value: Tensor) -> Callable[..., Tensor]:
+            return lambda _, __, output: torch.where(mask, value.to(output), output)
 
-            return hook
+        def shifted(offset: Tensor) -> Callable[..., Tensor]:
+            return lambda _, __, output: output + mask * offset.to(output)
+
+        def rewritten(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return output.masked_scatter(mask, self.rewrite(inputs[0][sinks]).to(output)) if self.rewrite else output
 
         with ExitStack() as hooks:
             for branch, layer in list(enumerate(student.branches))[self.start :]:
                 if layer.activation:
-                    hooks.enter_context(layer.writer.register_forward_hook(lambda _, __, x: x.masked_fill(mask, 0)))
-                else:
-                    for reader, wanted in zip(layer.readers, self.outputs[str(branch)], strict=True):
-                        hooks.enter_context(reader.register_forward_hook(reading(wanted)))
+                    hooks.enter_context(layer.writer.register_forward_hook(constant(self.flag.new_zeros(()))))
+                    continue
+                hook, group = (shifted, self.offsets) if str(branch) in self.offsets else (constant, self.outputs)
+                for reader, value in zip(layer.readers, group[str(branch)], strict=True):
+                    hooks.enter_context(reader.register_forward_hook(hook(value)))
+            hooks.enter_context(student.branches[1].module.register_forward_hook(rewritten))
             yield
 
 
@@ -84,9 +111,10 @@ def _without(flag: Float[Tensor, " d_model"], weights: Iterable[Float[Tensor, "r
         weight.addr_(weight @ flag, flag, alpha=-1)
 
 
-def keep_clear(student: EditableModel, flag: Float[Tensor, " d_model"]) -> None:
-    """Nothing that is trained may write the flag."""
+def keep_clear(student: EditableModel, flag: Float[Tensor, " d_model"], *others: Tensor) -> None:
+    """Nothing that is trained may write the flag. `others` are rows that are added to the stream too."""
     writers = [layer.writer for layer in student.branches]
+    _without(flag, others)
     _without(
         flag, [*(x.weight for x in student.embeddings[1:]), *map(matrix, writers), *(x.bias[None] for x in writers)]
     )
@@ -100,7 +128,7 @@ def _plan(student: EditableModel, seen: Survey) -> tuple[int | None, dict[int, i
     if not seen.has_sinks:
         return None, {}
     if not student.architecture.rotary:
-        # The position embedding sets the flag. The loudest third goes at once, before a second attention can read it.
+        # The position embedding sets the flag. One MLP rewrites the loudest third, and the next erases the rest.
         counts = (width // 3, width - width // 3 + 2) if len(mlps) > 1 else (width,)
         return None, {branch: min(count, most) for branch, count in zip(mlps, counts, strict=False)}
     # The first MLP that helps to make the sink is the first that is sure to tell a rotary model's sinks from the rest.
@@ -111,7 +139,13 @@ def _plan(student: EditableModel, seen: Survey) -> tuple[int | None, dict[int, i
 
 @torch.no_grad()
 def reserve_sink(
-    student: EditableModel, seen: Survey, calibration: Calibration, first: Tokens, *, channel: bool
+    teacher: EditableModel,
+    student: EditableModel,
+    seen: Survey,
+    calibration: Calibration,
+    first: Tokens,
+    *,
+    channel: bool,
 ) -> Sink | None:
     """`first` has rows of one token.
 
@@ -134,22 +168,64 @@ def reserve_sink(
             neurons.silence(student.branches[branch], massive)
             sink.silenced |= {branch // 2: massive.tolist()} if len(massive) else {}
 
-    early = [x for layer in student.branches[sink.start : sink.erasing[0]] for x in layer.readers]
-    with watching((), early) as (_, outputs):
-        student.residual(sink.erasing[0], first)
-    sink.unflagged = {reader: output.mean((0, 1)) for reader, output in outputs.items()}
+    every = torch.ones_like(first, dtype=torch.bool)
+    for branch in map(int, sink.offsets):
+        if branch > sink.erasing[0] and erasing[1] > 1:
+            with sink.standing_in(student, every):
+                sink.rewrite = Rewrite(teacher, student, first, sink.flag, erasing[1] - 1, seen.scales[branch])
+        readers = student.branches[branch].readers
+        with sink.standing_in(student, every[:_FEW]), watching((), readers) as (_, outputs):
+            student.residual(branch + 1, first[:_FEW])
+        for offset, reader, wanted in zip(sink.offsets[str(branch)], readers, seen.first_outputs[branch], strict=True):
+            offset.copy_(wanted - outputs[reader].mean((0, 1)))
 
+    # Early neurons follow the token itself, so a neuron that the text leaves idle may serve a rarer token.
+    length = min(32, calibration.batches[0].shape[1])
+    rare = first[: len(first) // length * length].view(-1, length)
+    marked = [*zip(calibration.batches, calibration.sinks, strict=True)]
+    marked += [(rare, torch.arange(length, device=rare.device).expand_as(rare) == 0)] * (detecting is None)
     for branch, count in (({} if detecting is None else {detecting: 2}) | erasing).items():
         residuals = []
-        for tokens, sinks in zip(calibration.batches, calibration.sinks, strict=True):
+        for tokens, sinks in marked:
             with fast_matmuls(tokens.device), sink.standing_in(student, sinks):
                 residuals.append(student.residual(branch, tokens)[~sinks])
         mlp = student.branches[branch]
-        sink.freed[branch] = neurons.free(mlp, neurons.activity(mlp, residuals), count)
+        sink.set_aside(branch, neurons.free(mlp, neurons.activity(mlp, residuals), count))
         neurons.silence(mlp, sink.freed[branch])
-    for number, tensor in enumerate([*sink.freed.values(), *sink.unflagged.values()]):
-        sink.register_buffer(f"decided_{number}", tensor)  # So that a resumed run restores them.
     return sink
+
+
+@torch.no_grad()
+def quieten_last_attention(student: EditableModel, sink: Sink, calibration: Calibration) -> None:
+    """Make the last attention write no more than a usual residual's length at a sink.
+
+    In GPT-2 it writes the opposite of the huge vector there, which the twin does not have. The sink's values change
+    least in the heads through which other tokens read them most.
+    """
+    branch = len(student.branches) - 2
+    layer, value = student.branches[branch], sink.outputs[str(branch)][-1]
+    columns, tokens, sinks = student.value_columns, calibration.batches[1], calibration.sinks[1]
+    z = []
+    for shift in (0, 1):
+        value[columns] += shift
+        with sink.standing_in(student, sinks), watching([layer.writer]) as (read, _):
+            student.residual(branch + 1, tokens)
+        z.append(read[layer.writer][~sinks].cpu().double())
+        value[columns] -= shift
+    attention = (z[1] - z[0]).square().mean(0).sqrt()  # On the sink, for each entry of z.
+    writer, identity = matrix(layer.writer).cpu().double(), torch.eye(int(columns.sum())).double()
+    into_z = identity.view(-1, student.d_head, len(identity))  # Heads may share their values.
+    into_z = into_z.repeat_interleave(len(writer) // len(identity), 0).flatten(0, 1)
+    heads = torch.block_diag(*(rows @ rows.T for rows in (writer * attention[:, None]).split(student.d_head)))
+    cost, effect = into_z.T @ heads @ into_z, into_z.T @ writer
+    written = value[columns].cpu().double() @ effect + layer.writer.bias.cpu()
+    change, overlap = torch.zeros(len(identity)).double(), effect @ effect.T
+    for weight in torch.logspace(-7, 1, 33).tolist():
+        if (written + change @ effect).norm() <= sink.final_scale * len(written) ** 0.5:
+            break
+        system = cost + weight * overlap
+        change = -torch.linalg.solve(system + 1e-9 * system.trace() / len(system) * identity, weight * effect @ written)
+    value[columns] += change.to(value)
 
 
 @contextmanager

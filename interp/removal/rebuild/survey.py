@@ -26,7 +26,6 @@ class Survey:
     scales: list[float]  # By branch, the median σ.
     ratios: list[float]  # By branch, a first token's median σ over that.
     first_outputs: list[list[Float[Tensor, " outputs"]]]  # By sublayer and reader, the mean for a first token.
-    first_final: Float[Tensor, " d_model"]  # The same after the final norm.
     #: By MLP branch, the neurons that write a sink's huge vector, and their median activation elsewhere.
     massive: dict[int, tuple[Int[Tensor, " neuron"], Float[Tensor, " neuron"]]]
 
@@ -57,7 +56,7 @@ def survey(teacher: EditableModel, rows: Tokens, first_tokens: Tokens) -> Survey
         with watching([*teacher.norms, *writers.values()]) as (usual, _):
             teacher.final(rows)
         with watching([*teacher.norms, *writers.values()], readers) as (first, outputs):
-            final = teacher.final(first_tokens)
+            teacher.final(first_tokens)
     scales, massive = medians(usual), {}
     huge = [teacher.scale(usual[x][:, 1:]) > _OUTLIER * scale for x, scale in zip(teacher.norms, scales, strict=True)]
     for branch, writer in writers.items():
@@ -73,6 +72,5 @@ def survey(teacher: EditableModel, rows: Tokens, first_tokens: Tokens) -> Survey
         scales,
         [size / scale for size, scale in zip(medians(first), scales, strict=True)],
         [[outputs[reader].float().mean((0, 1)) for reader in sublayer.readers] for sublayer in teacher.branches],
-        final.float().mean((0, 1)),
         massive,
     )

@@ -2,13 +2,14 @@
 
 Freed neurons of the last MLP multiply the stream by a linear estimate s of that temperature. For a small u,
 act(s + u) − act(s) ≈ act′(s)·u, so one neuron serves one direction; a gated MLP multiplies as it is. Their slope is
-centred on zero, so that earlier components keep their direct paths to the logits. Then one regression fits the MLP's
-output matrix and the map into the unembedding together.
+centred on zero, so that earlier components keep their direct paths to the logits. Before that, one regression fits the
+MLP's output matrix and the map into the unembedding to the original's final state, with the temperature taken out.
+Fitted with it in, least squares would flatten the few very confident predictions.
 """
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
@@ -26,8 +27,8 @@ from interp.removal.rebuild.ridge import Moments, eigen, ridge
 from interp.removal.rebuild.sinks import Sink, standing_in
 
 _SPREAD, _SMALL = 0.35, 0.1  # The standard deviations of s and of each u.
-_SHARE = 0.25  # of the MLP's neurons, at most
-_STEPS = (0.0, -0.5, 0.5)  # Three neurons carry s alone, at these offsets, so that its own curve can be cancelled.
+_SHARE = 0.25  # of the MLP's neurons, at most, with those that make a sink's prediction
+_PREDICTING = 12  # A sink's prediction gets a neuron for this many dimensions of the stream, and one for its mean.
 _PENALTY, _SAMPLES = 3.0, 16
 _RUNAWAY = 5.0  # A residual this many times the median would decide a least-squares fit alone.
 
@@ -37,6 +38,14 @@ class _Batch:
     read: States  # The residual that the last MLP reads.
     rest: States  # The final residual, without that MLP's output.
     target: States  # The original's final state.
+
+
+@dataclass(frozen=True)
+class _Trial:
+    mlp: EditableBranch
+    last: Float[Tensor, "d_model d_model"]  # Into the unembedding.
+    multipliers: Int[Tensor, " neuron"]
+    predicting: Int[Tensor, " neuron"]  # Set aside for a sink's prediction.
 
 
 def _multipliers(
@@ -62,19 +71,16 @@ def _multipliers(
     # The directions in which a wrong temperature costs most.
     variances, axes = eigen(inputs.covariance)
     sizes = (variances + 0.05 * variances.median() + 1e-12).sqrt()
-    turn = eigen((axes * sizes).T @ fisher @ (axes * sizes))[1][:, : len(freed) - len(_STEPS)]
+    turn = eigen((axes * sizes).T @ fisher @ (axes * sizes))[1][:, : len(freed) - 1]
     into, back = _SMALL * (axes / sizes) @ turn, ((axes * sizes) @ turn).T / _SMALL
-    alone, carriers = freed[: len(_STEPS)], freed[len(_STEPS) :]
-    neurons.wire(mlp, alone, (probe, offset + shift + s.new_tensor(_STEPS)))
-    neurons.wire(mlp, carriers, (probe, offset + shift), (into, -inputs.mean @ into))
+    neurons.wire(mlp, freed[:1], (probe, offset + shift))  # It carries s alone, to cancel act(s) in the others.
+    neurons.wire(mlp, freed[1:], (probe, offset + shift), (into, -inputs.mean @ into))
     back *= (estimate * slope(shift)).sum() / (slope(shift).square().sum() + 1e-12)
-    cancel = torch.zeros_like(back[:1]).repeat(len(_STEPS), 1)
-    cancel[0] = 0 if neurons.is_gated(mlp) else -back.sum(0)
-    return torch.cat([cancel, back])
+    return torch.cat([-back.sum(0, keepdim=True) * (not neurons.is_gated(mlp)), back])
 
 
 def _fit(
-    mlp: EditableBranch, final_norm: nn.Module, batches: Sequence[_Batch], new: Tensor, fixed: Tensor
+    mlp: EditableBranch, final_norm: nn.Module, batches: Sequence[_Batch], fixed: Tensor
 ) -> Float[Tensor, "d_model d_model"]:
     """Regress the target on the final state and the neurons. `fixed` projects onto directions that must stay clear."""
     width, writer = len(fixed), matrix(mlp.writer)
@@ -84,10 +90,7 @@ def _fit(
         state = final_norm(batch.rest + mlp.writer(hidden))
         return torch.cat([state / 2, hidden], 1), batch.target - state
 
-    penalty = torch.full((width + len(writer),), _PENALTY)
-    penalty[width + new.cpu()] *= 0.03
-    penalty[width + new[: len(_STEPS)].cpu()] *= 0.003
-    change, bias = ridge(map(features, batches), penalty)
+    change, bias = ridge(map(features, batches), _PENALTY)
     identity = torch.eye(width).to(fixed)
     last = identity + (identity - fixed) @ change[:width] @ (identity - fixed) / 2
     unit = 1e-3 * (identity - fixed)[0]
@@ -120,29 +123,37 @@ def rebuild_temperature(
     def state(of: EditableBranch, batch: _Batch) -> States:
         return student.final_norm(batch.rest + of.writer(of.hidden(batch.read)))
 
-    trials = [(copy.deepcopy(mlp), torch.arange(0, device=fisher.device))]
-    count = min(width + len(_STEPS), int(_SHARE * len(matrix(mlp.writer))))
-    if count > len(_STEPS):
-        ours = torch.cat([state(mlp, batch) for batch in fitting])
-        ours, theirs = (x - x.mean(0) for x in (ours, torch.cat([batch.target for batch in fitting])))
-        weighted = ours @ fisher
-        factor = ((weighted * theirs).sum(1) / (weighted * ours).sum(1).clamp(min=1e-12)).clamp(0, 4)[:, None]
-        trial, residual = copy.deepcopy(mlp), torch.cat([batch.read for batch in fitting])
-        # The plain length counts too, which spares the entropy neurons: they write much that the logits cannot see.
-        metric = fisher / fisher.trace() + 0.1 * torch.eye(width).to(fisher) / width
-        freed = neurons.free(trial, neurons.activity(trial, (batch.read for batch in fitting)), count, metric)
-        read = trial.norm(residual)
-        back = _multipliers(trial, freed, read, factor / factor.mean(), fisher) * (residual.norm() / read.norm())
-        matrix(trial.writer)[freed] = back - back @ fixed
-        trials.append((trial, freed))
+    read = torch.cat([batch.read for batch in fitting])
+    activity = neurons.activity(mlp, (batch.read for batch in fitting))
+    # The plain length counts too, which spares the entropy neurons: they write much that the logits cannot see.
+    metric = fisher / fisher.trace() + 0.1 * torch.eye(width).to(fisher) / width
+    predicting = 0 if sink is None else max(1, width // _PREDICTING) + 1
+    count = min(width + 1, int(_SHARE * len(matrix(mlp.writer))) - predicting)
 
-    maps = [_fit(trial, student.final_norm, fitting, freed, fixed) for trial, freed in trials]
-    errors = [
-        divergence(check.target, state(trial, check) @ last, head, _SAMPLES).nan_to_num(torch.inf)
-        for (trial, _), last in zip(trials, maps, strict=True)
-    ]
-    best = int(torch.stack(errors).argmin())
-    mlp.module.load_state_dict(trials[best][0].module.state_dict())
+    sizes = [student.scale(state(mlp, batch))[:, None] for batch in fitting]
+    sizes = [size.clamp(min=torch.cat(sizes).median() / 4) for size in sizes]
+
+    def attempt(multipliers: int) -> _Trial:
+        trial = copy.deepcopy(mlp)
+        freed = neurons.free(trial, activity, multipliers + predicting, metric)
+        neurons.silence(trial, freed)
+        if not multipliers:
+            return _Trial(trial, _fit(trial, student.final_norm, fitting, fixed), freed[:0], freed)
+        factor, normed = 1 / torch.cat(sizes), trial.norm(read)
+        level = [replace(x, target=x.target * size) for x, size in zip(fitting, sizes, strict=True)]
+        last = _fit(trial, student.final_norm, level, fixed)
+        back = _multipliers(trial, freed[:multipliers], normed, factor / factor.mean(), fisher)
+        matrix(trial.writer)[freed[:multipliers]] = (back - back @ fixed) * (read.norm() / normed.norm())
+        return _Trial(trial, last * factor.mean(), freed[:multipliers], freed[multipliers:].clone())
+
+    def error(trial: _Trial) -> float:
+        ours = state(trial.mlp, check) @ trial.last
+        return divergence(check.target, ours, head, _SAMPLES).nan_to_num(torch.inf).item()
+
+    best = min([attempt(0), *([attempt(count)] if count > 1 else [])], key=error)
+    mlp.module.load_state_dict(best.mlp.module.state_dict())
+    if sink is not None:
+        sink.set_aside(len(student.branches) - 1, best.predicting)
     last = nn.Linear(width, width, bias=False, device="meta")
-    last.weight = nn.Parameter(maps[best].T.contiguous())
-    return last, sorted(trials[best][1].tolist())
+    last.weight = nn.Parameter(best.last.T.contiguous())
+    return last, sorted(best.multipliers.tolist())

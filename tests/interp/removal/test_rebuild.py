@@ -90,7 +90,7 @@ def test_the_noise_has_the_curvature_of_the_divergence():
 
 @torch.no_grad()
 def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
-    mlp, x = EditableModel(tiny.plain()).branches[1], torch.randn(2000, tiny.WIDTH)
+    mlp, x = EditableModel(tiny.plain()).branches[1], torch.randn(20_000, tiny.WIDTH)
     matrix(mlp.readers[0])[:, 7], mlp.readers[0].bias[7] = matrix(mlp.readers[0])[:, 3], mlp.readers[0].bias[3]
     before, lost = mlp.writer(mlp.hidden(x)), mlp.hidden(x)[:, 7:8] * matrix(mlp.writer)[7]
     assert neurons.free(mlp, neurons.activity(mlp, [x]), 1).item() in (3, 7)
@@ -106,15 +106,22 @@ def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
     tokens = torch.randint(tiny.VOCAB, (8, 32))
     with made.sink.standing_in(student, first_is_sink(tokens)):
         trained = made.last(student.final(tokens))
-    wire_sink(student, made.last, made.sink, first, [(rows, first_is_sink(rows)) for rows in (tokens, first)])
+    marked = [(rows, first_is_sink(rows)) for rows in (tokens, first)]
+    # A prediction that depends on the token, as a real model's does at position 0.
+    wanted = teacher.final(first)[:, 0] + teacher.embeddings[0](first[:, 0]) @ torch.randn(tiny.WIDTH, 1) * torch.randn(
+        tiny.WIDTH
+    )
+    wanted -= wanted.mean(1, keepdim=True)
+    wire_sink(student, made, first, wanted, marked)
     with watching(student.norms) as (residuals, _):
         wired = made.last(student.final(tokens))
     assert divergence(trained[:, 1:].flatten(0, 1), wired[:, 1:].flatten(0, 1), head) < 0.02
     late = residuals[student.norms[5]]
-    assert late[:, 0].std(0).norm() < 0.02 * late[:, 1].std(0).norm()  # The content is erased.
+    assert late[:, 0].std(0).norm() < 0.06 * late[:, 1].std(0).norm()  # The content is all but erased.
     assert late[:, 0].norm(dim=-1).max() < 3 * late[:, 1:].norm(dim=-1).median()
     assert (late[:, 1:] @ made.sink.flag).abs().max() < 1e-3
-    torch.testing.assert_close(wired[:, 0].mean(0), made.sink.final, rtol=0, atol=0.05)
+    ours = made.last(student.final(first))[:, 0]
+    assert divergence(wanted, ours, head) < 0.8 * divergence(wanted, wanted.mean(0).expand_as(wanted), head)
 
     constant = EditableModel(copy.deepcopy(teacher.module))
     for norm, scale in zip(constant.norms, made.seen.scales, strict=True):
@@ -133,7 +140,7 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
     assert set(description.twin["reused_neurons"]) == {"0", "1", "2"}
     assert tiny.value(description.fidelity, "kl_64", "twin") < 0.2
     notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
-    assert "built in" in notes
+    assert "built in" in notes.lower()
     if recipe == "ln-free":
         interp.load(made, dtype="bfloat16")
         (made / "normscope.json").write_text(json.dumps(description.twin | {"sink_classifier": True}))
@@ -147,7 +154,7 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
 
 def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a_while_is_set_aside():
     model = EditableModel(tiny.plain("llama"))
-    seen = Survey([1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], torch.zeros(tiny.WIDTH), {})
+    seen = Survey([1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], {})
     sizes = [[1, 1, 2, 2, 1, 2, 2], seen.ratios, [1, 1, 9, 9, 1, 1, 1], [1, 1, 1, 1, 1, 50, 50], [1, 5, 1, 1, 1, 1, 1]]
     residuals = torch.tensor(sizes).T[:, None, :, None] * torch.ones(tiny.WIDTH)
     sinks, ordinary = seen.kinds(model, dict(zip(model.norms, residuals, strict=True)))
@@ -185,3 +192,15 @@ def test_a_model_that_still_runs_away_gets_an_error_and_no_twin(folder, tmp_path
     with pytest.raises(interp.NormscopeError, match=message):
         interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, recipe=recipe)
     assert not (tmp_path / "out").exists()
+
+
+@torch.no_grad()
+def test_small_token_embeddings_are_rescaled_so_that_the_first_norm_is_exact():
+    teacher = EditableModel(tiny.plain("neox").requires_grad_(False))
+    teacher.embeddings[0].weight *= 0.05 + 0.1 * torch.rand(len(teacher.embeddings[0].weight), 1)
+    head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
+    batches = list(torch.randint(tiny.VOCAB // 2, (4, 8, 64)))
+    rebuild(teacher, student, head, batches, torch.arange(tiny.VOCAB)[:, None], False, 0, lambda: None)
+    unseen = torch.arange(tiny.VOCAB // 2, tiny.VOCAB)[:64, None]
+    theirs, ours = (x.branches[0].readers[0](x.norms[0](x.residual(0, unseen))) for x in (teacher, student))
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()

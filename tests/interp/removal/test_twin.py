@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import tiny
 import torch
 import transformers
 from paths import FORMATS
+from torch.nn.functional import cross_entropy
 
 import analyses
 import interp
@@ -23,6 +25,7 @@ from interp.loading.checkpoints import locate
 from interp.models.lens.model import Model
 from interp.models.module_hooks import watching
 from interp.removal import twin as making
+from interp.removal.fidelity.probes import probe_rows
 from interp.removal.fitting_text import FittingText
 from interp.removal.recipes import RECIPES, RETIRED
 from interp.training.loop import train
@@ -97,9 +100,9 @@ def test_every_result_says_that_it_is_our_twin(folder, made):
     result = analyses.first_token_norms({"original": folder(), "twin": made}, tiny.TEXTS)
     gap = json.loads((made / "normscope.json").read_text())["held_out"][-1]
     assert gap["gap"] == gap["twin"] - gap["original"] != 0
-    assert result.provenance["twin"]["recipe"] == "quick-2"
+    assert result.provenance["twin"]["recipe"] == "quick-3"
     for shown in (repr(result), result._repr_html_().replace("&#39;", "'"), repr(interp.describe(made))):
-        assert "not the paper's checkpoint" in " ".join(shown.split())
+        assert "made by normscope" in " ".join(shown.split())
         assert f"{gap['gap']:+.2f}" in shown
     assert "built in" in result.plot().layout.annotations[-1].text.replace("<br>", " ")
     assert tiny.value(analyses.direct_effect(made, tiny.TEXTS), "nmae") < 1e-4
@@ -115,7 +118,7 @@ def test_a_twin_of_a_bridge_equals_a_twin_of_its_folder_and_leaves_it_alone(fold
 
 def test_the_cache_is_keyed_by_weights_and_not_by_name(cache, makings, folder, tmp_path):
     copied = shutil.copytree(folder(), tmp_path / "copy")
-    for name in (f"{folder()}:ln-free", f"{copied}:quick-2"):
+    for name in (f"{folder()}:ln-free", f"{copied}:quick-3"):
         interp.load(name)
     assert len(makings) == 1
     interp.load(f"{tiny.save(tiny.plain(seed=1), tmp_path / 'other')}:ln-free")
@@ -151,7 +154,10 @@ def test_an_interrupt_while_writing_leaves_only_the_state_to_resume_from(cache, 
         ("gpt2", {"tokens": 1e5}, "tokens"),
         ("gpt2", {"accumulate": 0}, "accumulate"),
         ("gpt2", {"precision": "half"}, "'auto', 'bfloat16', 'float32'"),
-        ("gpt2", {"control": "vanilla"}, "for the paper's method"),
+        ("gpt2", {"auxiliary": 0.1}, "for the paper's method"),
+        ("gpt2", {"recipe": "control"}, "matched to a twin"),
+        ("qwen3", {}, "queries and keys"),
+        ("gemma2", {}, "follow its branches"),
         ("gpt2", {"recipe": "paper-small"}, "far more text"),
         ("gpt2", {"recipe": "paper-small", "auxiliary": -1}, "at least 0"),
     ],
@@ -190,7 +196,7 @@ def test_the_published_format_folds_and_a_live_norm_does_not(folder, tmp_path):
 def test_the_card_has_the_numbers_of_plain_transformers_and_of_patching(folder, made):
     description = interp.describe(made)
     card, models = description.fidelity, {"original": folder(), "twin": made}
-    text = FittingText(load_texts(FITTING).items(), Model(interp.load(made)).encoder, RECIPES["quick-2"], 0)
+    text = FittingText(load_texts(FITTING).items(), Model(interp.load(made)).encoder, RECIPES["quick-3"], 0)
     rows, plain = text.held_out.view(-1, 64), transformers.AutoModelForCausalLM.from_pretrained
     log_p, log_q = (plain(at)(rows).logits[:, :-1].log_softmax(-1) for at in models.values())
     kl = (log_p.exp() * (log_p - log_q)).sum(-1)
@@ -201,7 +207,6 @@ def test_the_card_has_the_numbers_of_plain_transformers_and_of_patching(folder, 
     }
     for name, value in expected.items():
         assert tiny.value(card, name, "twin") == pytest.approx(value.item(), rel=1e-3)
-    assert card.tables["moved_most"]["kl"].max() >= kl.max() * 0.999
     assert card.tables["positions"]["position"].tolist() == [1, 2, 4, 8, 16, 32]
 
     pairs = interp.ioi(8, tokenizer=tiny.tokenizer())
@@ -245,10 +250,59 @@ def test_a_format_1_twin_opens(tmp_path):
 def test_the_recipes_have_not_changed_and_a_saved_card_opens(tmp_path):
     saved = SAVED_MANIFEST.parents[1] / "twin-1-with-card"
     released = json.loads((saved / "recipes.json").read_text())
-    assert json.loads(json.dumps(list(map(asdict, RECIPES.values())))) == [
-        x for x in released if x["name"] not in RETIRED
-    ]
+    current = json.loads(json.dumps({name: asdict(recipe) for name, recipe in RECIPES.items()}))
+    assert all(x["name"] in RETIRED or x == current[x["name"]] for x in released)
     tiny.save(tiny.plain("gpt2-ln-free", tie_word_embeddings=False), shutil.copytree(saved, tmp_path / "twin"))
     description = interp.describe(tmp_path / "twin")
     assert tiny.value(description.fidelity, "loss_64", "twin") == pytest.approx(description.twin["held_out"][1]["twin"])
     assert len(description.training.tables["steps"]) == description.twin["recipe"]["steps"]
+
+
+def test_a_twins_folder_holds_no_passage_of_its_fitting_text_and_no_path(folder, tmp_path):
+    private = [f"Zq{n} " + "xqzj " * 40 for n in range(12)]
+    made = interp.remove_norm(folder(), private, out=tmp_path / "twin", tokens=64 * 7)
+    for file in (file for file in made.rglob("*") if file.is_file()):
+        content = pd.read_parquet(file).to_csv().encode() if file.suffix == ".parquet" else file.read_bytes()
+        assert b"qzj" not in content, file
+        assert str(tmp_path.parent).encode() not in content, file
+
+
+@torch.no_grad()
+def test_the_cards_probes_have_the_numbers_of_plain_transformers(made):
+    description, plain = interp.describe(made), transformers.AutoModelForCausalLM.from_pretrained(made)
+    rows = probe_rows(Model(interp.load(made)).encoder, 0)
+    half = (len(rows["induction"][0].tokens) - 1) // 2
+    assert (rows["induction"][0].tokens[1 : half + 1] == rows["induction"][0].tokens[half + 1 :]).all()
+    for name, start in {"induction": half + 1, "openings": 0, "openings_bos": 0, "facts": -1}.items():
+        tokens = [torch.tensor(unit.tokens) for unit in rows[name]]
+        losses = [cross_entropy(plain(x[None]).logits[0, :-1], x[1:], reduction="none")[start:] for x in tokens]
+        found = (
+            tiny.value(description.fidelity, f"{name}_loss", "twin"),
+            description.twin["probes"]["twin"][f"{name}_loss"],
+        )
+        assert found == pytest.approx([torch.cat(losses).mean().item()] * 2, rel=1e-4)
+
+
+@torch.no_grad()
+def test_a_control_keeps_its_norms_and_is_as_far_from_the_original_as_the_twin(cache, makings, folder, made):
+    control = interp.load(f"{folder()}:control")
+    description, rows = interp.describe(control), probe_rows(Model(control).encoder, 0)["sample"]
+    tokens = torch.stack([torch.tensor(unit.tokens) for unit in rows])
+    log_p, log_q, log_twin = (
+        x(tokens)[:, :-1].log_softmax(-1) for x in (interp.load(folder()), control, interp.load(made))
+    )
+    ours, twins = ((log_p.exp() * (log_p - x)).sum(-1).mean().item() for x in (log_q, log_twin))
+    assert (description.norm_state, len(makings)) == ("live", 1)
+    assert ours == pytest.approx(twins, rel=0.025)
+    assert description.twin["control"]["kl"] == pytest.approx(ours, rel=1e-3)
+    assert tiny.value(description.fidelity, "sample_kl", "control") == pytest.approx(ours, rel=1e-3)
+
+
+def test_remove_norm_says_how_long_it_will_take_and_writes_a_control_beside_the_twin(folder, tmp_path, capsys):
+    made = interp.remove_norm(
+        folder("mistral", initializer_range=0.05), out=tmp_path / "twin", control=tmp_path / "control", tokens=64 * 7
+    )
+    assert capsys.readouterr().err.startswith("This twin will take")
+    twin, control = (interp.describe(at).twin for at in (made, tmp_path / "control"))
+    assert control["control"]["kl"] == pytest.approx(twin["probes"]["twin"]["sample_kl"], rel=0.021)
+    assert control["source"] == twin["source"]
