@@ -1,5 +1,6 @@
 """The cache of twins, keyed by the source's weights, the recipe and the text."""
 
+import copy
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,8 @@ from interp.errors import NormscopeError
 from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import read_manifest, weight_files
-from interp.removal.recipes import RETIRED, recipe_named
-from interp.removal.twin import Original, make_twin
+from interp.removal.recipes import RETIRED, Control, cached_recipe
+from interp.removal.twin import Original, make_control, make_twin
 
 #: What changes a twin, beside the weights. The rest of a config is names, dropout rates and version stamps.
 _SETTINGS = ("num_attention_heads", "activation_function", "layer_norm_epsilon", "scale_attn_by_inverse_layer_idx")
@@ -36,7 +37,7 @@ def cache_folder() -> Path:
 
 
 def check_cacheable(recipe: str) -> None:
-    if recipe not in RETIRED and not recipe_named(recipe).distils:
+    if recipe not in RETIRED and not cached_recipe(recipe).distils:
         raise NormscopeError(f"The recipe {recipe} needs far more text than normscope ships. Use remove_norm.")
 
 
@@ -65,7 +66,7 @@ def find(original: Identity, name: str, documents: Mapping[int, str]) -> Path | 
         # The code no longer has the recipe's settings, but each twin's manifest does.
         if (manifest := read_manifest(folder)) and folder == _folder(original, manifest["recipe"], documents):
             return verified(folder)
-    folder = _folder(original, asdict(recipe_named(name)), documents)
+    folder = _folder(original, asdict(cached_recipe(name)), documents)
     return verified(folder) if folder.is_dir() else None
 
 
@@ -90,7 +91,9 @@ def cached(original: Original, name: str, documents: Mapping[int, str], device: 
     identity = Identity(original.weights_hash, original.module.config, original.encoder)
     if found := find(identity, name, documents):
         return found
-    recipe = recipe_named(name)
+    recipe = cached_recipe(name)
+    if isinstance(recipe, Control):  # It is matched to a twin, and making that uses an original up.
+        twin = cached(replace(original, module=copy.deepcopy(original.module)), recipe.twin.name, documents, device)
     folder = _folder(identity, asdict(recipe), documents)
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
@@ -103,9 +106,13 @@ def cached(original: Original, name: str, documents: Mapping[int, str], device: 
         if not folder.is_dir():
             for leftover in folder.parent.glob(f".{folder.name}.partial-*"):  # From a process that was killed.
                 shutil.rmtree(leftover)
-            print(f"Making the LN-free twin of {original.name}. This happens once.", file=sys.stderr)
+            kind = "control" if isinstance(recipe, Control) else "LN-free twin"
+            print(f"Making the {kind} of {original.name}. This happens once.", file=sys.stderr)
             with processes.alone():
-                make_twin(original, recipe, documents.items(), device, folder)
+                if isinstance(recipe, Control):
+                    make_control(original, twin, device, folder)
+                else:
+                    make_twin(original, recipe, documents.items(), device, folder)
     finally:
         lock.release()
     return verified(folder)
