@@ -6,6 +6,7 @@ from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Pape
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
 from interp.results.presentation import Metric
+from interp.results.renaming import FROZEN
 from interp.results.result import Result, compare
 from interp.results.text.tables import Number, rounded
 
@@ -40,19 +41,34 @@ def _text(subject: OpenCheckpoint) -> Mapping[str, Result]:
     }
     results |= subject.ask_together("text", questions, **size.text)
     if subject.checkpoint is not subject.original:
-        results |= subject.ask_beside_original("divergence", "confidence", texts=texts, **size.divergence)
-    return results
+        return results | subject.ask_beside_original("divergence", "confidence", texts=texts, **size.divergence)
+    frozen = questions["neurons"][1] | {"norms": "frozen", "controls": 0}
+    return results | subject.ask("frozen_neurons", "entropy_neurons", texts=texts, **frozen, **size.text)
 
 
 def _patching(subject: OpenCheckpoint) -> Mapping[str, Result]:
     _check(subject)
     size, estimators = subject.workspace.size, ["gradient", "integrated", "relp"]
     heads = {"site": ["q", "k"], "estimator": ["gradient", "atp_star"]}
+    frozen = {}
+    if subject.checkpoint is subject.original:
+        frozen = subject.ask("frozen_patching", "patching", max_docs=size.pairs, norms="frozen")
     return (
-        subject.ask("patching", "patching", max_docs=size.pairs)
+        frozen
+        | subject.ask("patching", "patching", max_docs=size.pairs)
         | subject.ask("causes", "patching", max_docs=size.cause_pairs, estimator=estimators, causes=True)
         | subject.ask("softmax", "patching", max_docs=size.head_pairs, **heads)
     )
+
+
+def _frozen(part: str, name: str, minus_live: bool = False) -> Reader:
+    """The original's figure with its norms frozen: the same model, so that no imitation is involved."""
+
+    def read(found: Column) -> Estimate:
+        frozen = found.metric(f"frozen_{part}", name, found.label + FROZEN)
+        return frozen - found.metric(part, name) if minus_live else frozen
+
+    return read
 
 
 def _top_effect(found: Column) -> Estimate:
@@ -122,6 +138,7 @@ _TEXT = [
         "Ablating all three: change in entropy (%)", "−2.53; −0.15; within 0.03. Medium: −3.29; −0.67; within 0.03",
         metric("neurons", "entropy_change"), "", True,
     ),
+    Claim("That change with the norms frozen (%)", "", _frozen("neurons", "entropy_change")),
     Claim(
         "Ablating all three: change in loss (%)", "−0.065; −0.095; about 0. Medium: −0.101; −0.005; about 0",
         metric("neurons", _LOSS_CHANGE), "", True,
@@ -141,6 +158,8 @@ _PATCHING = [
     Claim("Clean minus corrupt logit difference", "", metric("patching", "gap")),
     Claim("The gradient's error, NMAE (%)", "", metric("patching", "attribution_nmae")),
     Claim("Its rank correlation with the exact effects", "", metric("patching", "rank_correlation")),
+    Claim("The gradient's NMAE (%), frozen norms minus live", "", _frozen("patching", "attribution_nmae", True)),
+    Claim("Its rank correlation, frozen norms minus live", "", _frozen("patching", "rank_correlation", True)),
     Claim(
         "Improvement in a layer's error, averaged last", "–; –; −0.026", _improvement("per_pair"),
         "As a share of the gap, against the nearest column to the left with live norms. Theirs is against the control.",
@@ -178,6 +197,7 @@ PAPER = Paper(
                 "sinks": ["heads", "layers"],
                 "neurons": ["effects", "cumulative", "spectrum"],
                 "divergence": [],
+                "frozen_neurons": [],
             },
             each=_text,
         ),
@@ -185,7 +205,7 @@ PAPER = Paper(
             "Attribution patching",
             f"480 IOI prompts from the same template, with other names, patched at resid_pre. {_ORDER}",
             _PATCHING,
-            {"patching": ["effects", "layers"], "causes": ["causes"], "softmax": []},
+            {"patching": ["effects", "layers"], "causes": ["causes"], "softmax": [], "frozen_patching": []},
             each=_patching,
         ),
     ],
