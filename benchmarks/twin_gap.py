@@ -19,7 +19,7 @@ from interp.models.lens.model import Model, Tap
 from interp.results.figures.style import COLOURS, TEMPLATE
 
 LONG = "Rows of 1,024 tokens"
-#: Baroni et al.'s LN-free GPT-2 small minus GPT-2 itself, on the filtered Pile. Like a twin's gap here, that is measured
+#: Baroni et al.'s LN-free GPT-2 small minus GPT-2 itself, on the filtered Pile. Like a twin's gap, that is measured
 #: from the original, on text of a kind that the model was not trained on.
 PUBLISHED = 0.086
 
