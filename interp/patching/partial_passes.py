@@ -10,7 +10,6 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
-from weakref import WeakKeyDictionary
 
 import torch
 from einops import reduce
@@ -19,21 +18,13 @@ from torch import Tensor
 
 from interp.data.batches import Unit
 from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
-from interp.models.architecture.block import Block, Normalise, Residual, Step, Visitor
+from interp.models.architecture.block import Normalise, Residual, Step, Visitor
 from interp.models.architecture.linear import LinearMap
 from interp.models.lens.model import Model
+from interp.models.lens.packed_blocks import blocks_of
 from interp.patching.metrics import Final
 from interp.patching.patcher import Patcher, Patches, Run
 from interp.patching.replacement import Replacement
-
-_BLOCKS: WeakKeyDictionary[Model, list[Block]] = WeakKeyDictionary()
-
-
-def _blocks_of(model: Model) -> list[Block]:
-    """Reading a block copies GPT-2's q, k and v out of their joint matrix, so it is done once for all groups."""
-    if model not in _BLOCKS:
-        _BLOCKS[model] = [model.block(layer) for layer in range(model.n_layers)]
-    return _BLOCKS[model]
 
 
 @dataclass
@@ -107,7 +98,7 @@ class PartialPassPatcher(Patcher):
         frozen: bool = False,
     ) -> None:
         super().__init__(model, pairs, metric, replacement, frozen)
-        self.blocks, self.ln_final = _blocks_of(model), Normalise(model.final_norm)
+        self.blocks, self.ln_final = blocks_of(model), Normalise(model.final_norm)
         changed = torch.tensor([self.replacement.changed(pair) for pair in pairs], device=model.device)
         self.length, self.width = self.layout.length, int(changed.max()) + self.layout.tail
         self.first, shared = changed.max() - changed, self.length - self.width

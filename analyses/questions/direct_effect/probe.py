@@ -12,7 +12,9 @@ from interp.data.batches import Batch
 from interp.data.pairs import Pair, Phrases
 from interp.errors import NormscopeError
 from interp.measures.direct_effect import Effects, HeadWriter, logit_of, logit_under
+from interp.models.architecture.block import Block
 from interp.models.lens.model import Activations, Tap
+from interp.models.lens.packed_blocks import blocks_of
 from interp.models.placement import rounding
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
@@ -20,6 +22,7 @@ from interp.runner import Context, Probe, Rows
 NMAE = ratio("abs_error", "abs_effect", 100)
 HEADS = ["layer", "head"]
 _PARTS = ["embedding", "heads", "mlps", "bias"]
+_MOST_KEPT = 2**24  # Entries of W_O, over all layers.
 
 
 def _sums(batch: Batch, where: Bool[Tensor, "row position"], dla: Tensor, effect: Tensor) -> dict[str, Tensor]:
@@ -36,13 +39,21 @@ class DirectEffects(Probe):
 
     def __init__(self, context: Context, target: str, last: bool) -> None:
         self.model, self.readout, self.frozen = context.model, context.model.readout, context.frozen_norms
-        self.target, self.last = target, last
+        self.target, self.last, self.blocks = target, last, blocks_of(self.model)
+        self._writers: dict[int, HeadWriter] = {}
         self.taps = {
             "embedding": Tap("resid_pre", [0]),
             "z": Tap("z"),
             "mlp": Tap("mlp_out"),
             "final": Tap("resid_post", [self.model.n_layers - 1]),
         }
+
+    def _writer(self, block: Block) -> HeadWriter:
+        """A layer's W_O in float32. Only a small model's are kept from one batch to the next."""
+        writer = self._writers.get(block.layer) or HeadWriter.of(block.landed_W_O, self.readout.norm)
+        if self.model.n_layers * writer.weight.numel() <= _MOST_KEPT:
+            self._writers[block.layer] = writer
+        return writer
 
     def _mean_of(self, answers: Phrases) -> Float[Tensor, " d_model+1"]:
         """The direction of a set's mean logit, and then its bias."""
@@ -68,9 +79,9 @@ class DirectEffects(Probe):
             logit, bias = logit_of(self.readout, final, tokens[where], frozen=self.frozen)
 
         by_layer, attention_bias = [], torch.zeros_like(final)
-        for layer, z in enumerate(activations["z"]):  # One layer's W_O in float32 at a time.
-            block, read = self.model.block(layer), z[where].flatten(1).unflatten(1, (self.model.n_heads, -1))
-            by_layer.append(logit.of_heads(block.landed_z(read), HeadWriter.of(block.landed_W_O, self.readout.norm)))
+        for block, z in zip(self.blocks, activations["z"], strict=True):
+            read = z[where].flatten(1).unflatten(1, (self.model.n_heads, -1))
+            by_layer.append(logit.of_heads(block.landed_z(read), self._writer(block)))
             attention_bias += block.attention_bias(read)
         heads, mlps = _stack(by_layer), _stack([logit.of_vector(out[where]) for out in activations["mlp"]])
         embedding, biases = (logit.of_vector(c)[0] for c in (activations["embedding"][0][where], attention_bias))

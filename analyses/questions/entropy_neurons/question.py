@@ -51,7 +51,12 @@ class EntropyNeurons(Question):
                 effect("total_effect", "Entropy neurons' effect on the loss", "total_effect"),
                 effect("frozen_effect", "The same with the scale frozen", "frozen_effect"),
                 effect(
-                    "control_effect", "Random neurons' effect on the loss", "total_effect", "random", choice="controls"
+                    "control_effect",
+                    "Random neurons' effect on the loss",
+                    "total_effect",
+                    "random",
+                    choice="controls",
+                    sampled="neuron",
                 ),
                 Metric(
                     "norm_share",

@@ -88,6 +88,18 @@ def test_with_frozen_norms_no_neuron_acts_through_the_norm(bridge):
     assert value(result, "norm_share", "m (frozen norms)") == 0 != value(result, "norm_share", "m")
 
 
+def test_the_controls_interval_covers_which_neurons_were_drawn(bridge):
+    """On plenty of text the documents' own spread is small, and nearly all of the doubt is in the draw."""
+    texts = torch.randint(5, tiny.VOCAB, (60, 20), generator=torch.Generator().manual_seed(0)).tolist()
+    every = analyses.entropy_neurons(bridge(), texts, controls=1000)
+    few = analyses.entropy_neurons(bridge(), texts)
+    effects = few.tables["controls"]["total_effect"]
+    low, high = (value(few, "control_effect", column=end) for end in ("low", "high"))
+    assert low < value(every, "control_effect") < high
+    assert high - effects.mean() > 2.78 * effects.sem()  # Student's t, for five neurons.
+    assert analyses.entropy_neurons(bridge(), tiny.TEXTS, controls=1).summary["low"].isna().sum() == 1
+
+
 def test_neurons_that_a_twin_rewired_are_left_out_for_every_checkpoint(bridge, folder, tmp_path):
     alone = analyses.entropy_neurons(bridge(), tiny.TEXTS)
     rewired = [int(alone.tables[name]["neuron"][0]) for name in ("neurons", "controls")]
