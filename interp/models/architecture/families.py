@@ -40,6 +40,7 @@ class Family:
     windows: Literal["none", "all", "by layer type"] = "none"
     gain_offset: float = 0.0  # What a norm adds to its stored weight to get its gain.
     scales_embedding: bool = False  # By √d_model.
+    needs_bos: bool = False  # Whether its predictions are poor on text that does not start with BOS.
     #: The configuration's fields for the number whose root divides attention's scores (by default d_head), and for the
     #: soft caps on those scores and on the logits.
     score_scale_field: str = ""
@@ -111,6 +112,7 @@ _GEMMA2 = replace(
     mlp=replace(_LLAMA.mlp, norms={"before": "pre_feedforward_layernorm", "after": "post_feedforward_layernorm"}),
     gain_offset=1.0,
     scales_embedding=True,
+    needs_bos=True,
     score_scale_field="query_pre_attn_scalar",
     score_cap_field="attn_logit_softcapping",
     logit_cap_field="final_logit_softcapping",

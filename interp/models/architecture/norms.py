@@ -146,10 +146,11 @@ class Norm:
             return 1 / self.scale(x)
         return torch.where(x == 0, self.alpha, self.normalise(x) / x)
 
-    def check(self, dtype: torch.dtype) -> None:
+    def check(self, dtype: torch.dtype, large_gains: bool = False) -> None:
+        """Refuse an LN-free norm that would give nonsense. A norm after a branch may rightly have `large_gains`."""
         if self.constant:
             check_ln_free_dtype(dtype)
-        elif not self.squash and self.weight.abs().median() > 1e3:
+        elif not (self.squash or large_gains) and self.weight.abs().median() > 1e3:
             raise NormscopeError(
                 f"The norms have the LN-free format's weights (near 1e6) but epsilon {self.epsilon:g}. The weights "
                 "were probably saved under the original model's config. Set its epsilon to 1e12."

@@ -92,7 +92,7 @@ class Model:
         self.n_layers, self.n_heads, self.d_model = len(bridge.blocks), bridge.cfg.n_heads, bridge.cfg.d_model
         self.norms = {name: self._norm(name) for name in self.architecture.norm_depths(self.origin.has_head)}
         for norm in self.norms.values():
-            norm.check(self.dtype)
+            norm.check(self.dtype, large_gains=self.architecture.normed_outputs)
 
     def _norm(self, name: str) -> Norm:
         component = self.bridge.get_submodule(name)
