@@ -115,7 +115,7 @@ def _median(layout: _Layout, values: Float[np.ndarray, " row"]) -> Replicates:
 def _ratios(metric: Metric, layout: _Layout) -> Draws:
     top = np.prod([layout.sums(layout.column(name)) for name in listed(metric.top)], axis=0)
     bottoms = [layout.column(name) for name in listed(metric.bottom)]
-    bottom = np.prod([layout.sums(values) for values in bottoms or [None]], axis=0)
+    bottom = np.prod([layout.sums(values) for values in bottoms], axis=0) if bottoms else layout.sums(None)
     counted = np.any([x != 0 for x in (*bottoms, *map(layout.column, listed(metric.top)))], 0) if bottoms else None
     present, cells = layout.by_block(counted) > 0, layout.cells
     if metric.within:
@@ -133,7 +133,8 @@ def _ratios(metric: Metric, layout: _Layout) -> Draws:
         values = np.ma.median(np.ma.array(values, mask=~defined), 1, keepdims=True).filled(np.nan)
         values[(np.isnan(top) & defined).any(1)] = np.nan
     if metric.across:
-        cells, defined, present = pd.DataFrame(index=[0]), defined.any(1, keepdims=True), present.any(1, keepdims=True)
+        cells = pd.DataFrame(index=[0])
+        defined, present = (np.max(cellwise, axis=1, keepdims=True) for cellwise in (defined, present))
     support, within = present.sum(0), _range(metric, layout)
     support = np.where(support == layout.blocks, layout.n, support)
     binomial = (
@@ -223,7 +224,8 @@ class UnitStatistics:
 
         A string asks for the mean of that statistic. `ratio` makes the other kind of request.
         """
-        cells, found = pd.DataFrame(columns=by), {}
+        cells = pd.DataFrame(columns=by)
+        found: dict[str, Any] = {}
         for name, wanted in columns.items():
             draws = self.draw(replace(ratio(wanted) if isinstance(wanted, str) else wanted, stats=stats, by=by))
             cells = cells if draws is None else draws.cells

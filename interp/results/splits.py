@@ -76,11 +76,13 @@ def split_tables(
     whole: Mapping[str, pd.DataFrame], units: pd.DataFrame, by: str, make: Callable[[pd.DataFrame], Mapping[str, Any]]
 ) -> dict[str, pd.DataFrame]:
     """The tables that `make` gives for each level's inputs. One that does not depend on the input is not split."""
-    made = {level: make(subset) for level, subset in subsets(units, by).items()}
+    inputs = subsets(units, by)
+    made = {level: make(subset) for level, subset in inputs.items()}
+    distinct = len({frozenset(subset["text"]) for subset in inputs.values()}) > 1
     split = {}
     for name, table in whole.items():
         parts = {level: tables[name] for level, tables in made.items() if name in tables}
-        constant = len(parts) > 1 and all(part.equals(table) for part in parts.values())
+        constant = distinct and len(parts) > 1 and all(part.equals(table) for part in parts.values())
         if parts and not constant and not input_key(table):
             split[PREFIX + name] = joined(parts)
     return split

@@ -171,6 +171,19 @@ def test_a_format_1_result_opens_compares_and_plots():
     assert [bool(result.plot(view).data) for view in result.views] == [True] * 6
 
 
+def test_a_format_2_result_opens_compares_and_plots(bridge):
+    result = interp.load_result(FORMATS / "result-2")
+    assert list(result.provenance) == ["tiny", "tiny (frozen norms)"]
+    nmae = result.summary.query("metric == 'nmae' and checkpoint == 'tiny'")
+    assert nmae[["kind", "n"]].values.tolist() == [["long", 2], ["short", 3]]
+    assert result.basis.query("metric == 'nmae'")["basis"].tolist() == ["measured", "algebra"]
+    assert_same(interp.compare(result), result, 1e-9)
+    assert all(result.plot(view).data for view in result.views)
+    rows = result.tables["inputs"].query("checkpoint == 'tiny'")[["text", "kind"]]
+    joined = interp.compare(result, analyses.direct_effect({"new": bridge()}, rows, by="kind"))
+    assert joined.differences.query("checkpoint == 'new' and metric == 'nmae'")["n"].tolist() == [2, 3]
+
+
 def test_a_damaged_or_later_result_is_named(tmp_path):
     folder = shutil.copytree(SAVED, tmp_path / "copy")
     (folder / "heads.parquet").unlink()
