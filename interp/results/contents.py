@@ -23,12 +23,21 @@ def stack(by_checkpoint: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[str, 
     return joined
 
 
-def _shown(part: Measurements, by: str | None) -> dict[str, pd.DataFrame]:
-    """A checkpoint's tables as users get them: split where they can be, and with the input's extra columns."""
+def _shown(parts: Mapping[str, Measurements], by: str | None) -> dict[str, dict[str, pd.DataFrame]]:
+    """Each checkpoint's tables as users get them: split where they can be, and with the input's extra columns."""
+    names = {name for part in parts.values() for name in part.tables}
+
+    def shown(part: Measurements, name: str) -> pd.DataFrame:
+        if by is None or splits.PREFIX + name not in names:
+            return splits.with_extra_columns(part.tables[name], part.units, by)
+        if splits.PREFIX + name in part.tables:
+            return part.tables[splits.PREFIX + name]
+        # It is the same at every level in this checkpoint, as a table of zeros is, but not in another.
+        return splits.joined(dict.fromkeys(splits.subsets(part.units, by), part.tables[name]))
+
     return {
-        name: part.tables.get(splits.PREFIX + name, splits.with_extra_columns(table, part.units, by))
-        for name, table in part.tables.items()
-        if not name.startswith(splits.PREFIX)
+        label: {name: shown(part, name) for name in part.tables if not name.startswith(splits.PREFIX)}
+        for label, part in parts.items()
     }
 
 
@@ -47,7 +56,7 @@ class ResultContents:
         self._derived = derived or compare_checkpoints(presentation, parts, options["seed"], by)
         self.analysis = presentation.name
         self.options, self._defaults = dict(options), dict(defaults or {})
-        tables = stack({label: _shown(part, by) for label, part in parts.items()}) | self._derived.tables
+        tables = stack(_shown(parts, by)) | self._derived.tables
         summary, differences = self._derived.summary, self._derived.differences
         #: The column by which the summary and the tables are split, if they are.
         self._by = by and splits.shown_name(by, [differences, *tables.values()])

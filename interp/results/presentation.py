@@ -38,6 +38,7 @@ class Metric:
     proportion: bool = False  # A share of successes, from 0 to `scale`. Declare it, or 0 of 8 would look certain.
     at_least: float = 0  # With Σ bottom below this, the input is too small for the metric, which then has no value.
     sampled: str = ""  # A column whose values were drawn at random. The interval then covers that draw too.
+    correlation: bool = False  # A mean of correlations, so its interval stays between −1 and 1.
 
     @property
     def title(self) -> str:

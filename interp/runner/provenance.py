@@ -36,7 +36,7 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
     dtype, hooks, twin = str(model.dtype).removeprefix("torch."), model.hooked, model.origin.twin
     notes = list(tokenised.notes)
     if model.dtype.itemsize < 4:
-        notes.append(f"The model ran in {dtype}, whose rounding can be larger than a small effect. Prefer float32.")
+        notes.append(f"The weights are in {dtype}, whose rounding can be larger than a small effect. Prefer float32.")
     if hooks:
         notes.append(f"The model ran with your hooks on {some(hooks)}.")
     return {

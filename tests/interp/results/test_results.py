@@ -179,6 +179,7 @@ def test_a_format_2_result_opens_compares_and_plots(bridge):
     assert result.basis.query("metric == 'nmae'")["basis"].tolist() == ["measured", "algebra"]
     assert_same(interp.compare(result), result, 1e-9)
     assert all(result.plot(view).data for view in result.views)
+    assert result.tables["layers"].groupby("checkpoint")["kind"].nunique().tolist() == [2, 2]
     rows = result.tables["inputs"].query("checkpoint == 'tiny'")[["text", "kind"]]
     joined = interp.compare(result, analyses.direct_effect({"new": bridge()}, rows, by="kind"))
     assert joined.differences.query("checkpoint == 'new' and metric == 'nmae'")["n"].tolist() == [2, 3]
