@@ -18,6 +18,7 @@ from interp.removal.rebuild.closed_form import Rebuilt, rebuild
 from interp.removal.rebuild.sink_wiring import wire_sink
 from interp.removal.rebuild.sinks import keep_clear, standing_in
 from interp.removal.rebuild.survey import Tokens
+from interp.removal.rebuild.temperature import sharpen
 from interp.removal.recipes import Rebuild
 from interp.removal.training_run import Batch, TrainedModel, TrainingRun
 from interp.training.loop import warmup_then_decay
@@ -118,6 +119,10 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
     history = run.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
     task.finish()
+    sinks = task.theirs(fitting[0])[1]
+    with standing_in(rebuilt.sink, student, sinks):
+        read = student.residual(len(student.branches) - 1, fitting[0])[~sinks]
+    sharpen(student.branches[-1], rebuilt.temperature_neurons, read)
 
     reused = {len(student.branches) // 2 - 1: rebuilt.temperature_neurons}
     if rebuilt.sink is not None:

@@ -155,9 +155,6 @@ def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -
         effects = [stats["heads"].groupby(["layer", "head"])["effect"].mean() for stats in (theirs, ours)]
         means = {"original": theirs["ioi"]["logit_diff"].mean(), "twin": ours["ioi"]["logit_diff"].mean()}
         record["ioi"] = {"pairs": len(pairs), **means, "head_correlation": effects[0].corr(effects[1])}
-        notes.append(
-            f"Pearson's correlation of the heads' effects is {record['ioi']['head_correlation']:.2f} for the {subject}."
-        )
     return Result(_presentation(min(before.index), max(before.index), subject), {"seed": run.seed}, parts), record
 
 

@@ -139,6 +139,7 @@ def _erase(student: EditableModel, branch: int, sink: Sink, usual: Moments, firs
     flagged = _flagged(residuals[mlp.norm][:, 0], sink)
     before, after = residuals[mlp.norm][:, 0][flagged], after[flagged]
     read = mlp.norm(before)
+    directions: Directions
     if sink.rewrite is not None and branch == sink.erasing[0]:
         directions, wanted = sink.rewrite.directions, sink.rewrite(read) - mlp.writer.bias
     else:

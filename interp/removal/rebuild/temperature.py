@@ -29,6 +29,7 @@ from interp.removal.rebuild.sinks import Sink, standing_in
 _SPREAD, _SMALL = 0.35, 0.1  # The standard deviations of s and of each u.
 _SHARE = 0.25  # of the MLP's neurons, at most, with those that make a sink's prediction
 _PREDICTING = 12  # A sink's prediction gets a neuron for this many dimensions of the stream, and one for its mean.
+_SHARPER = 1.25  # A factor on the multipliers after distilling.
 _PENALTY, _SAMPLES = 3.0, 16
 _RUNAWAY = 5.0  # A residual this many times the median would decide a least-squares fit alone.
 
@@ -157,3 +158,14 @@ def rebuild_temperature(
     last = nn.Linear(width, width, bias=False, device="meta")
     last.weight = nn.Parameter(best.last.T.contiguous())
     return last, sorted(best.multipliers.tolist())
+
+
+@torch.no_grad()
+def sharpen(mlp: EditableBranch, multipliers: list[int], read: States) -> None:
+    """Strengthen the trained multipliers about their mean on the residuals `read`.
+
+    Text has few predictions as sure as the end of a name, so the gain that suits it is too low for short prompts.
+    """
+    writer = matrix(mlp.writer)
+    mlp.writer.bias -= (_SHARPER - 1) * mlp.hidden(read)[:, multipliers].mean(0) @ writer[multipliers]
+    writer[multipliers] *= _SHARPER
