@@ -121,7 +121,7 @@ class PromptProbe(Probe):
             token=self._spelled(candidates),
             token_id=candidates.flatten().tolist(),
             probability=_numbers(torch.cat([final.top_log_probabilities, final.log_probabilities], 1).exp()),
-            logit=_numbers(shares.double().sum(-1)),
+            logit=_numbers(shares.cpu().double().sum(-1)),
             role=np.hstack([np.full(final.top.shape, ""), roles]).ravel().tolist(),
         )
         table = table[(table["rank"] <= _TOP) | (table["role"] != "")]
@@ -139,7 +139,7 @@ class PromptProbe(Probe):
 
         given = int((roles[-1] != "").sum())
         chosen = slice(_TOP, _TOP + given) if given else slice(1)
-        first, *second = shares[-1, chosen].double()
+        first, *second = shares[-1, chosen].cpu().double()
         target = "logit of " + " minus ".join(map(repr, self._spelled(candidates[-1, chosen])))
         parts = components.assign(value=_numbers(first - sum(second)), target=target)
         self.found["contributions"] = parts[parts["kind"] != "vocabulary mean"] if second else parts

@@ -86,7 +86,7 @@ class HeadBehaviour(Question):
                     title="Each head's behaviour on repeated random tokens",
                     value="score",
                     cell_text="behaviour",
-                    labels={"score": "Mean attention for that behaviour"},
+                    labels={"score": "Score of its label, or else its highest"},
                     difference=False,
                     **scores,
                 ),
@@ -140,5 +140,6 @@ class _Scores(Probe):
         fallback = np.where(heads["sink"] > self.threshold, "sink", "")
         labels = patterns.idxmax(axis=1).map(_SCORES).where(patterns.max(axis=1) > self.threshold, fallback)
         heads.insert(2, "behaviour", labels)
-        score = np.select([labels == words for words in _SCORES.values()], [heads[name] for name in _SCORES], np.nan)
+        chosen = [labels == words for words in _SCORES.values()]
+        score = np.select(chosen, [heads[name] for name in _SCORES], heads[list(_SCORES)].max(axis=1))
         return {"heads": heads.assign(score=score)}

@@ -161,4 +161,7 @@ class _Lens(Probe):
         names = [name for name in _LABELS if name != "depth" and name in sample["depths"]]
         columns = {name: ratio(name, "count") for name in names}
         columns |= {name: ratio(name, "count", 100, proportion=True) for name in _PERCENT}
-        return {"depths": sample.table("depths", ["depth"], **columns)}
+        depths = sample.table("depths", ["depth"], **columns)
+        last = depths.index[-1]  # It agrees with itself on any input.
+        depths.loc[last, ["agreement_low", "agreement_high"]] = depths.loc[last, "agreement"]
+        return {"depths": depths}

@@ -113,8 +113,8 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
         settings["range"] = [low - 0.6, high + 0.6]
     labels = {}
     if column in view.ticks:
-        named = rows[[column, view.ticks[column]]].drop_duplicates().sort_values(column, kind="stable")
-        for place, name in named.to_numpy(object).tolist():  # Checkpoints may have different things at one place.
+        named = sorted(dict.fromkeys(zip(rows[column], rows[view.ticks[column]], strict=True)), key=lambda x: x[0])
+        for place, name in named:  # Checkpoints may have different things at one place.
             labels[place] = f"{labels[place]} / {name}" if place in labels else str(name)
         settings |= {"type": "log"} if log else {}
     whole = pd.api.types.is_integer_dtype(rows[column])

@@ -49,10 +49,10 @@ def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
                 matches[f"yaxis{len(panels) + 1}"] = {"matches": leader}
             across = axis(view, view.x, rows if view.x in view.ticks else table)
             if view.diagonal:
-                across, up = _equal_ranges(across, up)
-            panels.append(
-                Panel(across, up, view.labels.get(str(name), str(name)) if view.panel == "scope" else str(name))
-            )
+                across, up = _equal_ranges(across, up, table[[view.x, y]])
+                ends = np.array(up.settings.get("range", rows[[view.x, y]]), float)
+                traces.append(_diagonal(ends).update(place))
+            panels.append(Panel(across, up, _heading(view, name)))
             contents.append((rows, y))
 
     for label, rows in table.groupby("checkpoint", sort=False) if view.zero_by_algebra else ():
@@ -69,14 +69,23 @@ def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     return figure.update_layout(matches, shapes=bands, **({"barmode": "overlay"} if isinstance(view, Bars) else {}))
 
 
-def _equal_ranges(across: Axis, up: Axis) -> tuple[Axis, Axis]:
-    """Both axes over the values of both, so that y = x runs from corner to corner."""
+def _equal_ranges(across: Axis, up: Axis, values: pd.DataFrame) -> tuple[Axis, Axis]:
+    """Both axes over the values of both, so that y = x runs from corner to corner. Very wide intervals run off them."""
     if across.log or up.log:
         return across, up
     low, high = min(across.low, up.low), max(across.high, up.high)
+    points = values.to_numpy(float, na_value=np.nan)
+    if (points := points[np.isfinite(points)]).size and (span := np.ptp(points)):
+        low, high = max(low, float(points.min() - 0.25 * span)), min(high, float(points.max() + 0.25 * span))
     margin = 0.06 * ((high - low) or abs(high) or 1)
     ends: dict[str, Any] = {"low": low, "high": high, "settings": {"range": [low - margin, high + margin]}}
     return replace(across, **ends), replace(up, **ends)
+
+
+def _heading(view: Chart, name: object) -> str:
+    """A panel's name. One that is a code, such as `by_mlps` or a scope, may have words among the view's labels."""
+    is_code = view.panel == "scope" or (view.panel != "checkpoint" and "_" in str(name))
+    return view.labels.get(str(name), str(name)) if is_code else str(name)
 
 
 def _panel_traces(
@@ -96,9 +105,7 @@ def _panel_traces(
                 look = _mark(view, colour, s, len(part), is_control)
                 drawn += _traces(view, part, y, colour, look, shift, spread / slots) if len(part) else []
             traces += [trace.update(name=literal(label), legendgroup=str(label), showlegend=False) for trace in drawn]
-    if view.diagonal:
-        traces.append(_diagonal(rows[[view.x, y]].to_numpy(float)))
-    return traces + outliers.edge_marks(view, rows, y, up, colours)
+    return traces + (outliers.edge_marks(view, rows, y, up, colours) if view.clip else [])
 
 
 def _legend(view: Chart, table: pd.DataFrame, colours: dict[str, str], series: list[Any]) -> list[LegendEntry]:

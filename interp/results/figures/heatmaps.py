@@ -36,6 +36,13 @@ def _ends(cells: pd.Index) -> list[float]:
     return [float(cells[0] - first / 2), float(cells[-1] + last / 2)]
 
 
+def _places(rows: pd.DataFrame, column: str) -> pd.Index:
+    """The cells along one axis. A layer or head that was left out keeps its place, or its neighbours would cover it."""
+    places = pd.Index(rows[column]).unique().sort_values()
+    is_counted = column in ("layer", "head") and pd.api.types.is_integer_dtype(places)
+    return pd.RangeIndex(places[0], places[-1] + 1) if is_counted else places
+
+
 def _differences(view: Heatmap, maps: list[_Map], canvas: Canvas) -> list[_Map]:
     """Each map minus the first checkpoint's, where the two are of one family and have the same cells and ticks."""
     values, asked = listed(view.value), canvas.styling.get("difference")
@@ -144,10 +151,12 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
             worded[len(panels)] = rows.assign(text=rows[view.cell_text], is_dark=is_dark)
         if not one.is_difference and is_zero_by_algebra(view, one.checkpoint, rows[[value]], canvas.provenance):
             remarks[len(panels)] = f"Zero by algebra: {view.zero_by_algebra}"
-        elif (known := rows[value].dropna()).size and not known.any():
+        elif (known := rows[value].dropna()).empty:
+            remarks[len(panels)] = "No values"
+        elif not known.any():
             remarks[len(panels)] = "No difference" if one.is_difference else "Zero throughout"
-        across = axis(view, view.x, rows, range=_ends(pd.Index(rows[view.x]).unique().sort_values()))
-        down = axis(view, y, rows, range=_ends(pd.Index(rows[y]).unique().sort_values())[::-1], **_BARE)
+        across = axis(view, view.x, rows, range=_ends(_places(rows, view.x)))
+        down = axis(view, y, rows, range=_ends(_places(rows, y))[::-1], **_BARE)
         details = [*filter(None, map(str, one.panel)), *([title(view, value)] if len(values) > 1 else [])]
         panels.append(Panel(across, down, one.checkpoint, f": {', '.join(details)}" if details else ""))
 
@@ -164,6 +173,7 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
 
 def _cells(view: Heatmap, rows: pd.DataFrame, value: str, quantity: str) -> go.Heatmap:
     grid = rows.pivot(index=view.y, columns=view.x, values=value)
+    grid = grid.reindex(index=_places(rows, view.y), columns=_places(rows, view.x))
     z = grid.to_numpy(float, na_value=np.nan).tolist()
     place = f"{literal(title(view, view.y))}: %{{y}}<br>{literal(title(view, view.x))}: %{{x}}"
     hover = f"{place}<br>{literal(quantity)}: %{{z:.4~g}}<extra></extra>"

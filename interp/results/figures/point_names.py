@@ -28,8 +28,11 @@ def _names(view: Chart, rows: pd.DataFrame) -> pd.Series | None:
         return None
     cells = rows[list(view.hover)].dropna().convert_dtypes()
     initials = {"layer": "L", "head": "H", "neuron": "N"}
-    is_short = all(column in initials for column in cells)
-    named = [(initials[column] if is_short else " ") + cells[column].astype(str) for column in cells]
+    if all(column in initials for column in cells):
+        named = [initials[column] + cells[column].astype(str) for column in cells]
+    else:  # A bare number would say nothing, so it follows its column's name.
+        words = {column: f" {column} " if pd.api.types.is_numeric_dtype(cells[column]) else " " for column in cells}
+        named = [words[column] + cells[column].astype(str) for column in cells]
     return sum(named[1:], named[0]).str.strip()
 
 

@@ -89,6 +89,16 @@ def test_two_maps_have_their_difference_on_a_scale_with_a_sign():
     assert len(maps(draw(MAP, TWO, LIVE, styling={"difference": False}))) == 2
 
 
+def test_a_layer_that_was_left_out_stays_empty():
+    figure = draw(MAP, TWO[TWO["layer"] != 1], LIVE)
+    assert np.isnan(maps(figure)[0].z).all(axis=1).tolist() == [False, True, False]
+    assert figure.layout.yaxis.range == (2.5, -0.5)
+
+
+def test_a_column_can_label_its_own_ticks():
+    assert draw(replace(MAP, ticks={"head": "head"}), TWO, LIVE).layout.xaxis.ticktext == tuple("0123")
+
+
 def test_maps_of_other_cells_or_families_have_no_difference():
     assert len(maps(draw(MAP, TWO[:-4], LIVE))) == 2
     assert len(maps(draw(MAP, TWO, {"a": {"family": "GPT-2"}, "b": {"family": "Llama"}}))) == 2
