@@ -12,14 +12,14 @@ _FINDINGS = {
     ("confidence", "loss"): "The loss on this text is {}.",
     ("direct_effect", "nmae"): "Direct logit attribution misses the heads' direct effects by {}.",
     ("patching", "attribution_nmae"): "Attribution patching misses the effects of activation patching by {}.",
-    ("first_token_norms", "first_to_rest_peak"): "The first token's residual norm peaks at this many times the other "
-    "tokens': {}.",
+    ("first_token_norms", "first_to_rest_peak"): "At its peak, the first token's residual norm is {}.",
     ("attention_sinks", "sink_rate"): "The share of heads that rest on the first token is {}.",
     ("entropy_neurons", "norm_share"): "Of the entropy neurons' effect on the loss, the share that runs through the "
     "final norm is {}.",
     ("ff_maps", "change_ff_block"): "On a scale from 0 to 2, a feed-forward block changes which tokens a position "
     "draws on by {}.",
 }
+_UNITS = {"loss": " nats", "first_to_rest_peak": " times the other tokens'"}
 
 #: Each term, the pattern that shows that a report uses it, and its definition.
 _TERMS = [
@@ -95,7 +95,7 @@ def _listed(items: Sequence[str]) -> str:
 
 
 def _finding(sentence: str, line: prose.Line, baseline: str) -> str:
-    unit = f" {line.metric.unit}" if line.metric.unit == "nats" else ""
+    unit = _UNITS.get(line.metric.name, "")
     values = [
         f"{value}{unit} in {label}" + (f" ({_QUALIFIERS[line.marks[label]]})" if label in line.marks else "")
         for label, (value, _) in line.values.items()

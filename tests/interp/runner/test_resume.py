@@ -34,10 +34,12 @@ def computed(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_path, computed, capsys):
     (tmp_path / "docs.txt").write_text("\n".join(tiny.TEXTS))
     models = [str(folder()), str(folder(seed=1))]
-    command = ["report", *models, "--text", str(tmp_path / "docs.txt"), "--out"]
+    # In float32, which analyses share a pass decides its kernels, and so its rounding.
+    command = ["report", *models, "--dtype", "float64", "--text", str(tmp_path / "docs.txt"), "--out"]
 
     def run(stop):
         computed.clear()
