@@ -66,7 +66,7 @@ class Maps(Probe):
             context.notes.append(scopes.PARALLEL)
         if architecture.normed_outputs:
             context.notes.append(scopes.NORMED_OUTPUTS)
-        distilled = (twin := self.model.origin.twin) and "auxiliary" not in twin["recipe"]
+        distilled = (twin := self.model.origin.twin) and not twin.get("control") and "auxiliary" not in twin["recipe"]
         if not architecture.post_norm and (distilled or all(map(is_uniform, self.model.norms.values()))):
             context.notes.append(scopes.FOLDED)
 

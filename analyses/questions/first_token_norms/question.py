@@ -102,7 +102,7 @@ class FirstTokenNorms(Question):
         )
 
     def probe(self, context: Context) -> Probe:
-        if context.model.origin.twin:
+        if (twin := context.model.origin.twin) and not twin.get("control"):
             context.notes.append(f"{_BUILT_IN} They are no evidence about training without LayerNorm.")
         return _Norms(context.model)
 

@@ -188,6 +188,7 @@ class Curves(Probe):
             for part in ("", "_tails")
             for curve in ("tanh", "line")
         )
+        scores["r2_high"] = scores["r2_high"].clip(upper=1)
         scores["positions_named"] = scores["positions"].map(_NAMED)
         scores = scores.merge(places)[[*places, *scores.columns.drop("index")]]
         scores["share_of_depth"] = scores["depth"] / places["depth"].max()

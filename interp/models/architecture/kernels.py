@@ -19,7 +19,7 @@ _AVAILABLE = (
 )
 #: A smaller product does not repay the repacking of its weight.
 _LEAST_ROWS, _LEAST_WEIGHTS = 32, 100_000
-_PACKED_BYTES = 2**30  # Past this, a weight is repacked at each use.
+_PACKED_BYTES = 2**29  # GPT-2 small fits. Past this, a weight is repacked at each use.
 
 
 def _suits(x: Tensor) -> bool:

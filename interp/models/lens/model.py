@@ -26,6 +26,7 @@ from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.bridge import NO_HEAD, TransformerBridge, check_tokens, origin_of
 from interp.models.lens.float32 import in_float32
 from interp.models.lens.hooks import Hook, hooked, user_hook_names, without_user_hooks
+from interp.models.lens.packed_blocks import blocks_of
 from interp.models.lens.replaced_norms import ReplacedNormBridge
 from interp.models.lens.verdicts import verdicts_on
 from interp.models.module_hooks import call_to, watching
@@ -284,7 +285,7 @@ class Model:
         with in_float32(self.bridge), ExitStack() as hooks:
             if fused:
                 embedded = BlockRunner(self.bridge, self.architecture).embed(batch.tokens)
-                fused_pass.read_blocks(map(self.block, range(self.n_layers)), *embedded, read)
+                fused_pass.read_blocks(blocks_of(self), *embedded, read)
             else:
                 for key in readers:
                     hooks.enter_context(self.hook(*key, partial(read, *key)))
