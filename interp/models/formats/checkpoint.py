@@ -182,7 +182,7 @@ def read_model(folder: Path, name: str, dtype: torch.dtype, device_map: Any = No
         raise NormscopeError(f"{name} is in a format of normscope's own, which device_map cannot spread. Use device.")
     for norm in filter(is_norm, module.modules()):
         with align_module_device(norm):
-            Norm.of(norm).check(dtype)
+            Norm.of(norm).check(dtype, large_gains=Architecture(config).normed_outputs)
     fuse_activations(module)
     return module.eval(), Architecture(config).has_head and complete
 
