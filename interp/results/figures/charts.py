@@ -52,7 +52,7 @@ def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
                 across, up = _equal_ranges(across, up, table[[view.x, y]])
                 ends = np.array(up.settings.get("range", rows[[view.x, y]]), float)
                 traces.append(_diagonal(ends).update(place))
-            panels.append(Panel(across, up, _heading(view, name)))
+            panels.append(Panel(across, up, _in_words(view, view.panel, name)))
             contents.append((rows, y))
 
     for label, rows in table.groupby("checkpoint", sort=False) if view.zero_by_algebra else ():
@@ -82,9 +82,9 @@ def _equal_ranges(across: Axis, up: Axis, values: pd.DataFrame) -> tuple[Axis, A
     return replace(across, **ends), replace(up, **ends)
 
 
-def _heading(view: Chart, name: object) -> str:
-    """A panel's name. One that is a code, such as `by_mlps` or a scope, may have words among the view's labels."""
-    is_code = view.panel == "scope" or (view.panel != "checkpoint" and "_" in str(name))
+def _in_words(view: Chart, column: str | None, name: object) -> str:
+    """A panel's or a series's name. A code, such as `by_mlps` or a scope, may have words among the view's labels."""
+    is_code = column == "scope" or (column != "checkpoint" and "_" in str(name))
     return view.labels.get(str(name), str(name)) if is_code else str(name)
 
 
@@ -111,7 +111,8 @@ def _panel_traces(
 def _legend(view: Chart, table: pd.DataFrame, colours: dict[str, str], series: list[Any]) -> list[LegendEntry]:
     """One entry for each colour and one for each dash, not one for every combination."""
     entries = [(str(label), _mark(view, colour, 0)) for label, colour in colours.items() if label != ""]
-    entries += [(str(name), _mark(view, _GREY, index)) for index, name in enumerate(series) if view.series]
+    for index, name in enumerate(series if view.series else ()):
+        entries.append((_in_words(view, view.series, name), _mark(view, _GREY, index)))
     if isinstance(view, Bars):
         entries = [(name, _swatch(look["marker"]["color"], look["marker"]["opacity"])) for name, look in entries]
     if len(_controls(view, table)):

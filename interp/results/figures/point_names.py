@@ -23,7 +23,9 @@ Box = tuple[float, float, float, float]
 
 def _names(view: Chart, rows: pd.DataFrame) -> pd.Series | None:
     if view.point_names:
-        return rows[view.point_names].dropna().astype(str)
+        names = rows[view.point_names].dropna().astype(str)
+        # Saved results key patching's cells as "9.6", which on a figure would read as a number.
+        return names.str.replace(r"^(\d+)\.(?=\d)", r"L\1H", regex=True) if view.point_names == "cell" else names
     if not (isinstance(view, Scatter) and view.diagonal and view.hover):
         return None
     cells = rows[list(view.hover)].dropna().convert_dtypes()

@@ -128,6 +128,8 @@ def test_the_largest_heads_are_named():
     table = HEADS.assign(checkpoint="a", other=HEADS["value"])
     view = Scatter(name="v", title="", x="other", y="value", diagonal=True, hover=["layer", "head"], most_named=2)
     assert printed(draw(view, table, LIVE)) == ["L2H3", "L2H2"]
+    cells = table.assign(cell=table["layer"].astype(str) + "." + table["head"].astype(str))
+    assert printed(draw(replace(view, point_names="cell"), cells, LIVE)) == ["L2H3", "L2H2"]
 
 
 def test_an_outlier_is_printed_at_the_edge_and_controls_stand_apart():
