@@ -21,7 +21,7 @@ LOSSES = {
     "openings_bos": "Loss on documents' first tokens, after a BOS",
     "facts": "Loss on the answers of short facts",
 }
-_OPENING, _SAMPLE_TOKENS, _SAMPLE_ROWS = 16, 128, 12
+_OPENING, _OPENING_ROWS, _SAMPLE_TOKENS, _SAMPLE_ROWS = 16, 32, 128, 12
 _REPEATED, _INDUCTION_ROWS, _YEAR_PROMPTS = 40, 8, 24
 #: Model-written. The last word of each is its answer, of which the first token is scored.
 _FACTS = """
@@ -44,7 +44,8 @@ def probe_rows(encoder: Encoder, first_number: int) -> dict[str, list[Unit]]:
     """The rows of each of `LOSSES`, cut to fit the model's context. They are the same for every seed."""
     bos, context = encoder.separator, encoder.context
     documents = [
-        encoder.encode(text, _SAMPLE_TOKENS)[: min(_SAMPLE_TOKENS, context)] for text in load_texts(SAMPLE).values()
+        encoder.encode(text, _SAMPLE_TOKENS)[: min(_SAMPLE_TOKENS, context)]
+        for text in load_texts(SAMPLE, limit=_OPENING_ROWS).values()
     ]
     vocabulary = min(encoder.vocab_size, len(encoder.tokenizer))
     ids = ORDINARY_IDS if vocabulary >= ORDINARY_IDS.stop else range(vocabulary)

@@ -39,6 +39,7 @@ def steps(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs SIGKILL.")
+@pytest.mark.slow
 def test_after_a_kill_the_same_call_ends_with_the_same_weights(models, unbroken, tmp_path, monkeypatch):
     subprocess.run([sys.executable, long_runs.__file__, "killed", models, tmp_path], check=True, capture_output=True)
     assert sorted(x.name for x in tmp_path.iterdir()) == [f"{x}.unfinished.safetensors" for x in long_runs.RECIPES]
@@ -55,6 +56,7 @@ def test_after_a_kill_the_same_call_ends_with_the_same_weights(models, unbroken,
     assert sorted(x.name for x in tmp_path.iterdir()) == list(long_runs.RECIPES)
 
 
+@pytest.mark.slow
 def test_two_processes_make_the_twin_that_one_makes(models, unbroken, tmp_path):
     launch(long_runs.__file__, "together", models, tmp_path)
     for recipe, expected in unbroken.items():
@@ -66,7 +68,7 @@ def test_two_processes_make_the_twin_that_one_makes(models, unbroken, tmp_path):
 def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_good_state(folder, tmp_path, monkeypatch):
     calls, divergence = itertools.count(), distil.divergence
     monkeypatch.setattr(distil, "divergence", lambda *x: divergence(*x) * (torch.nan if next(calls) == 3 else 1))
-    with pytest.raises(interp.NormscopeError, match=r"stopped at step 3 of 72.*out\.unfinished"):
+    with pytest.raises(interp.NormscopeError, match=r"stopped at step 3 of 67.*out\.unfinished"):
         interp.remove_norm(folder(), out=tmp_path / "out")
     (state,) = tmp_path.iterdir()
     saved = load_file(state)
