@@ -16,6 +16,7 @@ import interp
 from interp.data.corpus import join
 from interp.data.texts import SAMPLE, load_texts
 from interp.loading.checkpoints import locate
+from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import read_model
 from interp.models.lens.model import encoder_for
 
@@ -27,7 +28,7 @@ def main(name, scratch):
     located = locate(name)
     folders = {"frozen": located.weights_folder(), "folded": interp.fold_norms(name, out=scratch / "folded")}
     models = {label: read_model(folder, label, torch.float32)[0] for label, folder in folders.items()}
-    stream = join(load_texts(SAMPLE, limit=16).items(), encoder_for(located.config, located.tokenizer))
+    stream = join(load_texts(SAMPLE, limit=16).items(), encoder_for(Architecture(located.config), located.tokenizer))
     rows = torch.tensor(stream[:512]).long().view(-1, 128)
     for tokens in (rows[:1, :1], rows[:2]):
         best = dict.fromkeys(models, float("inf"))
