@@ -142,8 +142,7 @@ class _Ablated(Probe):
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         runs, sums = self.question.runs, sample.restrict(sample["runs"])
         each = sums[["unit"]].join(sums[[*runs, "effect"]].div(sums["tokens"], axis=0))
-        long = sums.melt(["unit", "tokens"], list(runs), "run")
-        means = sample.with_stats({"runs": long}).table("runs", ["run"], score=ratio("value", "tokens"))
+        means = pd.concat([sample.table("runs", [], score=ratio(run, "tokens")).assign(run=run) for run in runs])
         means = means.assign(order=means["run"].map(list(runs).index), label=means["run"].map(runs))
         inputs = {"documents": each.assign(tokens=sums["tokens"].astype(int))}
         return {"runs": means.sort_values("order", ignore_index=True)} | (

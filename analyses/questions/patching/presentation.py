@@ -1,11 +1,12 @@
 """The metrics, figures and prose of a patching result."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from analyses.questions.patching.options import PatchingOptions
-from analyses.questions.patching.statistics import SERIES
+from analyses.questions.patching.statistics import AGREEMENT, SERIES
 from interp.patching.metrics import label_of
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Points, Scatter, View
@@ -52,7 +53,7 @@ def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
         yield Metric(f"attribution_nmae{suffix}", label, top="abs_error", bottom="abs_exact", **percent)
         if options.is_complete:
             for column, label in {"rank_correlation": "Rank correlation", "top_k_recall": "Top-k recall"}.items():
-                yield Metric(column + suffix, f"{label} ({title})", top=column, bottom="ranked", **of)
+                yield replace(AGREEMENT[column], name=column + suffix, label=f"{label} ({title})", **of)
         elif not index:
             label, screened = "Error in the verified cells alone, NMAE", percent | {"choice": "screened cells"}
             yield Metric("verified_nmae", label, top="verified_error", bottom="verified_exact", **screened)

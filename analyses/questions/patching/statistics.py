@@ -1,14 +1,21 @@
 """From the effect in every cell to each pair's statistics, which add up over pairs. NaN is never dropped."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.options import PatchingOptions
+from interp.results.intervals import ratio
 
 SERIES = ["site", "direction", "estimator"]
 PLACE = ["layer", "position", "head"]
+#: How well an estimate orders a pair's cells, as means over the pairs that have an order.
+AGREEMENT = {
+    "rank_correlation": replace(ratio("rank_correlation", "ranked"), correlation=True),
+    "top_k_recall": ratio("top_k_recall", "ranked", proportion=True),
+}
 
 
 def normalised(values: pd.Series, rows: pd.DataFrame, otherwise: float = 0.0) -> pd.Series:

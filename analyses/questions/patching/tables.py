@@ -6,7 +6,15 @@ import pandas as pd
 from analyses.questions.patching.alignment import DRAWN, Alignment
 from analyses.questions.patching.choices import drawn_heads
 from analyses.questions.patching.options import PatchingOptions
-from analyses.questions.patching.statistics import PLACE, SERIES, by_estimator, cell_names, head_names, normalised
+from analyses.questions.patching.statistics import (
+    AGREEMENT,
+    PLACE,
+    SERIES,
+    by_estimator,
+    cell_names,
+    head_names,
+    normalised,
+)
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context
 
@@ -73,7 +81,7 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment,
         placed = roles.assign(x=roles["role"].map(alignment.role_order), label=roles["role"], panel="")
     else:
         placed = cells[cells["group"].fillna(DRAWN) < DRAWN].sort_values("group", kind="stable")
-        names = "template " + (placed["group"] + 1).astype(str) if len(alignment.groups) > 1 else ""
+        names = "Template " + (placed["group"] + 1).astype(str) if len(alignment.groups) > 1 else ""
         placed = placed.assign(x=placed["position"], panel=names)
     first = placed["x"].where(placed["live"]).groupby(placed["panel"]).transform("min")
     placed = placed[placed["x"] >= first.fillna(0)]
@@ -89,7 +97,7 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment,
 def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.DataFrame]:
     columns = {"nmae": ratio("abs_error", "abs_exact", 100)}
     if options.is_complete:
-        columns |= {name: ratio(name, "ranked") for name in ("rank_correlation", "top_k_recall")}
+        columns |= AGREEMENT
     per_gap = ratio("normalised_error", "usable")
     tables = {
         "errors": sample.table("sites", SERIES, **columns),

@@ -115,8 +115,10 @@ class _Scores(Probe):
         pairs["prompt"] = [self.pairs[unit].text[-PREVIEW:] for unit in pairs["unit"]]
         pairs["correct"] = pairs["correct"] == 1
         columns = ["unit", "prompt", "clean", "corrupt", "gap", "correct", "prediction", "prediction_probability"]
-        named = {name: sample[name].assign(prompts=name) for name in _PROMPTS if name in sample.stats}
-        scores = sample.with_stats({"all": pd.concat(named.values())}).table("all", ["prompts"], score="value")
+        means = [
+            sample.table(name, [], score="value").assign(prompts=name) for name in _PROMPTS if name in sample.stats
+        ]
+        scores = pd.concat(means, ignore_index=True).dropna(subset="score")
         ordered = pairs["clean"].sort_values(ignore_index=True).to_frame()
         return {
             "pairs": pairs.filter(columns).rename(columns={"unit": "pair"}),

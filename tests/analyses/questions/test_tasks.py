@@ -41,6 +41,8 @@ def test_score_takes_corrupt_prompts_of_any_length_or_none(bridge):
         literal = LiteralTask(bridge(), tokens, tokens, "probability_difference", pairs[0]["answer"], pairs[0]["wrong"])
         assert rows[name][0] == pytest.approx(literal.score().item())
         assert value(result, name) == pytest.approx(rows[name].mean())
+    drawn = result.tables["scores"][["score", "score_low", "score_high"]].to_numpy()
+    assert drawn == pytest.approx(result.summary[["value", "low", "high"]][:2].to_numpy())
     assert rows["corrupt"].isna().tolist() == [False, True, False]
     assert value(result, "gap") == pytest.approx((rows["clean"] - rows["corrupt"]).mean())
     assert any("1 pairs with no corrupt prompt" in note for note in result.notes)
