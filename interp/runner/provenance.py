@@ -37,6 +37,11 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
     notes = list(tokenised.notes)
     if model.dtype.itemsize < 4:
         notes.append(f"The weights are in {dtype}, whose rounding can be larger than a small effect. Prefer float32.")
+    bos = model.encoder.tokenizer.bos_token_id
+    if model.architecture.family.needs_bos and any(unit.tokens[0] != bos for unit in tokenised.units):
+        notes.append(
+            f"{model.architecture.name} is trained with a BOS token first, and this input has none. Pass bos=True."
+        )
     if hooks:
         notes.append(f"The model ran with your hooks on {some(hooks)}.")
     return {
