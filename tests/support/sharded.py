@@ -22,8 +22,13 @@ CASES = {
     "layer_order": ("layer_order", TEXTS, {"variants": ["skip"]}),
     "layer_similarity": ("layer_similarity", TEXTS, {}),
     "screened": ("patching", tiny.PAIRS, HEADS),
+    "edges": ("edge_patching", tiny.PAIRS, {"estimator": "gradient", "screen": 3, "audit": 2, "ablation": "mean"}),
+    "paths": ("path_patching", tiny.PAIRS, {}),
+    "faithfulness": ("faithfulness", tiny.PAIRS, {"circuit": ["input->m0", "m0->logits"]}),
+    "self_repair": ("self_repair", TEXTS, {"heads": [(1, 2)], "top_share": 0.2}),
     # With one input, the second process has nothing to read.
     "one_pair": ("patching", tiny.PAIRS[:1], {}),
+    "one_pair_edges": ("edge_patching", tiny.PAIRS[:1], {"estimator": "gradient", "screen": 3}),
     "one_document": ("entropy_neurons", TEXTS[:1], {}),
 }
 
