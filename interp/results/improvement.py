@@ -52,7 +52,8 @@ def views(presentation: Presentation, baseline: str) -> list[View]:
             title=f"Improvement on {baseline}, by layer: above 0 means less error",
             x=first.by[-1],
             y="improvement",
-            labels={"improvement": f"Fall in error ({first.unit})"},
+            labels={"improvement": f"Fall in error ({first.unit})"}
+            | {metric.name: metric.label for metric in presentation.improvements},
             series="averaging",
             panel="series",
         )
