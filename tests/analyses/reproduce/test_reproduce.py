@@ -77,12 +77,14 @@ def test_every_claim_gets_a_figure_and_it_is_the_analysis_own(folder, tmp_path, 
                 assert set(views) <= set(interp.load_result(tmp_path / paper.name / part).views)
     # The tiny LN-free model has no IOI gap to divide by. The test of --published covers those four claims.
     improvements = {what for what in empty if "improvement" in what.lower() or "SD over layers" in what}
-    assert empty - improvements == {"AttnResLn-N (%)", "What can replace a norm", "DyT's α", "Warm-up"}
+    frozen = {what for what in empty if "frozen" in what}  # Only the original has norms to freeze.
+    assert len(frozen) == 3 and all(rows(tmp_path / "ln-free.md")[markdown_cell(what)][0][1] != "–" for what in frozen)
+    assert empty - improvements - frozen == {"AttnResLn-N (%)", "What can replace a norm", "DyT's α", "Warm-up"}
 
     found, direct = rows(tmp_path / "ln-free.md"), analyses.confidence(models, **READING)
     loss, gap = (table.query("metric == 'loss'") for table in (direct.summary, direct.differences))
     assert found["Loss (nats)"] == [
-        ["2.96; 2.98; 3.05", printed(loss[:1]), printed(loss[1:]), ""],
+        ["2.96; 2.98; 3.05. Medium: 2.71; 2.74; 2.80", printed(loss[:1]), printed(loss[1:]), ""],
         [printed(gap, signed=True)],
     ]
     jsd = direct.summary.query("metric == 'jsd' and checkpoint == 'free'")
