@@ -87,6 +87,8 @@ def _range(metric: Metric, layout: _Layout) -> Range:
     """What the metric declares, or else what its statistics plainly are."""
     if metric.correlation:
         return Range(-1, 1)
+    if metric.r_squared:
+        return Range(high=1)
     if metric.exponentiate:
         return Range(0, logarithmic=True)
     tops, bottoms = ([layout.column(name) for name in listed(names)] for names in (metric.top, metric.bottom))

@@ -39,6 +39,7 @@ class Metric:
     at_least: float = 0  # With Σ bottom below this, the input is too small for the metric, which then has no value.
     sampled: str = ""  # A column whose values were drawn at random. The interval then covers that draw too.
     correlation: bool = False  # A mean of correlations, so its interval stays between −1 and 1.
+    r_squared: bool = False  # A share of variance explained, so its interval ends at 1, and has no lower limit.
 
     @property
     def title(self) -> str:

@@ -27,6 +27,7 @@ class NormCurves(Question):
                 bottom="total" + part,
                 by=["index"],
                 across="mean",
+                r_squared=True,
                 where={"positions": [positions]},
             )
             for group, positions, without in (("", "all", ""), ("_later", "later", ", without position 0"))
