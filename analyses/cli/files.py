@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -89,6 +89,11 @@ def plot(
     view: Annotated[str | None, Parameter(name=["--view", "--table"])] = None,
     size: FigureSize = "screen",
     layer: int | None = None,
+    title: str | None = None,
+    x_title: str | None = None,
+    y_title: str | None = None,
+    top: int | None = None,
+    by: str | None = None,
 ) -> None:
     """Draw a saved result or write one of its tables, or list them.
 
@@ -99,6 +104,11 @@ def plot(
             the checkpoints.
         size: screen, column, two-columns, slide, or a paper's width in inches.
         layer: For a figure that has a menu of layers, the one to show.
+        title: The figure's title, in place of its own.
+        x_title: The horizontal axis's title.
+        y_title: The vertical axis's title.
+        top: For a table, keep only this many rows of each checkpoint: those in which --by is largest in size.
+        by: The column that orders a table's rows. By default, the first that has an interval.
     """
     first, *others = map(interp.load_result, folders)
     result = interp.compare(first, *others) if others else first
@@ -106,4 +116,6 @@ def plot(
         tables = ["summary", "differences", *result.tables]
         print(f"{result}\n\nViews: {', '.join(result.views)}\nTables: {', '.join(tables)}")
     else:
-        print(f"Wrote {result.export(to, view, size=size, layer=layer)}.", file=sys.stderr)
+        given = {"title": title, "x_title": x_title, "y_title": y_title}
+        titles: dict[str, Any] = {name: text for name, text in given.items() if text is not None}
+        print(f"Wrote {result.export(to, view, size=size, layer=layer, top=top, by=by, **titles)}.", file=sys.stderr)

@@ -16,6 +16,8 @@ from analyses.options import SHARED, Flag
 from interp.validation import parts_of
 
 _MODELS = Flag(list[str], "Hub names or folders, as in gpt2 gpt2:ln-free. The first is the baseline.", name="MODEL")
+#: What an analysis reads if no file is named, by the first of these parameters that it has.
+_DEFAULT_INPUTS = {"texts": SAMPLE, "pairs": "IOI prompts", "prompt": "one prompt", "tasks": "lm-eval's tasks"}
 #: Does a subcommand's work, given the function's arguments, the output flags and a name for the input.
 Run = Callable[[dict[str, Any], OutputFlags, str], None]
 
@@ -65,7 +67,7 @@ def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run
             elif value is not None:
                 given[key] = _spelling(declared[key]).read(value)
                 sources += [value.name] if isinstance(value, Path) else []
-        default = SAMPLE if "texts" in declared else "IOI prompts" if "pairs" in declared else "lm-eval's tasks"
+        default = next((_DEFAULT_INPUTS[key] for key in declared if key in _DEFAULT_INPUTS), "inputs of its own")
         run(given, output, " and ".join(filter(None, sources)) or default)
 
     annotations = {flag.name: flag.annotation for flag in signature.parameters.values()}

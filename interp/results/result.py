@@ -58,7 +58,8 @@ class Result(ResultContents):
             layer: For a figure that has a menu of layers, the one to show.
             **styling: Your own `title`, `x_title`, `y_title`, `colour_title` and `footnote`; `x_limits`, `y_limits` and
                 `colour_limits`, each (low, high); `names`, such as {"gpt2": "GPT-2"}; `difference=False`, for two maps
-                without their difference; and `head_labels`, to print each head's behaviour on a map of heads.
+                without their difference; `head_labels`, to print each head's behaviour on a map of heads; and `scope`,
+                for FF maps' menu of scopes.
 
         Returns:
             A plotly Figure. `interp.export` writes it at its true size, after any changes of your own.

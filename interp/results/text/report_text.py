@@ -165,7 +165,7 @@ def origin(result: ResultContents) -> dict[str, str]:
 
 
 def call(result: ResultContents) -> str:
-    """The Python that makes a result again. `texts` or `pairs` stands for the user's own input."""
+    """The Python that makes a result again. `texts`, `pairs` or `prompt` stands for the user's own input."""
     first, arguments = next(iter(result.provenance.values())), []
     if "recipe" in first:  # The analysis read checkpoints, and did not make its own models.
         labels = {
@@ -174,10 +174,12 @@ def call(result: ResultContents) -> str:
         }
         arguments.append(repr(list(labels) if list(labels) == list(labels.values()) else labels))
     source = first.get("source")
-    if _reads_pairs(first):
+    if result.analysis == "explore":
+        arguments.append("prompt")
+    elif _reads_pairs(first):
         arguments.append(f"pairs={source or 'pairs'}")
     elif "documents" in first and source != "sample":
-        arguments.append("texts")
+        arguments.append("texts=texts")
     defaults = _SHARED_DEFAULTS | {"bos": _reads_pairs(first)} | result._defaults
     arguments += [f"{name}={x!r}" for name, x in result.options.items() if x is not None and x != defaults.get(name)]
     arguments += [f"dtype={first['dtype']!r}"] * (first["dtype"] != "float32")

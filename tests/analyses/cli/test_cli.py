@@ -78,7 +78,7 @@ def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
         for result in (saved[one] for one in ("entropy_neurons", "ff_maps", "patching")):
             again = eval(report_text.call(result), {"analyses": analyses, "interp": interp, "texts": tiny.TEXTS})
             pd.testing.assert_frame_equal(again.summary, result.summary, rtol=1e-2, atol=1e-4)
-            assert report_text.origin(again)["Inputs"] == report_text.origin(result)["Inputs"]
+            assert f"(hash {again.provenance[name]['token_hash'][:12]})" in report_text.origin(result)["Inputs"]
 
 
 def test_a_second_report_replaces_the_first_and_nothing_else(run, folder, text, tmp_path, monkeypatch):
@@ -109,6 +109,13 @@ def test_the_users_own_page_and_another_analysiss_result_are_refused_before_any_
     saved = shutil.copytree(FORMATS / "result-1", tmp_path / "saved")
     assert "holds a result of direct_effect" in run("confidence", "./nowhere", "--out", saved)[2]
     assert "holds one analysis's result" in run("report", "./nowhere", "--out", saved)[2]
+
+
+def test_plot_takes_a_title_and_a_tables_top_rows(run, tmp_path):
+    run("plot", FORMATS / "result-2", "--to", tmp_path / "heads.csv", "--table", "heads", "--top", 1)
+    assert len(pd.read_csv(tmp_path / "heads.csv")) < len(interp.load_result(FORMATS / "result-2").tables["heads"])
+    run("plot", FORMATS / "result-2", "--to", tmp_path / "layers.html", "--view", "layers", "--title", "Mine alone")
+    assert "Mine alone" in (tmp_path / "layers.html").read_text(encoding="utf-8")
 
 
 def test_the_version_is_the_packages(run):
