@@ -62,7 +62,7 @@ def forward(bridge, units):
 if __name__ == "__main__":
     documents, name = [*sys.argv[1:], None, None][:2]
     bridge = interp.load(name or "gpt2", device="cpu")
-    five = questions(models=bridge, max_tokens=128, max_docs=int(documents or 32))[0]
+    five = questions(models=bridge, norms="live", max_tokens=128, max_docs=int(documents or 32))[0]
     source = five[0].source()
     units = source.tokenise(models.Model(bridge).encoder).units
     models.Model.capture = timed(models.Model.capture, "the shared pass", PER_TOKEN)

@@ -23,7 +23,7 @@ def analyse(models, count):
 
     def work():
         started = time.process_time()
-        answer_all(questions(models=bridges, texts=texts, max_tokens=LENGTH)[0])
+        answer_all(questions(models=bridges, texts=texts, max_tokens=LENGTH, norms="live")[0])
         return time.process_time() - started
 
     return work
