@@ -138,3 +138,14 @@ def test_dyt_takes_the_place_of_every_new_norm(family, tmp_path):
     close(model.runner.logits(described_pass(model)[0]), expected)
     with pytest.raises(interp.NormscopeError, match="DyT"):
         model.block(0).head_outputs(torch.ones(1, tiny.HEADS, model.architecture.d_head))
+
+
+def test_gemma_without_bos_is_noted(bridge):
+    notes = [analyses.first_token_norms(bridge("gemma2"), [tiny.P], bos=bos).notes for bos in (None, True)]
+    assert [any("bos=True" in note for note in own) for own in notes] == [True, False]
+
+
+def test_large_gains_after_a_branch_are_not_taken_for_the_ln_free_format(tmp_path):
+    module = tiny.plain("gemma3")
+    module.model.layers[2].post_feedforward_layernorm.weight.data.fill_(3000)
+    assert Model(interp.load(tiny.save(module, tmp_path))).norm_state == "live"
