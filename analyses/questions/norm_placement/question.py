@@ -1,7 +1,7 @@
 """Each layer's gradient in a loaded checkpoint. The weights' own `grad` is never touched.
 
 As in the paper, a matrix's gradient G is averaged over all the text before its norm is taken. That norm is the sum
-of each document's gradient projected on G/‖G‖, and those projections are what the bootstrap resamples.
+of each document's gradient projected on G/‖G‖, and those projections give the interval.
 """
 
 from collections.abc import Iterator
