@@ -23,6 +23,7 @@ from interp.measures.ranks import dot, standard_ranks
 from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length, ordinary_dimensions
 from interp.models.lens.block_activations import block_activations
 from interp.models.placement import rounding
+from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
@@ -166,7 +167,7 @@ class Maps(Probe):
         mixing = sample.table("mixing", by_scope, mixing_ratio=ratio("ratio", "count", 100))
         extremes = 100 * sample["mixing"].groupby(by_scope).agg({"min": "min", "max": "max"})
         biases = sample.table("biases", by_scope, bias_share=ratio("share", "count", 100))
-        largest = sample["sums"].groupby(by_scope)["largest"].max(skipna=False).rename("largest_residual")
+        largest = keeping_nan(sample["sums"].groupby(by_scope)["largest"], "max").rename("largest_residual")
         whole = len(sample.hashes) == len(self.context.units)  # A level of by= would only repeat the kept maps.
         tables = (self.kept.tables() if whole else {}) | {
             "changes": _in_order(every.merge(ends), "step", list(self.steps)),

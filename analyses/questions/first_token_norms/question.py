@@ -6,6 +6,7 @@ import torch
 from interp.data.batches import Batch
 from interp.models.architecture.families import Place
 from interp.models.lens.model import Activations, Model, Tap
+from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines, View
@@ -168,7 +169,7 @@ class _Norms(Probe):
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         tables, branches = [], []
         for group, label in _GROUPS.items():
-            sums = sample["sites"].groupby("index").sum(numeric_only=True, skipna=False)
+            sums = keeping_nan(sample["sites"].groupby("index"), "sum", numeric_only=True)
             if not sums[f"{group}_count"].any():
                 continue
             names = ("norm", "growth", "cosine")

@@ -15,6 +15,7 @@ from interp.data.batches import Unit
 from interp.errors import UnsupportedError
 from interp.measures.norm_curves import Cloud, Fits, bin_of
 from interp.models.architecture.norms import Norm
+from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 from interp.runner.provenance import some
@@ -177,7 +178,7 @@ class Curves(Probe):
             for site in self.sites.values()
             for group, fit in site.fits.items()
         ).set_axis([*by, "height", "alpha", "slope", "line_slope", "inverse_std"], axis=1)
-        sums = sample["squares"].groupby(by).sum(skipna=False)
+        sums = keeping_nan(sample["squares"].groupby(by), "sum")
         more = {
             "inverse_scale": np.exp(-sums["log_scale"] / sums["tokens"]),
             "tail_share": sums["count_tails"] / sums["count"],
