@@ -44,13 +44,15 @@ def _strongest(result: Result, count: int, sign: int = -1) -> list[str]:
 
 def _paths(subject: OpenCheckpoint) -> Mapping[str, Result]:
     subject.model.architecture.require_summed_stream("Path patching")
+    size = subject.workspace.size
     try:
-        pairs = _ioi(subject, 2 * subject.workspace.size.head_pairs, 0, corruption="abc")
+        pairs = _ioi(subject, size.pairs, 0, corruption="abc")
     except NormscopeError as error:
         raise UnsupportedError(str(error)) from None
     found = subject.ask("to-logits", "path_patching", pairs=pairs)
     queries = [f"{head}<q>" for head in _strongest(found["to-logits"], 3)]
-    return found | subject.ask("to-queries", "path_patching", pairs=pairs, receivers=queries)
+    fewer = pairs[: 2 * size.head_pairs]  # Paths into heads cost some twenty times as much as those into the logits.
+    return found | subject.ask("to-queries", "path_patching", pairs=fewer, receivers=queries)
 
 
 def _heads(part: str, count: int, sign: int = -1) -> Reader:
