@@ -4,7 +4,7 @@
     python benchmarks/layer_sweep.py memory MODEL TOKENS
 
 The peer uses the same blocks, kernels and scores, so the ratio is what sharing alone gains. The sweep's time also
-includes hashing the weights and the bootstrap.
+includes hashing the weights and the intervals.
 """
 
 import resource

@@ -44,7 +44,7 @@ class Corpus:
     max_tokens: int
     max_docs: int | None
     pack: bool
-    bos: bool
+    bos: bool | None  # None leaves it to the model.
     is_sample: bool = False  # Whether this is the text that ships with the package.
 
     @property
@@ -53,7 +53,7 @@ class Corpus:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens, "max_docs": self.max_docs, "pack": self.pack, "bos": self.bos}
+        return {"max_tokens": self.max_tokens, "max_docs": self.max_docs, "pack": self.pack, "bos": bool(self.bos)}
 
     def _each(self) -> Iterator[tuple[int, Document]]:
         for number, given in tqdm(self.documents.items(), "Tokenising", unit=" documents", delay=2, leave=False):
@@ -66,6 +66,9 @@ class Corpus:
         record: dict[str, Any] = {"max_tokens": length, "documents": len(self.documents), "documents_cut": 0}
         record |= {"source": "sample"} if self.is_sample else {}
         origin = [SAMPLE_NOTE] * self.is_sample
+        if self.bos is None and encoder.needs_bos:
+            record["bos"] = True
+            origin.append("The text was given a BOS token, because this model is trained with one.")
         limit = f"{length} tokens" + (", the model's context" if length < self.max_tokens else "")
         if self.pack:
             units, left = self._packed(encoder, length)

@@ -32,6 +32,7 @@ class Encoder:
     vocab_size: int
     causal: bool
     token_types: int = 1  # How many segments the model tells apart: 2 for BERT.
+    needs_bos: bool = False  # Whether the model was trained with a BOS token before every text, as Gemma was.
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A text's tokens, with none added. With `limit`, only enough of them to tell whether it has more."""
@@ -79,15 +80,17 @@ class Encoder:
         ids = ids[: limit and limit + 1]
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids
 
-    def frame(self, bos: bool, content: Content = "") -> tuple[list[int], list[int]]:
+    def frame(self, bos: bool | None, content: Content = "") -> tuple[list[int], list[int]]:
         """The tokens that go before and after a sequence. A masked model always gets its own.
 
+        With `bos=None`, only a model that needs a BOS gets one.
         Chat messages get none: the template has a BOS if the model was trained with one.
         """
         if is_chat(content):
             return [], []
         if not self.causal and self.tokenizer.cls_token_id is not None:
             return [self.tokenizer.cls_token_id], [self.tokenizer.sep_token_id]
+        bos = self.needs_bos if bos is None else bos
         return ([self._special("bos_token_id", "eos_token_id")] if bos else []), []
 
     @property

@@ -30,7 +30,7 @@ class LmEvalModel(TemplateLM):
     """The first plan that is asked about a request computes it for all the plans, so that they share their prefixes."""
 
     def __init__(
-        self, model: Model, plans: Sequence[Plan], length: int, bos: bool, batch_size: int | None, label: str
+        self, model: Model, plans: Sequence[Plan], length: int, bos: bool | None, batch_size: int | None, label: str
     ) -> None:
         super().__init__()
         self.model, self.runner, self.plans, self.plan = model, model.runner, plans, plans[0]

@@ -13,7 +13,7 @@ class Options(SimpleNamespace):
 
     def corpus(self) -> Corpus:
         documents = load_documents(SAMPLE if self.texts is None else self.texts, limit=self.max_docs)
-        return Corpus(documents, self.max_tokens, self.max_docs, self.pack, bool(self.bos), self.texts is None)
+        return Corpus(documents, self.max_tokens, self.max_docs, self.pack, self.bos, self.texts is None)
 
     def prompts(self, pairs: Pairs) -> Prompts:
         self.refuse_packing("pairs")

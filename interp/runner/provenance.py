@@ -40,7 +40,8 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
     bos = model.encoder.tokenizer.bos_token_id
     if model.architecture.family.needs_bos and any(unit.tokens[0] != bos for unit in tokenised.units):
         notes.append(
-            f"{model.architecture.name} is trained with a BOS token first, and this input has none. Pass bos=True."
+            f"{model.architecture.name} is trained with a BOS token first, and this input has none. Its predictions "
+            "are poor without one."
         )
     if hooks:
         notes.append(f"The model ran with your hooks on {some(hooks)}.")

@@ -100,6 +100,7 @@ class _Benchmarks(Probe):
         self.sweep, self.suite, self.context = question.sweep, question.suite, context
         self.cases = self.sweep.cases(context.model.n_layers)
         self.kept: list[str] = []
+        self.bos = question.options.bos
         context.provenance["lm_eval"] = version("lm_eval")
 
     def _score(self, name: str) -> pd.DataFrame:
@@ -109,9 +110,7 @@ class _Benchmarks(Probe):
         context, options, definition = self.context, self.suite.options, DEFINITIONS[name]
         length = min(options["max_tokens"] or sys.maxsize, context.model.encoder.context)
         plans = list(dict.fromkeys(self.cases["plan"]))
-        harness = LmEvalModel(
-            context.model, plans, length, options["bos"], context.batch_size, f"{context.label}, {name}"
-        )
+        harness = LmEvalModel(context.model, plans, length, self.bos, context.batch_size, f"{context.label}, {name}")
         items = {item.index: (unit, item.chance) for unit, item in enumerate(self.suite.items) if item.task == name}
         rows = []
         for plan in plans:

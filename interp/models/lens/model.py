@@ -49,7 +49,8 @@ class Tap:
 def encoder_for(architecture: Architecture, tokenizer: Any) -> Encoder:
     config = architecture.config
     token_types = getattr(config, "type_vocab_size", 1)
-    return Encoder(tokenizer, architecture.context, config.vocab_size, architecture.causal, token_types)
+    needs_bos = architecture.family.needs_bos
+    return Encoder(tokenizer, architecture.context, config.vocab_size, architecture.causal, token_types, needs_bos)
 
 
 def differ(a: Float[Tensor, "*shape"], b: Float[Tensor, "*shape"], dtype: torch.dtype) -> bool:

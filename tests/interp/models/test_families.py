@@ -140,9 +140,11 @@ def test_dyt_takes_the_place_of_every_new_norm(family, tmp_path):
         model.block(0).head_outputs(torch.ones(1, tiny.HEADS, model.architecture.d_head))
 
 
-def test_gemma_without_bos_is_noted(bridge):
-    notes = [analyses.first_token_norms(bridge("gemma2"), [tiny.P], bos=bos).notes for bos in (None, True)]
-    assert [any("bos=True" in note for note in own) for own in notes] == [True, False]
+def test_gemma_gets_a_bos_unless_told_not_to(bridge):
+    default, on, off = (analyses.confidence(bridge("gemma2"), [tiny.P], bos=bos) for bos in (None, True, False))
+    assert default.summary.equals(on.summary)
+    assert not default.summary.equals(off.summary)
+    assert [any("has none" in note for note in result.notes) for result in (default, off)] == [False, True]
 
 
 def test_large_gains_after_a_branch_are_not_taken_for_the_ln_free_format(tmp_path):
