@@ -12,6 +12,7 @@ from interp.circuits.runs import GraphRuns
 from interp.circuits.scores import EdgeScores, prompt_hash
 from interp.data.batches import Unit
 from interp.errors import NormscopeError, UnsupportedError
+from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Options, Rows
 
@@ -84,7 +85,7 @@ class FaithfulnessProbe(GraphProbe):
             columns["span_part"] = (full - empty) / len(candidates.SHARES)  # It counts once in a whole curve.
             place = {"method": candidate.method, "share": candidate.share, "size": candidate.size}
             frames.append(pd.DataFrame({"unit": units, **place, **columns}))
-        curve = pd.concat(frames).groupby(["unit", "method", "share", "size"], sort=False).mean(skipna=False)
+        curve = keeping_nan(pd.concat(frames).groupby(["unit", "method", "share", "size"], sort=False), "mean")
         pairs = pd.DataFrame({"unit": units, "model_score": full, "empty_score": empty})
         if self.options.circuit is not None:
             pairs["circuit_score"] = frames[0]["score"]
