@@ -48,7 +48,7 @@ def _donors(units: Sequence[Unit], seed: int) -> dict[bytes, Tokens]:
             "ablation='resample' takes activations from another prompt or document, so it needs two different ones."
         )
     order = sorted(distinct, key=lambda key: (len(key), hashlib.sha256(b"%d " % seed + key).digest()))
-    donors, place = {}, 0
+    donors, place = dict[bytes, Tokens](), 0
     for _, group in groupby(order, len):
         alike = list(group)
         place += len(alike)

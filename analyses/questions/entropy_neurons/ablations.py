@@ -173,7 +173,11 @@ class Ablations(Probe):
             "effects": self._by_scale(ablated),
             "cumulative": cumulative.assign(neuron=self.chosen),
             "scores": scores.assign(
-                role=np.where(scores["neuron"].isin(self.chosen), "chosen neurons", "other neurons")
+                role=np.select(
+                    [scores["rewired"], scores["neuron"].isin(self.chosen)],
+                    ["rewired", "chosen neurons"],
+                    "other neurons",
+                )
             ),
             "spectrum": pd.DataFrame(spectrum),
         }

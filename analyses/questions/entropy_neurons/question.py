@@ -117,7 +117,7 @@ class EntropyNeurons(Question):
                     panel="checkpoint",
                     hover=["neuron"],
                     log=["logit_variance"],
-                    where={"rewired": [False]},
+                    where={"role": ["chosen neurons", "other neurons"]},
                 ),
                 Lines(
                     name="spectrum",

@@ -26,8 +26,9 @@ class Alignment:
     def __init__(self, pairs: Sequence[Unit], encoder: Encoder, replacement: Replacement) -> None:
         found, roles = defaultdict(list), {pair.number: pair.roles if isinstance(pair, Pair) else {} for pair in pairs}
         for pair in pairs:
-            paired = isinstance(pair, Pair) and replacement.ablation == "corrupt"
-            differences, start = (pair.differences, len(pair.tokens) - pair.changed) if paired else ([], 0)
+            differences, start = list[int](), 0
+            if isinstance(pair, Pair) and replacement.ablation == "corrupt":
+                differences, start = pair.differences, len(pair.tokens) - pair.changed
             named = tuple(role for role in roles[pair.number].items() if role[0] >= start)
             found[len(pair.tokens), tuple(differences), named].append(pair)
         self.groups = [found[key] for key in sorted(found, key=lambda key: (-len(found[key]), key))]

@@ -55,7 +55,8 @@ def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
             for column, label in {"rank_correlation": "Rank correlation", "top_k_recall": "Top-k recall"}.items():
                 yield replace(AGREEMENT[column], name=column + suffix, label=f"{label} ({title})", **of)
         elif not index:
-            label, screened = "Error in the verified cells alone, NMAE", percent | {"choice": "screened cells"}
+            label = "Error in the verified cells alone, NMAE"
+            screened: dict[str, Any] = percent | {"choice": "screened cells"}
             yield Metric("verified_nmae", label, top="verified_error", bottom="verified_exact", **screened)
             yield Metric(
                 "missed_effect", "Effect outside the verified cells", top="missed", bottom="abs_exact", **screened
