@@ -67,8 +67,10 @@ class Ablations(Probe):
         if context.memo.setdefault("baseline", shape) != shape and wanted is None:
             context.notes.append("It is not the baseline's shape, so its own top scorers were ablated.")
         taken, drawn = {*chosen, *self.rewired}, np.random.default_rng(context.seed).permutation(width).tolist()
-        others = [neuron for neuron in drawn if neuron not in taken]
-        return chosen, context.choose("controls", lambda: sorted(others[:controls]), shape)
+        others = sorted([neuron for neuron in drawn if neuron not in taken][:controls])
+        if self.rewired or context.memo["baseline"] != shape:  # Otherwise the seed alone decides them.
+            others = context.choose("controls", lambda: others, shape)
+        return chosen, others
 
     def _note_rewired(self) -> None:
         twins = " and ".join(dict.fromkeys(self.rewired.values()))

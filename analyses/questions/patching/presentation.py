@@ -141,12 +141,16 @@ def _charts(options: PatchingOptions) -> Iterator[View]:
         else:
             yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, labels=labels, panel="cause")
     if options.together:
-        title, y = (
-            "Heads patched together, and the sum of their separate effects",
-            "recovery" if options.has_gap else "effect",
-        )
+        ways = {"exact": "patched together", "summed": "patched apart, summed", "attribution": "attributions, summed"}
         yield Lines(
-            name="recovery", title=title, x="k", y=y, series="how", ticks={"k": "added"}, hover=["added"], **shared
+            name="recovery",
+            title="Heads patched together, and the sum of their separate effects",
+            x="k",
+            y="recovery" if options.has_gap else "effect",
+            series="method",
+            ticks={"k": "added"},
+            hover=["layer", "head"],
+            **shared | {"labels": labels | ways},
         )
 
 

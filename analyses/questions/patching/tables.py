@@ -20,7 +20,6 @@ from interp.runner import Context
 
 _EFFECTS = ["exact", "attribution"]
 _CELLS_AT_ONCE = 5000
-_HOW = {"exact": "patched together", "summed": "patched apart, summed", "attribution": "attributions, summed"}
 
 
 def _panel(table: pd.DataFrame) -> pd.DataFrame:
@@ -148,6 +147,6 @@ def of(
         keys = ["site", "direction", "method", "k", "layer", "head"]
         effect = ratio("effect", "tokens" if options.setup.on_text else None)
         curve = sample.table("recovery", keys, recovery=ratio("recovery", "usable"), effect=effect)
-        curve = curve.assign(added=head_names, how=curve["method"].map(_HOW))
+        curve = curve.assign(added=head_names)
         others["recovery"] = curve.sort_values("method", key=lambda names: names != "exact", kind="stable")
     return tables | {name: _in_order(table, options) for name, table in others.items() if len(table)}
