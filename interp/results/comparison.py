@@ -43,12 +43,12 @@ def identity(provenance: Mapping[str, Any]) -> list[Any]:
 
 
 def _unlike_choices(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    """The names of the choices (heads, neurons, cells) in which two checkpoints differ."""
+    """The names of the choices (heads, neurons, cells) in which two checkpoints differ, or that only one records."""
     a, b = (
         {name: (choice["shape"], choice["chosen"]) for name, choice in provenance.get("choices", {}).items()}
         for provenance in (ours, theirs)
     )
-    return [name for name in a if name in b and a[name] != b[name]]
+    return [name for name in a | b if a.get(name) != b.get(name)]
 
 
 @dataclass
