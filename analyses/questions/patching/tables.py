@@ -27,7 +27,7 @@ def _panel(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _in_order(table: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
-    """Sites, estimators and causes in the order that they were asked for, which the bootstrap's tables lose."""
+    """Sites, estimators and causes in the order that they were asked for, which grouping loses."""
     order = {"site": options.setup.sites, "direction": options.setup.directions}
     order |= {"estimator": options.setup.estimators, "cause": [*options.cause_names, "interaction"]}
     keys = [key for key in order if key in table]

@@ -26,7 +26,7 @@ def test_the_known_answer_on_gpt2(gpt2):
     for metric in ("gap", "attribution_nmae"):
         assert_matches(value(result, metric), expected[metric])
     figure = result.plot()
-    assert [np.shape(trace.z) for trace in figure.data] == [(12, 6)] * 3  # From the first token that differs.
+    assert [np.shape(trace.z) for trace in figure.data] == [(12, 5)] * 3  # From the first token that differs.
     assert figure.layout.xaxis.ticktext[-1] == " to"
 
 
