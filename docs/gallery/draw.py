@@ -34,10 +34,7 @@ def photograph(result, picture):
         subprocess.run([browser, *flags, f"--screenshot={picture}", page.as_uri()], check=True, capture_output=True)
 
 
-if __name__ == "__main__":
-    models = {name: interp.load(name) for name in NAMES}
-    questions = (analyses.confidence, analyses.direct_effect, analyses.first_token_norms, analyses.attention_sinks)
-    confidence, dla, norms, sinks = (ask(models, **SIZE) for ask in questions)
+def draw(confidence, dla, norms, sinks):
     parts = [
         (dla, "nmae"),
         (dla, "layers"),
@@ -54,4 +51,10 @@ if __name__ == "__main__":
     }
     for figures, size in ((wide, "two-columns"), (narrow, "column")):
         write_figures({FOLDER / f"{name}.png": figure for name, figure in figures.items()}, size)
+
+
+if __name__ == "__main__":
+    models = {name: interp.load(name) for name in NAMES}
+    questions = (analyses.confidence, analyses.direct_effect, analyses.first_token_norms, analyses.attention_sinks)
+    draw(*(ask(models, **SIZE) for ask in questions))
     photograph(analyses.explore(models, PROMPT, answer=" Mary", wrong=" John"), FOLDER / "explore.png")
