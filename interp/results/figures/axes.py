@@ -113,7 +113,8 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
         settings["range"] = [low - 0.6, high + 0.6]
     labels = {}
     if column in view.ticks:
-        named = sorted(dict.fromkeys(zip(rows[column], rows[view.ticks[column]], strict=True)), key=lambda x: x[0])
+        known = rows.dropna(subset=view.ticks[column])  # A result that was saved earlier may lack the column.
+        named = sorted(dict.fromkeys(zip(known[column], known[view.ticks[column]], strict=True)), key=lambda x: x[0])
         for place, name in named:  # Checkpoints may have different things at one place.
             labels[place] = f"{labels[place]} / {name}" if place in labels else str(name)
         settings |= {"type": "log"} if log else {}

@@ -84,7 +84,7 @@ def _equal_ranges(across: Axis, up: Axis, values: pd.DataFrame) -> tuple[Axis, A
 
 def _in_words(view: Chart, column: str | None, name: object) -> str:
     """A panel's or a series's name. A code, such as `by_mlps` or a scope, may have words among the view's labels."""
-    is_code = column == "scope" or (column != "checkpoint" and "_" in str(name))
+    is_code = column in ("scope", "method") or (column != "checkpoint" and "_" in str(name))
     return view.labels.get(str(name), str(name)) if is_code else str(name)
 
 
