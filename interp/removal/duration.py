@@ -12,8 +12,8 @@ from interp.removal.precision import fast_matmuls
 from interp.removal.recipes import Recipe
 
 #: Work in passes of one batch, through the blocks and through the unembedding.
-_DISTILLING, _FINE_TUNING = (3.5, 1.2), (2.8, 2.8)  # For each batch of a step.
-_REBUILDING, _MEASURING = (62.0, 8.0), (18.0, 13.0)
+_DISTILLING, _FINE_TUNING = (4.2, 1.4), (3.2, 3.2)  # For each batch of a step.
+_REBUILDING, _MEASURING = (75.0, 10.0), (22.0, 16.0)
 
 
 @torch.no_grad()
