@@ -194,7 +194,7 @@ def test_the_explorer_works_offline_in_a_frame_and_keeps_text_as_text(bridge, tm
 @pytest.mark.parametrize("family", ["gpt2", "gpt2-ln-free", "gemma2"])
 def test_the_logit_lens_equals_ending_the_model_at_each_depth(bridge, family):
     texts = tiny.TEXTS[:2]
-    result = analyses.logit_lens(bridge(family), [*texts, "a"])
+    result = analyses.logit_lens(bridge(family), [*texts, "a"], bos=False)
     own = torch.cat([literal_lens(family, tiny.ids(text))[0][:, :-1] for text in texts], 1).log_softmax(-1)
     targets, depths = torch.cat([tiny.ids(text)[0, 1:] for text in texts]), result.tables["depths"]
     close(depths["loss"], -own[:, torch.arange(len(targets)), targets].mean(1))

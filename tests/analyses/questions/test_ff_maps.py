@@ -31,7 +31,9 @@ def literal(family, text, layer=LAYER):
 
 @pytest.fixture(scope="module")
 def answered(bridge):
-    return functools.cache(lambda family, **options: analyses.ff_maps(bridge(family), TEXTS, layers=[LAYER], **options))
+    return functools.cache(
+        lambda family, **options: analyses.ff_maps(bridge(family), TEXTS, layers=[LAYER], bos=False, **options)
+    )
 
 
 def close(found, expected, family="gpt2"):

@@ -153,8 +153,8 @@ def test_the_subcommands_and_the_section_of_the_report(folder, tmp_path):
     pd.testing.assert_frame_equal(interp.load_result(tmp_path / "out").summary, same.summary)
     assert main(["layer-order", model, "--plans", "[2, 0]", *small]) == 0
     assert interp.load_result(tmp_path / "out").options["plans"] == ["[2, 0]"]
-    assert main(["layer-similarity", model, "--plan", "[0, 0]", *small]) == 0
-    assert interp.load_result(tmp_path / "out").tables["variance"]["layers"].tolist() == ["embedding", "0", "0"]
+    assert main(["layer-similarity", model, "--plan", "[0, 0]", *small[:-1], str(tmp_path / "other")]) == 0
+    assert interp.load_result(tmp_path / "other").tables["variance"]["layers"].tolist() == ["embedding", "0", "0"]
     for name in ("layer_order", "layer_similarity"):
         results, skipped = report_section(name, [model])
         assert ([result.analysis for result in results], skipped) == ([name], {})

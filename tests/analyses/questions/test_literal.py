@@ -109,7 +109,7 @@ def test_direct_effect(bridge, family, target, positions):
         mlps.append(np.array([run.effects(run.mlp(mlp), pick) for _, mlp in run.writers]))
         logits.append(pick(run.logits(run.final)))
 
-    result = analyses.direct_effect(bridge(family), TEXTS, target=target, positions=positions)
+    result = analyses.direct_effect(bridge(family), TEXTS, target=target, positions=positions, bos=False)
     for name, found in (("mlps", mlps), ("heads", heads)):
         dla, effect = np.concatenate(found, -1).swapaxes(0, 1)
         nmae = 100 * abs(dla - effect).sum(1) / abs(effect).sum(1)
@@ -159,7 +159,7 @@ def test_confidence(bridge, family):
         "kl": (p * (log_p - log_q)).sum(-1).mean(),
         "jsd": (p * (log_p - middle) + q * (log_q - middle)).sum(-1).mean() / 2,
     }
-    result = analyses.confidence({"base": bridge(family), "other": bridge(family, 1)}, TEXTS)
+    result = analyses.confidence({"base": bridge(family), "other": bridge(family, 1)}, TEXTS, bos=False)
     close([value(result, name, "other") for name in expected], list(expected.values()))
     assert value(result, "loss", "other", "n") == len(PREDICTING)
     assert value(result, "kl", "base") == 0
@@ -224,11 +224,12 @@ def test_attention_sinks(bridge, family):
     model = tiny.plain(family).double()
     outputs = [model(tiny.ids(text, family in tiny.MASKED), output_attentions=True) for text in TEXTS]
     first = [torch.cat(output.attentions)[..., 0].numpy() for output in outputs]
-    result = analyses.attention_sinks(bridge(family), TEXTS, threshold=0.15)
-    close(value(result, "sink_rate"), np.mean([(a.mean(-1) > 0.15).mean() for a in first]))
-    close(value(result, "sink_rate_per_query"), np.mean([(a > 0.15).mean() for a in first]))
+    result = analyses.attention_sinks(bridge(family), TEXTS, threshold=0.15, bos=False)
+    rated = [a for a in first if a.shape[-1] >= 1 / 0.15]  # On a shorter input, even attention passes the threshold.
+    close(value(result, "sink_rate"), np.mean([(a.mean(-1) > 0.15).mean() for a in rated]))
+    close(value(result, "sink_rate_per_query"), np.mean([(a > 0.15).mean() for a in rated]))
     close(result.tables["heads"]["attention"], np.mean([a.mean(-1).flatten() for a in first], 0))
-    close(result.tables["layers"]["sink_rate"], np.mean([(a.mean(-1) > 0.15).mean(1) for a in first], 0))
+    close(result.tables["layers"]["sink_rate"], np.mean([(a.mean(-1) > 0.15).mean(1) for a in rated], 0))
     close(result.tables["thresholds"].set_index("threshold").loc[0.15, "sink_rate"], value(result, "sink_rate"))
 
 
@@ -259,7 +260,7 @@ def test_first_token_norms(bridge, family, middle):
     if family in ("gpt2", "neox"):
         streams = [x - x.mean(-1, keepdim=True) for x in streams]
 
-    result = analyses.first_token_norms(bridge(family), TEXTS)
+    result = analyses.first_token_norms(bridge(family), TEXTS, bos=False)
     sites, norms = result.tables["sites"].query("kind != 'final norm'"), []
     for label, at in (("position 0", slice(1)), ("later positions", slice(1, None))):
         x, rows = torch.cat([stream[:, at] for stream in streams], 1), sites[sites["positions"] == label]
