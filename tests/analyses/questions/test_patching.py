@@ -305,5 +305,5 @@ def test_the_command(folder, tmp_path, capsys):
 def test_the_reports_section_skips_a_masked_model(folder):
     (result,), skipped = report_section("patching", [folder(), folder("bert")], pack=True, max_tokens=4)
     assert not skipped
-    assert list(result.provenance) == [folder().name]
+    assert list(result.provenance) == [folder().name, f"{folder().name} (frozen norms)"]
     assert any("masked language model" in note for note in result.notes)
