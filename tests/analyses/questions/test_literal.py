@@ -225,7 +225,8 @@ def test_attention_sinks(bridge, family):
     outputs = [model(tiny.ids(text, family in tiny.MASKED), output_attentions=True) for text in TEXTS]
     first = [torch.cat(output.attentions)[..., 0].numpy() for output in outputs]
     result = analyses.attention_sinks(bridge(family), TEXTS, threshold=0.15, bos=False)
-    rated = [a for a in first if family in tiny.MASKED or a.shape[-1] >= 1 / 0.15]  # On a shorter input, even attention passes the threshold.
+    # On a shorter input, a causal head passes the threshold through query 0 alone.
+    rated = [a for a in first if family in tiny.MASKED or a.shape[-1] >= 1 / 0.15]
     close(value(result, "sink_rate"), np.mean([(a.mean(-1) > 0.15).mean() for a in rated]))
     close(value(result, "sink_rate_per_query"), np.mean([(a > 0.15).mean() for a in rated]))
     close(result.tables["heads"]["attention"], np.mean([a.mean(-1).flatten() for a in rated], 0))
