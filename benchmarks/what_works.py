@@ -29,8 +29,16 @@ MODELS = [
 OPENINGS = [" ".join(text.split()[:10]) for text in interp.read_texts(SAMPLE)]
 LABELLED = [{"sentence": text, "label": number % 2} for number, text in enumerate(OPENINGS)]
 TEXT, ONE_PLAN = {"texts": OPENINGS[:3], "max_tokens": 12}, {"variants": "skip", "starts": 1}
+PAIRS = {"pairs": interp.ioi(2)}
 INPUTS = {
-    "patching": {"pairs": interp.ioi(2)},
+    **dict.fromkeys(("patching", "score"), PAIRS),
+    "ablate": PAIRS | {"heads": [(1, 1)]},
+    "edge_patching": PAIRS | {"estimator": "gradient"},
+    "explore": {"prompt": OPENINGS[0]},
+    "faithfulness": PAIRS | {"circuit": ["input->m0", "m0->logits"], "random": 1},
+    "head_behaviour": {"max_docs": 2, "max_tokens": 13},
+    "path_patching": PAIRS,
+    "self_repair": PAIRS | {"heads": [(1, 1)]},
     "layer_order": TEXT | {"variants": ["skip", "parallel"], "starts": 1},
     "benchmarks": {"tasks": {"lambada": [{"text": text} for text in OPENINGS[:3]]}} | ONE_PLAN,
     "layer_finetuning": {"train": LABELLED[:4], "validation": LABELLED[4:8], "epochs": 1} | ONE_PLAN,

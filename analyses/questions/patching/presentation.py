@@ -142,6 +142,7 @@ def _charts(options: PatchingOptions) -> Iterator[View]:
             yield Lines(name=table, title=f"{title}, by layer", x="layer", y=y, labels=labels, panel="cause")
     if options.together:
         ways = {"exact": "patched together", "summed": "patched apart, summed", "attribution": "attributions, summed"}
+        named: dict[str, Any] = shared | {"labels": labels | ways}
         yield Lines(
             name="recovery",
             title="Heads patched together, and the sum of their separate effects",
@@ -150,7 +151,7 @@ def _charts(options: PatchingOptions) -> Iterator[View]:
             series="method",
             ticks={"k": "added"},
             hover=["layer", "head"],
-            **shared | {"labels": labels | ways},
+            **named,
         )
 
 
