@@ -19,10 +19,11 @@ def clipped(view: Chart, table: pd.DataFrame, y: str, axis: Axis) -> Axis:
     tops = table.groupby(view.x)[y].max()
     tops = np.sort(tops[np.isfinite(tops)].to_numpy(float))[::-1]
     counts = [n for n in range(1, min(len(tops) - 1, max(1, len(tops) // 5) + 1)) if tops[n - 1] > _GAP * tops[n] > 0]
-    if axis.log or not counts:
+    if axis.log or not len(tops) or tops[0] <= 0 or (not counts and axis.high <= _GAP * tops[0]):
         return axis
-    bulk = table[table[y] <= _GAP * tops[counts[-1]]]
+    bulk = table[table[y] <= _GAP * tops[counts[-1] if counts else 0]]
     low, high = min(0.0, axis.low), float(bulk[[name for name in (y, f"{y}_high") if name in bulk]].max(axis=None))
+    high = min(high, 1.5 * float(bulk[y].max()))  # A very wide interval runs off the axis too.
     high += 0.35 * (high - low)
     return replace(axis, low=low, high=high, settings={"range": [low - 0.05 * (high - low), high]})
 

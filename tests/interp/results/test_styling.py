@@ -140,6 +140,8 @@ def test_an_outlier_is_printed_at_the_edge_and_controls_stand_apart():
     assert ">90<" in printed(figure)[0]
     assert [(band.x0, band.x1) for band in figure.layout.shapes] == [(2.5, 4.5)]
     assert draw(view, table.assign(y=[3.0, 2, 1, 0.1, 0.2]), LIVE).layout.yaxis.range is None
+    wide = table.assign(y=[3.0, 2, 1, 0.1, 0.2], y_low=0.0, y_high=50.0)
+    assert 3 < draw(view, wide, LIVE).layout.yaxis.range[1] < 7
 
 
 def test_no_hover_is_raw_and_no_category_takes_a_checkpoints_colour(saved):
