@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.batches import Batch
+from interp.data.pairs import Pair
 from interp.measures.one_prompt import (
     Predictions,
     Shares,
@@ -71,6 +72,7 @@ class PromptProbe(Probe):
 
     def revisit(self) -> Iterable[Rows]:
         model, (pair,) = self.model, self.context.units
+        assert isinstance(pair, Pair)
         batch = Batch.of([pair], model.device)
         tokens = batch.tokens[0]
         blocks, run = [model.block(layer) for layer in range(model.n_layers)], run_prompt(model, tokens)

@@ -148,7 +148,9 @@ class _Lens(Probe):
         ]
         scores = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
         settled = scores["agreement"].flip(1).cumprod(1).sum(1)  # The last depths that all agree with the final one.
-        totals = {name: scores[name][:, -1] for name in ("loss", "logit_difference") if name in scores}
+        totals: dict[str, Tensor] = {
+            name: scores[name][:, -1] for name in ("loss", "logit_difference") if name in scores
+        }
         totals |= {"settling_depth": len(residuals) - settled, "mean_kl": scores["kl"][:, :-1].mean(1)}
 
         def frame(axes: dict[str, range], columns: dict[str, Tensor]) -> pd.DataFrame:

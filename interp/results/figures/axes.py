@@ -111,7 +111,7 @@ def axis(view: View, column: str, rows: pd.DataFrame, **settings: Any) -> Axis:
     low, high = float(values.min()), float(values.max())
     if isinstance(view, Points | Bars) and column == view.x:
         settings["range"] = [low - 0.6, high + 0.6]
-    labels = {}
+    labels: dict[float, str] = {}
     if column in view.ticks:
         known = rows.dropna(subset=view.ticks[column])  # A result that was saved earlier may lack the column.
         named = sorted(dict.fromkeys(zip(known[column], known[view.ticks[column]], strict=True)), key=lambda x: x[0])

@@ -147,7 +147,7 @@ class Canvas:
 
         layout = grid.layout()
         for index, (lines, (_, settings)) in enumerate(zip(titles, scales, strict=True)):
-            bar = {"title": {"text": text_fitting.markup(lines), "side": "top" if lying else "right"}}
+            bar: dict[str, Any] = {"title": {"text": text_fitting.markup(lines), "side": "top" if lying else "right"}}
             spare = text_fitting.height(max(map(len, titles)) - len(lines))  # So that two bars are level.
             top = 1 + (pixels["t"] - surround.head - spare) / grid.height
             bar |= _lying(grid, top, index, len(scales)) if lying else _upright(grid)

@@ -171,7 +171,7 @@ def _traces(
 ) -> list[Any]:
     """One colour's and one series's points, moved by `shift` along x to clear the others at the same places."""
     rows = rows.sort_values(view.x)
-    named = [view.point_names, view.series, *(view.hover or [view.ticks.get(view.x)])]
+    named = [view.point_names, view.series, *(view.hover or [view.ticks.get(view.x, "")])]
     hover = hover_text(list(dict.fromkeys(filter(None, named))), rows)
     points = {"x": (rows[view.x] + shift).tolist(), "y": rows[y].tolist(), "hovertext": hover}
     if isinstance(view, Bars):

@@ -13,6 +13,7 @@ from interp.results.figures.axes import SMALL, axis, title
 from interp.results.figures.canvas import NARROW, Canvas, PanelShape
 from interp.results.figures.footnotes import is_zero_by_algebra
 from interp.results.figures.grid import Grid, Panel, refs
+from interp.results.figures.restyling import ColourScale
 from interp.results.figures.style import literal
 from interp.results.views import Heatmap, listed
 
@@ -122,7 +123,7 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         "cmin": limits[0],
         "cmax": limits[1],
     }
-    second_scale = None
+    second_scale: ColourScale | None = None
     if differences and not view.diverging:  # A difference has a sign, so it cannot share a scale that has none.
         _, most = _reach(view, differences, 0.01 * largest)
         second_scale = ("Difference", {"colorscale": style.DIVERGING, "cmin": -most, "cmax": most})

@@ -67,7 +67,8 @@ def named_points(view: Chart, rows: pd.DataFrame, y: str, grid: Grid, index: int
     taken: list[Box] = []
     chosen: dict[int, str] = {}
     for row in names[wanted].drop_duplicates().index:
-        width, free = text_fitting.width(names[row], _SIZE), []
+        width = text_fitting.width(names[row], _SIZE)
+        free: list[tuple[int, int, str, Box]] = []
         for place, (right, above) in _PLACES.items():
             middle = across[row] + right * (_GAP + width / 2), up[row] + above * (_GAP + _SIZE / 2)
             box = middle[0] - width / 2, middle[1] - _SIZE / 2, middle[0] + width / 2, middle[1] + _SIZE / 2

@@ -36,7 +36,8 @@ def _numeric_key(text: str) -> list[tuple[str, int]]:
 
 def in_numeric_order(table: pd.DataFrame) -> pd.DataFrame:
     """Put L2H0 before L10H0, in a table that is in alphabetical order. Any other order was meant, and stays."""
-    table, outer = table.reset_index(drop=True), []
+    table = table.reset_index(drop=True)
+    outer: list[str] = []
     for name in table:
         column = table[name]
         if pd.api.types.is_float_dtype(column) or column.isna().any() or not pd.api.types.is_scalar(column.get(0)):
