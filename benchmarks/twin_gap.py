@@ -6,6 +6,7 @@ Packed rows are spread evenly over the file. Openings are the first 16 tokens of
 """
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ import interp
 from interp.data.batches import Unit, batches
 from interp.data.corpus import join
 from interp.models.lens.model import Model, Tap
+from interp.results.figures.export import write_figures
 from interp.results.figures.style import COLOURS, TEMPLATE
 
 LONG = "Rows of 1,024 tokens"
@@ -47,7 +49,7 @@ def row_losses(model, rows):
 
 
 def draw(table, path):
-    figure = go.Figure(layout={"template": TEMPLATE, "width": 640, "height": 340, "scattermode": "group"})
+    figure = go.Figure(layout={"template": TEMPLATE, "width": 760, "height": 340, "scattermode": "group"})
     for colour, (name, rows) in zip(COLOURS, table.groupby("model", sort=False), strict=False):
         bars = {"array": rows["error"], "thickness": 1}
         figure.add_scatter(x=rows["input"], y=rows["gap"], error_y=bars, name=name, mode="markers", marker_color=colour)
@@ -56,7 +58,7 @@ def draw(table, path):
     figure.update_yaxes(title="Loss minus the original's (nats)", rangemode="tozero")
     figure.update_layout(margin={"t": 10, "r": 10, "b": 10, "l": 10}, legend={"orientation": "h", "y": 1.12})
     figure.update_layout(scattergap=0.5)
-    figure.write_image(path)
+    write_figures({Path(path): figure}, "screen")
 
 
 if __name__ == "__main__":
