@@ -28,7 +28,7 @@ def photograph(result, picture):
             "--no-sandbox",
             "--hide-scrollbars",
             f"--user-data-dir={folder}",
-            "--window-size=1050,1290",
+            "--window-size=1050,1075",
         ]
         browser = Chromium.find_browser(skip_local=False)
         subprocess.run([browser, *flags, f"--screenshot={picture}", page.as_uri()], check=True, capture_output=True)
