@@ -126,7 +126,8 @@ def rebuild_temperature(
 
     read = torch.cat([batch.read for batch in fitting])
     activity = neurons.activity(mlp, (batch.read for batch in fitting))
-    # The plain length counts too, which spares the entropy neurons: they write much that the logits cannot see.
+    # Entropy neurons look cheap to free, because the logits cannot see what they write. Users compare just those.
+    spared = neurons.entropy_neurons(mlp, head.weight)
     metric = fisher / fisher.trace() + 0.1 * torch.eye(width).to(fisher) / width
     predicting = 0 if sink is None else max(1, width // _PREDICTING) + 1
     count = min(width + 1, int(_SHARE * len(matrix(mlp.writer))) - predicting)
@@ -136,7 +137,7 @@ def rebuild_temperature(
 
     def attempt(multipliers: int) -> _Trial:
         trial = copy.deepcopy(mlp)
-        freed = neurons.free(trial, activity, multipliers + predicting, metric)
+        freed = neurons.free(trial, activity, multipliers + predicting, metric, spared)
         neurons.silence(trial, freed)
         if not multipliers:
             return _Trial(trial, _fit(trial, student.final_norm, fitting, fixed), freed[:0], freed)
