@@ -98,6 +98,8 @@ def _pearson(a: Replicates, b: Replicates) -> Float[np.ndarray, " draw"]:
 
 
 def _spearman(a: Replicates, b: Replicates) -> Float[np.ndarray, " draw"]:
+    """Values that are zero but for rounding rank as ties."""
+    a, b = (np.where(np.abs(x) < 1e-7 * np.abs(x).max(1, keepdims=True, initial=0), 0, x) for x in (a, b))
     return _pearson(rankdata(a, axis=1), rankdata(b, axis=1))
 
 

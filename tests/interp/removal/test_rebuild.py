@@ -97,6 +97,17 @@ def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
     assert (mlp.writer(mlp.hidden(x)) - before).norm() < 0.2 * lost.norm()
 
 
+@torch.no_grad()
+def test_an_entropy_neuron_is_spared_though_it_is_the_cheapest_to_free():
+    mlp, x = EditableModel(tiny.plain()).branches[-1], torch.randn(2000, tiny.WIDTH)
+    directions = torch.randn(tiny.VOCAB, tiny.WIDTH) * (torch.arange(tiny.WIDTH) > 0).clamp(min=1e-3)
+    matrix(mlp.writer)[7] = torch.eye(tiny.WIDTH)[0]  # It writes only where the logits hardly look.
+    seen, metric = neurons.activity(mlp, [x]), directions.T @ directions
+    spared = neurons.entropy_neurons(mlp, directions)
+    assert neurons.free(copy.deepcopy(mlp), seen, 1, metric).tolist() == spared == [7]
+    assert 7 not in neurons.free(mlp, seen, 20, metric, spared)
+
+
 @pytest.mark.parametrize("rotary", [False, True])
 @torch.no_grad()
 def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
