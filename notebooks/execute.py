@@ -8,6 +8,7 @@ Chromium. Progress bars and timings are dropped. A notebook runs in a temporary 
 
 import asyncio
 import base64
+import io
 import json
 import sys
 import tempfile
@@ -16,11 +17,19 @@ from pathlib import Path
 import kaleido
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 from interp.files import staged
 
 PLOTLY = "application/vnd.plotly.v1+json"
 SCALE = 1.25
+
+
+def _stored(png):
+    """A picture as base 64, in 256 colours, which makes it about a third of the size."""
+    smaller = io.BytesIO()
+    Image.open(io.BytesIO(png)).convert("RGB").quantize(dither=Image.Dither.NONE).save(smaller, "PNG", optimize=True)
+    return base64.b64encode(smaller.getvalue()).decode()
 
 
 async def _freeze(outputs):
@@ -30,7 +39,7 @@ async def _freeze(outputs):
             figure["layout"].pop("updatemenus", None)  # A menu means nothing in a picture.
             size = {side: figure["layout"].get(side, usual) for side, usual in (("width", 760), ("height", 420))}
             png = await browser.calc_fig(figure, opts={"format": "png", "scale": SCALE, **size})
-            output.data, output.metadata = {"image/png": base64.b64encode(png).decode()}, {"image/png": size}
+            output.data, output.metadata = {"image/png": _stored(png)}, {"image/png": size}
 
 
 def _is_kept(output):
