@@ -76,7 +76,7 @@ def main():
             rows = {
                 label: {"size": len(x), "stability": x.stability, **first.overlap(x)} for label, x in circuits.items()
             }
-            print(pd.DataFrame(rows).T.round(2))
+            print(pd.DataFrame(rows).T.round(2).to_string())
         if part.startswith("own"):
             print(result.tables["curve"].query("method == 'random'")[["checkpoint", "size", "faithfulness"]].round(3))
 
