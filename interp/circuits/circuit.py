@@ -281,8 +281,8 @@ class Circuit:
             >>> interp.Circuit(["input->m0", "m0->logits"]).save("circuit.json").name
             'circuit.json'
         """
-        graph, heads = self._graph, self.heads and {head_name(*head): at for head, at in self.heads.items()}
-        effects = self.effects
+        heads = None if self.heads is None else {head_name(*head): at for head, at in self.heads.items()}
+        graph, effects = self._graph, self.effects
         if graph and self._all_effects is not None:
             effects = dict(zip(graph.names(), self._all_effects.tolist(), strict=True))
         stability = None if math.isnan(self.stability) else self.stability
