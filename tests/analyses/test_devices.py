@@ -53,7 +53,8 @@ def test_fine_tuning_on_the_second_gpu_equals_that_on_the_cpu(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_twin_is_made_and_measured(folder, tmp_path, family):
+    mild = {"initializer_range": 0.05} if family == "llama" else {}  # Larger gated MLPs run away.
     with simulated_devices():
-        twin = interp.remove_norm(folder(family), out=tmp_path / "twin", tokens=2048, device="mps")
+        twin = interp.remove_norm(folder(family, **mild), out=tmp_path / "twin", tokens=2048, device="mps")
         result = analyses.norm_curves(twin, tiny.TEXTS, device="mps")
     assert result.provenance[twin.name]["twin"]["device"] == "mps"

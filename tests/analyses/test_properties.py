@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 import tiny
-from contract import OPTIONS, PARAMETERS
+from contract import OPTIONS, PARAMETERS, main_input
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from same import assert_same
@@ -11,7 +11,7 @@ from same import assert_same
 import analyses
 import interp
 
-READ_TEXT = [name for name, parameters in PARAMETERS.items() if "texts" in parameters]
+READ_TEXT = [name for name in PARAMETERS if main_input(name) == "texts"]
 words = st.lists(st.sampled_from(" ".join(tiny.TEXTS).split()), min_size=2, max_size=9).map(" ".join)
 documents = st.lists(words, min_size=2, max_size=4).map(lambda drawn: [*drawn, tiny.P])  # The last makes padding.
 

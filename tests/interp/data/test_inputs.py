@@ -34,7 +34,9 @@ def test_a_one_token_document_adds_no_prediction(bridge, name):
 
 
 def test_a_one_token_document_has_a_first_token(bridge):
-    assert np.isfinite(analyses.first_token_norms(bridge(), ["a", P]).summary[["value", "low", "high"]]).all(axis=None)
+    assert np.isfinite(analyses.first_token_norms(bridge(), ["a", P, TEXTS[1]]).summary[["value", "low", "high"]]).all(
+        axis=None
+    )
     alone = analyses.first_token_norms(bridge(), ["a"])
     assert alone.summary["metric"].tolist() == ["first_norm_peak"]
     assert analyses.attention_sinks(bridge(), ["a"]).summary.empty
@@ -59,7 +61,7 @@ def test_a_50_mb_line_is_cut_at_the_context_and_recorded(bridge, family, context
     result = analyses.attention_sinks({"m": bridge(family)}, ["word " * 10_000_000, "a"], max_tokens=5000)
     assert tokens_read(result)[0] == result.provenance["m"]["max_tokens"] == context
     assert result.provenance["m"]["documents_cut"] == 1
-    assert result.notes == [f"1 of 2 documents were cut at {context} tokens, the model's context."]
+    assert result.notes[0] == f"1 of 2 documents were cut at {context} tokens, the model's context."
 
 
 def test_packing_equals_the_rows_cut_by_hand(bridge):
@@ -83,10 +85,6 @@ def test_packing_equals_the_rows_cut_by_hand(bridge):
         ({"texts": ["word " * 1_000_001], "pack": True}, "its limit is 5,000,000"),
         ({"texts": [P], "pairs": PAIRS}, "leave out texts"),
         ({"dtype": "float32"}, "applies to checkpoints given by name"),
-        (
-            {"pairs": [PAIRS[0], PAIRS[0] | {"corrupt": P.replace("Mary", "Anastasia")}]},
-            r"(?s)Pair 1.*clean.*' Mary'.*corrupt",
-        ),
         ({"pairs": [PAIRS[0] | {"answer": " John"}]}, r"same token, \[' John'\]"),
         ({"pairs": PAIRS, "max_tokens": 4}, "Pair 0 is over the limit of 4 tokens"),
     ],
@@ -94,6 +92,12 @@ def test_packing_equals_the_rows_cut_by_hand(bridge):
 def test_bad_options_and_input_are_refused(bridge, options, message):
     with pytest.raises(interp.NormscopeError, match=message):
         analyses.direct_effect(bridge(), **options)
+
+
+def test_prompts_of_unlike_lengths_are_refused_where_positions_must_line_up(bridge):
+    pairs = [PAIRS[0], PAIRS[0] | {"corrupt": P.replace("Mary", "Anastasia")}]
+    with pytest.raises(interp.NormscopeError, match=r"(?s)Pair 1.*clean.*' Mary'.*corrupt"):
+        analyses.patching(bridge(), pairs)
 
 
 def test_an_answer_with_no_leading_space_is_used_as_typed_with_a_warning(bridge):

@@ -87,7 +87,7 @@ def test_both_published_formats_open_by_their_short_names(hub, folder, tmp_path,
     assert set(interp.describe(model).norms["state"]) == {"frozen"}
     result = analyses.direct_effect(model, tiny.TEXTS)
     assert "0.00% [0.00, 0.00]" in repr(result)
-    assert not result.notes
+    assert [note.split(" in ")[0] for note in result.notes] == ["≡ By algebra"]  # No twin's notice.
 
 
 def test_short_names():

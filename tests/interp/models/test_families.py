@@ -109,7 +109,7 @@ def read_by_norms(family, text):
 def test_the_analyses_of_norms_cover_those_inside_a_branch(bridge, family):
     read, model = read_by_norms(family, tiny.P), bridge(family)
     described = interp.describe(model).norms.set_index("norm")
-    fits = analyses.norm_curves(model, [tiny.P]).tables["fits"].query("positions == 'all'").set_index("norm")
+    fits = analyses.norm_curves(model, [tiny.P], bos=False).tables["fits"].query("positions == 'all'").set_index("norm")
     assert set(described.index) == set(fits.index) == set(read)
     for name, (x, weight) in read.items():
         scale = (x.square().mean(-1, keepdim=True) + model.original_model.config.rms_norm_eps).sqrt()
@@ -118,7 +118,7 @@ def test_the_analyses_of_norms_cover_those_inside_a_branch(bridge, family):
         found = [described.loc[name, "gain"], *fits.loc[name, ["line_slope", "inverse_scale"]]]
         np.testing.assert_allclose(found, expected, rtol=1e-5)
 
-    result = analyses.first_token_norms(model, [tiny.P])
+    result = analyses.first_token_norms(model, [tiny.P], bos=False)
     lengths = result.tables["branches"].query("layer == 1").set_index(["site", "positions"])["length"]
     for site, name in {"Keys": "attn.k_norm", "Queries": "attn.q_norm", "MLP output": "ln2_post"}.items():
         expected = read[f"blocks.1.{name}"][0].flatten(1).norm(dim=-1)
