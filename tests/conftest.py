@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from browser import needs_browser
 from hypothesis import settings
 
 import interp
@@ -18,9 +19,10 @@ THREADS = torch.get_num_threads()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test of the real GPT-2 downloads it, so `make quick` leaves it out."""
+    """`make quick` leaves out the real GPT-2, the browser, and every family but GPT-2's."""
     for item in items:
-        if "_gpt2" in item.fixturenames:
+        family = getattr(getattr(item, "callspec", None), "params", {}).get("family", "gpt2")
+        if "_gpt2" in item.fixturenames or needs_browser.mark in item.own_markers or family != "gpt2":
             item.add_marker(pytest.mark.slow)
 
 

@@ -75,6 +75,7 @@ def test_it_answers_or_says_why_not(bridge, tmp_path, name, family):
         assert loaded.plot(view).data
 
 
+@pytest.mark.slow
 @every_hookable
 def test_train_mode_and_the_users_hook_are_left_as_found(folder, name):
     model = interp.load(folder(), dtype="float64")
@@ -88,6 +89,7 @@ def test_train_mode_and_the_users_hook_are_left_as_found(folder, name):
     assert all(module.training for module in model.original_model.modules())
 
 
+@pytest.mark.slow
 @every_hookable
 def test_the_users_hook_changes_the_answer_as_the_same_edit_to_the_weights_does(folder, name):
     hooked, edited = (interp.load(folder(), dtype="float64") for _ in range(2))

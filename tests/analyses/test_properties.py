@@ -11,6 +11,8 @@ from same import assert_same
 import analyses
 import interp
 
+pytestmark = pytest.mark.slow
+
 READ_TEXT = [name for name in PARAMETERS if main_input(name) == "texts"]
 words = st.lists(st.sampled_from(" ".join(tiny.TEXTS).split()), min_size=2, max_size=9).map(" ".join)
 documents = st.lists(words, min_size=2, max_size=4).map(lambda drawn: [*drawn, tiny.P])  # The last makes padding.

@@ -5,6 +5,8 @@ import pytest
 import tiny
 from contract import PARAMETERS, ask, main_input
 
+pytestmark = pytest.mark.slow
+
 #: A screen and a mean are taken over all the inputs, so these options leave them out.
 ROW_BY_ROW = {"edge_patching": {"screen": None}}
 #: These take a mean, a quantile or a fit over all the inputs, so only their unsplit summary can be compared.

@@ -10,6 +10,8 @@ from docstring_parser import DocstringStyle, parse
 import analyses
 import interp
 
+pytestmark = pytest.mark.slow
+
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name) for package in (analyses, interp) for name in package.__all__
 }

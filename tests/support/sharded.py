@@ -47,6 +47,7 @@ if __name__ == "__main__":
 
     read, capture = [], Model.capture
     Model.capture = lambda self, batch, taps: read.extend(u.number for u in batch.units) or capture(self, batch, taps)
-    status = main(["report", folders[0], "--brief", "--max-docs", "5", "--device", "cpu", "--out", f"{out}/report"])
+    small = ["--brief", "--norms", "live", "--max-docs", "5"]
+    status = main(["report", folders[0], *small, "--device", "cpu", "--out", f"{out}/report"])
     Path(out, rank, "read").write_text(str(sorted(read)))
     sys.exit(status)

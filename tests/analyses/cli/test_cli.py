@@ -52,7 +52,6 @@ def test_own_options_reach_the_analysis(run, folder, text, tmp_path):
     assert "logit_difference" in run("direct-effect", folder(), "--pairs", tmp_path / "pairs.csv")[1]
 
 
-@pytest.mark.slow
 def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
     name, models = folder().name, [str(folder()), f"{folder()}:ln-free"]
     status, out, _ = run("report", *models, "--text", text, "--out", tmp_path / "out")
@@ -171,6 +170,8 @@ def test_help_and_plot_never_import_torch(tmp_path):
     script = f"""
 import sys
 from analyses.cli import main
+
+pytestmark = pytest.mark.slow
 for arguments in (["--help"], ["report", "--help"], ["plot", {str(saved)!r}, "--to", {str(tmp_path / "f.html")!r}]):
     assert main(arguments) == 0
 assert "torch" not in sys.modules

@@ -20,6 +20,8 @@ from interp.data.tasks.benchmarks import Suite
 from interp.layer_plans.lm_eval_model import LmEvalModel
 from interp.models.lens.model import Model
 
+pytestmark = pytest.mark.slow
+
 LAMBADA = {"lambada": BENCHMARKS["lambada"]}
 
 

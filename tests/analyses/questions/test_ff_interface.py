@@ -16,6 +16,8 @@ from analyses.cli import main
 from analyses.questions.ff_maps import kept_maps
 from interp.results.figures import export
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [tiny.P, "Mary met John. John waved at", "one two three four", "The river rose in the night."]
 
 

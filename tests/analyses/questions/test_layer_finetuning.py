@@ -17,6 +17,8 @@ from interp.data.tasks.glue import LabelledTask
 from interp.models.lens.model import Model
 from interp.training.classify import Schedule, collate, fine_tuned_outputs, new_head, train
 
+pytestmark = pytest.mark.slow
+
 NO_DROPOUT = {
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},

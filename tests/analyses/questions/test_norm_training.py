@@ -16,6 +16,8 @@ from interp.data.training_text import TrainingText
 from interp.models.toy.transformer import SmallTransformer, ToyConfig
 from interp.training import pool, scratch
 
+pytestmark = pytest.mark.slow
+
 TEXTS = interp.read_texts(SAMPLE)[:8]
 MODEL = {"width": 8, "depth": 1, "heads": 2, "context": 8}
 SMALL = {"architecture": MODEL, "steps": 4, "batch_size": 4, "held_out_tokens": 64, "seeds": 2}

@@ -17,6 +17,8 @@ from analyses.reproduce.sizes import SIZES
 from interp.loading.names import PUBLISHED
 from interp.results.text.tables import markdown_cell, rounded
 
+pytestmark = pytest.mark.slow
+
 READING = {"max_docs": 4, "max_tokens": 24}
 SMALL = dict.fromkeys(["text", "divergence", "order", "similarity", "curves"], READING) | {
     "maps": {"max_docs": 32, "max_tokens": 32},
@@ -193,7 +195,6 @@ def test_mistakes_are_refused_before_any_work(folder, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 def test_the_circuits_claims_are_the_analyses_own_figures(folder, tmp_path):
     assert reproduce(tmp_path, f"a={folder()}", f"free={folder('gpt2-ln-free')}", "--paper", "circuits") == 0
     found = rows(tmp_path / "circuits.md")

@@ -17,6 +17,8 @@ from interp.data.pairs import Prompts
 from interp.models.lens.model import Model
 from interp.patching.partial_passes import PartialPassPatcher
 
+pytestmark = pytest.mark.slow
+
 EDGES = ["input->a0.h1<k>", "a0.h2->a1.h3<v>", "m0->a1.h0<q>", "a0.h1->a2.h2<k>", "m1->a2.h1<q>", "a0.h3->m1"]
 EDGES += ["input->m0", "a1.h2->m2", "a2.h0->logits", "m0->logits"]
 LIVE = [(family, False) for family in tiny.CAUSAL + tiny.VARIANTS]

@@ -19,6 +19,8 @@ from interp.removal.fitting_text import FittingText
 from interp.removal.recipes import RECIPES
 from interp.training import loop
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
@@ -39,7 +41,6 @@ def steps(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs SIGKILL.")
-@pytest.mark.slow
 def test_after_a_kill_the_same_call_ends_with_the_same_weights(models, unbroken, tmp_path, monkeypatch):
     subprocess.run([sys.executable, long_runs.__file__, "killed", models, tmp_path], check=True, capture_output=True)
     assert sorted(x.name for x in tmp_path.iterdir()) == [f"{x}.unfinished.safetensors" for x in long_runs.RECIPES]
@@ -56,7 +57,6 @@ def test_after_a_kill_the_same_call_ends_with_the_same_weights(models, unbroken,
     assert sorted(x.name for x in tmp_path.iterdir()) == list(long_runs.RECIPES)
 
 
-@pytest.mark.slow
 def test_two_processes_make_the_twin_that_one_makes(models, unbroken, tmp_path):
     launch(long_runs.__file__, "together", models, tmp_path)
     for recipe, expected in unbroken.items():

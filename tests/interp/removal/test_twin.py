@@ -30,6 +30,8 @@ from interp.removal.fitting_text import FittingText
 from interp.removal.recipes import RECIPES, RETIRED
 from interp.training.loop import train
 
+pytestmark = pytest.mark.slow
+
 TOKENS = tiny.ids(tiny.P)
 SAVED_MANIFEST = FORMATS / "twin-1" / "normscope.json"
 

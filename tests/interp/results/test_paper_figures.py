@@ -149,7 +149,8 @@ def test_a_markdown_table_reads_back_as_the_summary(tmp_path):
     assert cells[:3] == ["Metric", *map(text_fitting.visible, HOSTILE)]
     row = result.summary.query("metric == 'nmae'").iloc[0]
     printed = re.findall(r"[\d.]+", cells[cells.index("DLA error over all heads, NMAE (%)") + 1])
-    assert [*map(float, printed)] == pytest.approx([row["value"], row["low"], row["high"]], abs=0.06)
+    rounding = 0.51 * 10 ** -len(printed[0].partition(".")[2])
+    assert [*map(float, printed)] == pytest.approx([row["value"], row["low"], row["high"]], abs=rounding)
 
 
 def test_a_latex_table_runs_none_of_the_users_text(tmp_path):

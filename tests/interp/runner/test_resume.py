@@ -13,6 +13,8 @@ from analyses.cli.report import UNFINISHED
 from interp.runner import answer_all, resume
 from interp.runner.resume import Store
 
+pytestmark = pytest.mark.slow
+
 
 class Watch(list):
     """The parts that were computed. The run is interrupted as it finishes the one called `stop`."""
@@ -34,7 +36,6 @@ def computed(monkeypatch):
     return seen
 
 
-@pytest.mark.slow
 def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_path, computed, capsys):
     (tmp_path / "docs.txt").write_text("\n".join(tiny.TEXTS))
     models = [str(folder()), str(folder(seed=1))]

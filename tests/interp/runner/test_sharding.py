@@ -10,6 +10,8 @@ from same import assert_same
 import analyses
 import interp
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_processes_split_the_input_and_agree_with_one(folder, bridge, tmp_path):
     run = launch(sharded.__file__, tmp_path, folder("gpt2", 0), folder("gpt2", 1))
