@@ -10,7 +10,7 @@ from simulated_device import DeviceError, simulated_devices
 import analyses
 import interp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*MPS")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*MPS")]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,6 @@ def test_fine_tuning_on_the_second_gpu_equals_that_on_the_cpu(folder):
     assert_same(result, ask("layer_finetuning", folder("bert"), device="cpu"), 1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_twin_is_made_and_measured(folder, tmp_path, family):
     mild = {"initializer_range": 0.05} if family == "llama" else {}  # Larger gated MLPs run away.
