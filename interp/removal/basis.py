@@ -36,6 +36,8 @@ REBUILT = (
     Mark("confidence", "entropy", "built in", _COPIED),
     Mark("confidence", "ece", "built in", _COPIED),
     Mark("norm_curves", "*", "built in", "The recipe chooses the curve that stands in each norm's place."),
+    Mark("layer_similarity", "middle_flattened", "built in", "The first token's huge vector, which rules it, is gone."),
+    Mark("ff_maps", "change_ff", "built in", "The recipe folds the norm's gain into the FF's weights."),
 )
 
 CONTROL = (Mark("confidence", "kl", "built in", "The control's noise is scaled to match the twin's KL."),)

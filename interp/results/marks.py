@@ -35,6 +35,6 @@ def mark_notes(basis: pd.DataFrame) -> list[str]:
         if kind in MARKS:
             metrics.setdefault((label, kind, why), []).append(metric)
     return [
-        f"{MARKS[kind][0]} {'By algebra' if kind == 'algebra' else 'Built in'} in {label}: {', '.join(names)}. {why}"
+        f"{MARKS[kind][0]} {'By algebra in' if kind == 'algebra' else 'Built into'} {label}: {', '.join(names)}. {why}"
         for (label, kind, why), names in metrics.items()
     ]
