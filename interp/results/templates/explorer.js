@@ -224,5 +224,7 @@ document.onkeydown = (event) => {
 draw();
 // In a notebook or a report, the frame takes the page's height, so that there is one scroll bar and not two.
 const main = document.querySelector("main");
-if (window.frameElement) new ResizeObserver(() => (window.frameElement.style.height = `${main.offsetHeight + 2}px`)).observe(main);
+const fit = () => (window.frameElement.style.height = `${main.offsetHeight + 2}px`);
+// Resizing inside the observer would take the scroll bar away, and so trigger the observer again.
+if (window.frameElement) new ResizeObserver(() => setTimeout(fit)).observe(main);
 else document.body.className = "own-page";

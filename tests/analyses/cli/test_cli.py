@@ -16,6 +16,8 @@ import interp
 from analyses.cli import main
 from interp.results.text import report_text
 
+pytestmark = pytest.mark.slow
+
 FIRST_FIVE = ["confidence", "direct_effect", "first_token_norms", "attention_sinks", "entropy_neurons"]
 
 
@@ -170,8 +172,6 @@ def test_help_and_plot_never_import_torch(tmp_path):
     script = f"""
 import sys
 from analyses.cli import main
-
-pytestmark = pytest.mark.slow
 for arguments in (["--help"], ["report", "--help"], ["plot", {str(saved)!r}, "--to", {str(tmp_path / "f.html")!r}]):
     assert main(arguments) == 0
 assert "torch" not in sys.modules
