@@ -59,6 +59,7 @@ class _Layout:
     cell: Int[np.ndarray, " row"]
     group: Int[np.ndarray, " row"]
     n: int
+    table: pd.DataFrame  # With the rows that the metric does not read.
 
     @property
     def blocks(self) -> int:
@@ -96,7 +97,9 @@ def _range(metric: Metric, layout: _Layout) -> Range:
     if metric.scale > 0 and (metric.proportion or successes):
         return Range(0, metric.scale, proportion=True)
     declared = metric.across == "abs" or metric.within or all(name.startswith("abs_") for name in listed(metric.top))
-    seen = len(layout.rows) >= _ENOUGH_TO_TELL and all(x.min() >= -1e-6 * x.max() for x in tops + bottoms)
+    # Judged on the whole table, so that a cell has one interval in the summary and in a table of all cells.
+    whole = [layout.table[name] for name in (*listed(metric.top), *listed(metric.bottom))]
+    seen = len(layout.table) >= _ENOUGH_TO_TELL and all(x.min() >= -1e-6 * x.max() for x in whole)
     return Range(0) if metric.scale > 0 and (declared or seen) else Range()
 
 
@@ -201,7 +204,7 @@ class UnitStatistics:
         if metric.by and metric.across != "median":
             by_cell = rows.groupby(metric.by, dropna=False)
             cells, cell = by_cell.size().index.to_frame(index=False), by_cell.ngroup().to_numpy()
-        return _Layout(rows, cells, cell, rank[groups[place]], int(rank[-1]) + 1)
+        return _Layout(rows, cells, cell, rank[groups[place]], int(rank[-1]) + 1, self.stats[metric.stats])
 
     def draw(self, metric: Metric) -> Draws | None:
         """None if no unit has the statistics."""

@@ -122,3 +122,10 @@ def test_an_input_too_small_for_a_metric_gives_no_value_and_the_reason(bridge, t
     brief = analyses.confidence(bridge(), [[5, 6, 7]])
     assert "ece" not in set(brief.summary["metric"])
     assert "needs 10 or more predictions" in brief.notes[0]
+
+
+def test_a_cell_has_one_interval_alone_and_in_its_table():
+    unit, cell = np.indices((5, 8)).reshape(2, -1)
+    statistics = sample(unit=unit, cell=cell, size=np.random.default_rng(0).exponential(size=40))
+    alone = statistics.draw(Metric("", "", stats="stats", top="size", where={"cell": [3]})).estimates()
+    assert statistics.table("stats", ["cell"], size="size").iloc[3, 1:].tolist() == pytest.approx(np.ravel(alone))
