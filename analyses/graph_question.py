@@ -1,5 +1,6 @@
 """What the analyses of circuits share: their input, their refusals, and the runs of each group of pairs."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from interp import processes
 from interp.circuits.graph import Graph
 from interp.circuits.runs import SENDING, GraphRuns
 from interp.data.batches import Batch, Source, Unit
@@ -21,7 +23,8 @@ from interp.patching.metrics import Score, check_text_metric, label_of, prompts_
 from interp.patching.partial_passes import PartialPassPatcher
 from interp.patching.replacement import Replacement
 from interp.results.presentation import Metric
-from interp.runner import Context, Options, Probe, Question
+from interp.runner import Context, Options, Probe, Question, Rows
+from interp.runner.resume import key_of
 
 
 def array(tensor: Tensor) -> np.ndarray:
@@ -41,6 +44,8 @@ class GraphQuestion(Question):
         options.metric = options.metric or ("loss" if self.on_text else "logit_difference")
         if self.on_text and options.ablation == "corrupt":
             raise NormscopeError("Plain text has no corrupt prompt. Use ablation='mean', 'resample' or 'zero'.")
+        if options.resume is not None and callable(options.metric):
+            raise NormscopeError("resume= takes only a named metric: a change to your function could go unnoticed.")
         super().__init__(options, defaults)
         self.own["metric"] = saved_name(options.metric)
 
@@ -75,6 +80,9 @@ class GraphQuestion(Question):
 
 
 class GraphProbe(Probe):
+    #: Whether one pair takes so long that each is a group of its own, and so is kept as soon as it is finished.
+    one_at_a_time = False
+
     def __init__(self, options: Options, context: Context) -> None:
         self.options, self.context, self.model = options, context, context.model
         self.graph = Graph.of(self.model.architecture)
@@ -103,7 +111,7 @@ class GraphProbe(Probe):
         fitting = max(1, free_bytes(model.device) // (2 * per_token))
         tokens = min(token_budget(model.architecture, model.device) // 4, 1 << (fitting.bit_length() - 1))
         widths = [self.replacement.changed(unit) + len(tail_of(unit, self.options.metric)) for unit in units]
-        size = max(1, tokens // max(widths, default=1))
+        size = 1 if self.one_at_a_time else max(1, tokens // max(widths, default=1))
         return (Batch.of(units[start : start + size], model.device) for start in range(0, len(units), size))
 
     def groups(self, stage: str = "", wanted: Callable[[Unit], bool] = lambda _: True) -> Iterator[GraphRuns]:
@@ -115,6 +123,28 @@ class GraphProbe(Probe):
                 for patcher in patchers.over(self._fitting([*filter(wanted, batch.units)])):
                     assert isinstance(patcher, PartialPassPatcher)
                     yield GraphRuns(patcher, self.graph)
+
+    def measured(
+        self,
+        measure: Callable[[GraphRuns], Rows],
+        stage: str = "",
+        wanted: Callable[[Unit], bool] = lambda _: True,
+        given: object = None,
+    ) -> Iterator[tuple[list[Unit], Rows]]:
+        """Each group with its measurements. Those that an interrupted run finished come first, from its journal.
+
+        `given` is whatever an earlier stage decided that `measure` reads, as JSON values.
+        """
+        journal, name, left = self.context.journal, key_of(stage, given)[:16], {x.number: x for x in self.context.units}
+        for numbers, kept in journal.read(name) if journal else ():
+            yield [left.pop(number) for number in numbers], kept
+        if (count := len(self.context.units) - len(left)) and processes.is_main():
+            print(f"Resuming {self.context.label}. Finished inputs reused: {count}.", file=sys.stderr)
+        for runs in self.groups(stage, lambda unit: unit.number in left and wanted(unit)):
+            rows = measure(runs)
+            if journal:
+                journal.write(name, [pair.number for pair in runs.pairs], rows)
+            yield list(runs.pairs), rows
 
     def score(self, runs: GraphRuns) -> Score:
         """As in `patching`, KL is measured from the corrupt run if there is one, and otherwise from the clean run."""

@@ -54,6 +54,7 @@ Plans = Annotated[
     PlainValidator(_plans),
     Flag(list[str], "Your own plans, each as JSON: '[0, 1, [2, 3], 4]' runs 2 and 3 in parallel."),
 ]
+Resume: TypeAlias = Annotated[str, Field(min_length=1)] | Path | None
 Table = Annotated[str | os.PathLike[str] | Iterable[Mapping[str, Any]], PlainValidator(lambda rows: rows), Flag(Path)]
 
 #: The options that every analysis takes. The runner and the readers act on them.
@@ -73,6 +74,7 @@ RUNNER = {
     "norms": "live runs the model as it is. frozen makes each norm of a patched or ablated run divide by the σ that it "
     "had at that token in the untouched run. both gives each checkpoint twice, as gpt2 and gpt2 (frozen norms).",
     "by": "An extra column of the input. The summary, the tables and the figures are split by its values.",
+    "resume": "A folder in which to keep each finished group of inputs. The same call then goes on from them.",
 }
 INPUTS = {
     "models": "One checkpoint, a list or a {label: checkpoint} dict, of names or loaded models. The first is the "

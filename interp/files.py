@@ -18,6 +18,9 @@ from filelock import FileLock
 
 from interp.errors import NormscopeError
 
+#: The subfolder in which a run keeps its finished parts, to resume from.
+UNFINISHED = ".normscope-parts"
+
 _SCRATCH = re.compile(r"\.(.*)\.partial-\w+")
 _NEW, _OLD, _LOCK, _PLAN = "new", "old", "lock", "plan.json"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from interp.data.tasks.ioi import BuiltInPrompts
     from interp.runner import Question
 
-UNFINISHED = ".normscope-parts"
 _STRIDE = 5  # One more than a scene has pairs, so that each of its four kinds of pair takes its turn.
 _HELP = """Run the analyses, print the comparison and write an HTML report (by default to normscope-report/).
 
@@ -87,7 +86,7 @@ def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
         output.out or Path("normscope-report"),
         questions(**arguments)[: 1 if arguments.get("brief") else None],
     )
-    output, store = replace(output, out=out), Store(out / UNFINISHED)
+    output, store = replace(output, out=out), Store.under(out)
     output.check({one.presentation.name: one.presentation.name for group in groups for one in group})
     leading, skipped = answer_all(groups[0], store=store)
     reasons = [f"{title} was skipped. {reason}" for title, reason in skipped.items()]

@@ -79,16 +79,20 @@ def subcommand(declaration: Declaration) -> Callable[..., None]:
     """An analysis's subcommand, which runs it, prints the summary and writes the files."""
     function, parameters = declaration.function, dict(declaration.parameters)
     keeps_runs = parameters.pop("out", None)  # Such an analysis fills --out itself, and its result goes inside.
+    resumes = parameters.pop("resume", None)  # It keeps its finished work under --out, until the result is written.
 
     def run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
         from interp import processes
+        from interp.runner.resume import Store
 
         if keeps_runs and output.out:
             arguments["out"], output = output.out, replace(output, out=output.out / "result")
         output.check({"": function.__name__})
-        result = function(**arguments)
+        result = function(**arguments | ({"resume": output.out} if resumes else {}))
         if processes.is_main():
             print(result)
         output.write({"": result}, source, {})
+        if resumes and output.out:
+            Store.under(output.out).clear()
 
     return command(function.__name__, function.__doc__, parameters.values(), run)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from interp.errors import NormscopeError
-from interp.files import check_writable, is_vacant, staged, sweep, updated
+from interp.files import UNFINISHED, check_writable, is_vacant, staged, sweep, updated
 from interp.results.comparison import Comparison, Measurements
 from interp.results.contents import ResultContents, stack
 from interp.results.presentation import Metric, Presentation
@@ -54,10 +54,11 @@ def _files(index: Mapping[str, Any]) -> set[str]:
 def check_destination(folder: Path, analysis: str) -> set[str]:
     """Refuse a folder unless it is vacant or holds an earlier result of this analysis. Returns that result's files."""
     sweep(folder)
-    if not is_vacant(folder) and not (folder / INDEX).is_file():
+    vacant = is_vacant(folder) or [*folder.glob("*")] == [folder / UNFINISHED]
+    if not vacant and not (folder / INDEX).is_file():
         raise NormscopeError(f"{folder} already exists and is not a saved result. Choose a new or empty folder.")
     check_writable(folder)
-    if is_vacant(folder):
+    if vacant:
         return set()
     index = _index(folder)
     if index["analysis"] != analysis:

@@ -20,6 +20,7 @@ from interp.models.lens.model import Activations, Model, Tap
 from interp.models.memory import token_budget
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Presentation
+from interp.runner.journal import Journal
 from interp.runner.options import Options
 from interp.runner.spill import Spill
 
@@ -54,6 +55,8 @@ class Context:
     frozen_norms: bool = False
     #: Every checkpoint's twin manifest or None, by label, if the question `reads_manifests`.
     manifests: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
+    #: In a run that can be resumed, where a slow probe may keep each group of inputs that it has finished.
+    journal: Journal | None = None
 
     def choose(self, name: str, pick: Callable[[], Any], shape: Sequence[Any] | None = None) -> Any:
         """Choose heads, neurons or cells once, on the baseline, so that a paired difference compares like with like.

@@ -18,8 +18,9 @@ import pandas as pd
 import pyarrow as pa
 
 from interp import processes
-from interp.files import staged
+from interp.files import UNFINISHED, staged
 from interp.results.comparison import Measurements
+from interp.runner.journal import Journal
 from interp.runner.provenance import versions
 
 _INDEX = "part.json"
@@ -58,6 +59,14 @@ class Store:
 
     folder: Path
 
+    @classmethod
+    def under(cls, out: Path) -> "Store":
+        return cls(out / UNFINISHED)
+
+    def journal(self, key: str, label: str) -> Journal:
+        """For the part that will have this key. Each process has its own."""
+        return Journal(self.folder / f"groups-{key_of(key, label, processes.index(), processes.count())[:24]}")
+
     def _place(self, analysis: str, index: int) -> Path:
         return self.folder / f"{analysis}-{index}"
 
@@ -90,5 +99,5 @@ class Store:
             return None
 
     def clear(self) -> None:
-        if processes.is_main() and self.folder.exists():
-            shutil.rmtree(self.folder)
+        if processes.is_main():
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -17,7 +18,7 @@ import pandas as pd
 from interp import processes
 from interp.data.batches import Source
 from interp.errors import UnsupportedError
-from interp.files import public_name
+from interp.files import check_writable, public_name
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.models.memory import halving_batches
@@ -126,7 +127,7 @@ class _Run:
                 ):
                     progress.memo = dict(memo)
                     with progress.attempt(checkpoint.label):
-                        active.append(self._start(progress, checkpoint, model, record, own, turn))
+                        active.append(self._start(progress, checkpoint, model, record, own, turn, inputs))
             for sharded in (False, True):
                 _listen([one for one in active if one.probe.taps and one.context.sharded == sharded])
             for one in active:
@@ -151,6 +152,7 @@ class _Run:
         record: dict[str, Any],
         arms: Mapping[str, bool],
         turn: int,
+        inputs: str,
     ) -> _Probing:
         label, frozen = list(arms.items())[turn]
         marks = provenance.algebra_marks(model, frozen)
@@ -171,6 +173,7 @@ class _Run:
             sharded=progress.question.sharded and processes.count() > 1,
             frozen_norms=frozen,
             manifests=self.manifests,
+            journal=self.store and self.store.journal(self._key(progress, progress.key, inputs), label),
         )
         return _Probing(progress, context, progress.question.probe(context), record, [])
 
@@ -202,6 +205,8 @@ class _Run:
         memo = {} if progress.question.reads_baseline else progress.memo
         parts = {label: progress.parts[label] for label in labels}
         store.put(progress.question.presentation.name, place, Finished(progress.key, parts, memo))
+        for label in labels:
+            store.journal(progress.key, label).clear()
 
 
 def _listen(listeners: Sequence[_Probing]) -> None:
@@ -222,9 +227,12 @@ def _gather(batches: list[Rows]) -> dict[str, pd.DataFrame]:
         for name, frame in rows.items():
             frames[name].append(frame)
     batches.clear()
-    return {
-        name: pd.concat(frames.pop(name)).sort_values("unit", kind="stable", ignore_index=True) for name in [*frames]
-    }
+    tables = {name: pd.concat(frames.pop(name), ignore_index=True) for name in [*frames]}
+    for table in tables.values():
+        order = table["unit"].to_numpy().argsort(kind="stable")
+        for column in table:  # One at a time, where `sort_values` would copy them all.
+            table[column] = table[column].array.take(order)
+    return tables
 
 
 def _without_paths(checkpoints: Sequence[PreparedCheckpoint]) -> list[PreparedCheckpoint]:
@@ -292,4 +300,9 @@ def answer_all(
 
 
 def answer(question: Question, source: Source | None = None) -> Result:
-    return answer_all([question], source=source, lenient=False)[0][0]
+    """One question's result. If it has the option `resume`, finished work is kept in that folder."""
+    store = None
+    if (folder := getattr(question.options, "resume", None)) is not None:
+        store = Store.under(Path(folder).expanduser())
+        check_writable(store.folder)
+    return answer_all([question], source=source, lenient=False, store=store)[0][0]

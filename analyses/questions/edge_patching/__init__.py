@@ -15,7 +15,7 @@ from pydantic import StrictBool
 
 from analyses.declaration import analysis, ask
 from analyses.graph_options import Ablation, MetricName
-from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
+from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
 from interp.validation import Count, Several, Whole
 
 Estimators = Annotated[
@@ -46,6 +46,7 @@ def edge_patching(
     drawn: Count = 50,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

@@ -1,6 +1,7 @@
 """The passes of `edge_patching`: estimate every edge, and patch all of them, a list, or the best of a screen."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 
 import numpy as np
 import pandas as pd
@@ -23,41 +24,55 @@ ByEdge = Float[np.ndarray, "pair edge"]
 _UNIFORM = 0.3
 
 
+def _flat(effects: ByEdge) -> pd.DataFrame:
+    return pd.DataFrame({"effect": effects.ravel()})
+
+
 class EdgeProbe(GraphProbe):
     def __init__(self, options: Options, context: Context) -> None:
         super().__init__(options, context)
         self.sums = FoldSums(context.units, options.by)
+        self.one_at_a_time = options.exact is True
         listed = options.exact if isinstance(options.exact, list) else []
         #: The edges that are patched in every pair.
         self.patched = np.arange(len(self.graph)) if options.exact is True else self.graph.numbers(listed)
 
+    def _estimate(self, runs: GraphRuns) -> Rows:
+        score, options = self.score(runs), self.options
+        found = {name: array(estimates(runs, score, name, options.steps)) for name in options.estimator}
+        rows = {"pairs": self.gaps(runs, score), **{name: _flat(effects) for name, effects in found.items()}}
+        return {**rows, **self._patch(runs, score, found)} if options.exact else rows
+
+    def _verify(self, runs: GraphRuns) -> Rows:
+        kept = [self.context.spill.get(("edges", pair.number), torch.device("cpu")) for pair in runs.pairs]
+        found = {name: np.stack([array(own[name]) for own in kept]) for name in self.options.estimator}
+        return self._patch(runs, self.score(runs), found)
+
+    def _summed(self, pairs: Sequence[Unit], rows: Rows) -> Rows:
+        """Add a group's effects to the sums, and return its other tables."""
+        names = [name for name in (*self.options.estimator, "exact") if name in rows]
+        effects = {name: rows[name]["effect"].to_numpy().reshape(len(pairs), -1) for name in names}
+        for name, values in effects.items():
+            self.sums.add(name, pairs, values)
+        for row, pair in enumerate(pairs if self.options.screen and "exact" not in rows else ()):
+            self.context.spill.put(("edges", pair.number), **{name: torch.tensor(effects[name][row]) for name in names})
+        return {name: table for name, table in rows.items() if name not in names}
+
     def revisit(self) -> Iterable[Rows]:
-        options, spill = self.options, self.context.spill
-        for runs in self.groups():
-            score = self.score(runs)
-            found = {name: estimates(runs, score, name, options.steps).cpu() for name in options.estimator}
-            for name, effects in found.items():
-                self.sums.add(name, runs.pairs, array(effects))
-            yield {"pairs": self.gaps(runs, score)}
-            if options.exact:
-                yield self._patch(runs, score, {name: array(effects) for name, effects in found.items()})
-            for row, pair in enumerate(runs.pairs if options.screen else ()):
-                spill.put(("edges", pair.number), **{name: effects[row] for name, effects in found.items()})
+        options = self.options
+        yield from starmap(self._summed, self.measured(self._estimate))
         self.sums.join(options.estimator)
         if options.screen:
             yield from self._screen()
         self.sums.join(["exact"])
 
     def _screen(self) -> Iterator[Rows]:
-        options, graph, cpu = self.options, self.graph, torch.device("cpu")
+        options, graph = self.options, self.graph
         sizes = np.abs(self.sums.by_fold(options.estimator[0]).sum(0))
         self.patched = graph.numbers(
             self.context.choose("screen", lambda: graph.names(search.ranked(sizes)[: options.screen]), [str(graph)])
         )
-        for runs in self.groups("verifying"):
-            kept = [self.context.spill.get(("edges", pair.number), cpu) for pair in runs.pairs]
-            found = {name: np.stack([array(own[name]) for own in kept]) for name in options.estimator}
-            yield self._patch(runs, self.score(runs), found)
+        yield from starmap(self._summed, self.measured(self._verify, "verifying", given=self.patched.tolist()))
         if len(self.patched) < len(graph):
             self.context.notes.append(
                 f"Only the top {len(self.patched)} edges were patched in every pair. The error over all edges is "
@@ -76,7 +91,7 @@ class EdgeProbe(GraphProbe):
         return rest[drawn], 1 / (chances[drawn] * len(drawn))
 
     def _patch(self, runs: GraphRuns, score: Score, found: Mapping[str, ByEdge]) -> Rows:
-        """Each pair's sums of errors. Under a screen they are weighted to stand for all the edges."""
+        """The exact effects, and each pair's sums of errors. Under a screen those stand for all the edges."""
         count, shared = len(runs.pairs), len(self.patched)
         edges, weights = np.tile(self.patched, (count, 1)), np.ones((count, shared))
         if self.options.screen:
@@ -85,7 +100,6 @@ class EdgeProbe(GraphProbe):
         pair = runs.everyone.repeat_interleave(edges.shape[1])
         exact = array(exact_effects(runs, score, pair, torch.as_tensor(edges.ravel(), device=runs.device)))
         exact = exact.reshape(edges.shape)
-        self.sums.add("exact", runs.pairs, exact[:, :shared])
         frames = []
         for name, estimate in found.items():
             error, size = np.abs(np.take_along_axis(estimate, edges, 1) - exact) * weights, np.abs(exact) * weights
@@ -93,7 +107,7 @@ class EdgeProbe(GraphProbe):
             columns |= {"verified_error": error[:, :shared], "verified_exact": size[:, :shared]}
             sums = {column: values.sum(1) for column, values in columns.items()}
             frames.append(pd.DataFrame({"unit": [pair.number for pair in runs.pairs], "estimator": name, **sums}))
-        return {"errors": pd.concat(frames)} if frames else {}
+        return {"exact": _flat(exact[:, :shared])} | ({"errors": pd.concat(frames)} if frames else {})
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         return tables.of(self.graph, self.sums, self.patched, sample, self.options)

@@ -20,7 +20,7 @@ from pydantic import PlainValidator
 import interp
 from analyses.declaration import analysis, ask
 from analyses.graph_options import Ablation, MetricName
-from analyses.options import By, Counts, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
+from analyses.options import By, Counts, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
 from interp.validation import Count, Whole
 
 
@@ -56,6 +56,7 @@ def faithfulness(
     metric: MetricName | Callable[..., Any] | None = None,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

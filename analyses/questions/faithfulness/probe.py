@@ -92,7 +92,7 @@ class FaithfulnessProbe(GraphProbe):
         return {"pairs": pairs, "curve": curve.reset_index()}
 
     def revisit(self) -> Iterable[Rows]:
-        return map(self._measure, self.groups(wanted=self._is_scored))
+        return (rows for _, rows in self.measured(self._measure, wanted=self._is_scored))
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         keys = ["method", "share", "size"]

@@ -25,10 +25,10 @@ class Faithfulness(GraphQuestion):
             for name in ("ranked_on", "estimator", "sizes", "search"):
                 if getattr(options, name) != defaults[name]:
                     raise NormscopeError(f"{name}= chooses circuits from a ranking, so leave it out with circuit=.")
-            self._content = repr([sorted(circuit._chosen_on), circuit.stability])
+            self._content = repr([circuit.edges, circuit.heads, sorted(circuit._chosen_on), circuit.stability])
         else:
             EdgeScores.of(ranking, options.ranked_on, options.estimator)
-            every = [EdgeScores.of(ranking, label) for label in ranking.provenance]
+            every = [EdgeScores.of(ranking, label, options.estimator) for label in ranking.provenance]
             self._content = repr([(hashlib.sha256(own.sums.tobytes()).hexdigest(), own.folds) for own in every])
             same_input = ("pack" in ranking.options) == (options.texts is not None)
             if options.metric is None and same_input and ranking.options["metric"] in LABELS:

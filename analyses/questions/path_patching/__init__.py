@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from analyses.declaration import analysis, ask
 from analyses.graph_options import Ablation, MetricName
-from analyses.options import DISTINCT, By, Device, DType, Models, Norms, Pairs, Result, Texts
+from analyses.options import DISTINCT, By, Device, DType, Models, Norms, Pairs, Result, Resume, Texts
 from interp.validation import Count, Several, Whole
 
 Receivers = Annotated[Several[str], DISTINCT, "a list of receivers, such as ['a9.h6<q>', 'a9.h9<q>']"]
@@ -28,6 +28,7 @@ def path_patching(
     metric: MetricName | Callable[..., Any] | None = None,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

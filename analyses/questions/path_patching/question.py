@@ -8,6 +8,7 @@ import pandas as pd
 from analyses.graph_question import GraphProbe, GraphQuestion, array
 from interp.circuits.graph import RECEIVER, Graph, place_of
 from interp.circuits.paths import path_effects
+from interp.circuits.runs import GraphRuns
 from interp.errors import NormscopeError, UnsupportedError
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
@@ -16,14 +17,15 @@ from interp.runner import Context, Options, Probe, Rows
 
 
 class PathProbe(GraphProbe):
+    def _measure(self, runs: GraphRuns) -> Rows:
+        receivers, score = [self.graph.receivers.index(name) for name in self.options.receivers], self.score(runs)
+        rows = {"unit": [pair.number for pair in runs.pairs], "sender": self.graph.senders}
+        paths = pd.MultiIndex.from_product(list(rows.values()), names=list(rows)).to_frame(index=False)
+        effects = array(path_effects(runs, score, receivers)).ravel()
+        return {"pairs": self.gaps(runs, score), "paths": paths.assign(effect=effects)}
+
     def revisit(self) -> Iterable[Rows]:
-        receivers = [self.graph.receivers.index(name) for name in self.options.receivers]
-        for runs in self.groups():
-            score = self.score(runs)
-            rows = {"unit": [pair.number for pair in runs.pairs], "sender": self.graph.senders}
-            paths = pd.MultiIndex.from_product(list(rows.values()), names=list(rows)).to_frame(index=False)
-            effects = array(path_effects(runs, score, receivers)).ravel()
-            yield {"pairs": self.gaps(runs, score), "paths": paths.assign(effect=effects)}
+        return (rows for _, rows in self.measured(self._measure))
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         senders = pd.DataFrame({"sender": self.graph.senders})

@@ -17,7 +17,7 @@ from pydantic import Field
 
 from analyses.declaration import analysis, ask
 from analyses.graph_options import Ablation, MetricName
-from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
+from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
 from interp.validation import Count, Fraction, Several, Whole
 
 Heads = Annotated[
@@ -44,6 +44,7 @@ def self_repair(
     metric: MetricName | Callable[..., Any] | None = None,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 128,
     max_docs: Count | None = None,
     pack: bool = False,

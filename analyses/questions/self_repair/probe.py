@@ -61,11 +61,13 @@ class PairProbe(GraphProbe):
             sums = {name: values.sum(1) for name, values in parts.items()}
             yield pd.DataFrame(place | sums | {"count": array(counted.sum(1))})
 
+    def _rows(self, runs: GraphRuns) -> Rows:
+        measure = self.measure(runs)
+        frames = [frame for layer in self.layers for frame in self._repairs(runs, measure, layer)]
+        return {"heads": pd.concat(frames)} if frames else {}
+
     def revisit(self) -> Iterable[Rows]:
-        for runs in self.groups():
-            measure = self.measure(runs)
-            if frames := [frame for layer in self.layers for frame in self._repairs(runs, measure, layer)]:
-                yield {"heads": pd.concat(frames)}
+        return (rows for _, rows in self.measured(self._rows))
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         means = {name: ratio(name, "count") for name in ("total_effect", "direct_effect", *REPAIRS)}

@@ -9,7 +9,7 @@ from same import assert_same
 
 import interp
 from analyses.cli import main
-from analyses.cli.report import UNFINISHED
+from interp.files import UNFINISHED
 from interp.runner import answer_all, resume
 from interp.runner.resume import Store
 
