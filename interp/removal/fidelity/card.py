@@ -12,6 +12,7 @@ from interp.models.lens.model import Model
 from interp.removal.fidelity import measurements, probes
 from interp.removal.training_run import TrainingRun
 from interp.results.comparison import Measurements
+from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
@@ -101,7 +102,7 @@ def _by_position(tokens: pd.DataFrame, inputs: pd.DataFrame, seed: int) -> pd.Da
 
 
 def _probe_means(stats: Mapping[str, pd.DataFrame]) -> dict[str, float]:
-    means = stats["probes"].groupby("probe")[["loss", "kl"]].mean(skipna=False)
+    means = keeping_nan(stats["probes"].groupby("probe")[["loss", "kl"]], "mean")
     found = {f"{name}_loss": loss for name, loss in means["loss"].items()} | {"sample_kl": means["kl"]["sample"]}
     found |= {"greater_than": stats["years"]["difference"].mean()} if "years" in stats else {}
     return found | {"first_token_ratio": stats["peak"]["first"].sum() / stats["peak"]["rest"].sum()}
@@ -145,7 +146,7 @@ def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -
             bar.update(2)
 
     theirs, ours = (parts[label].stats for label in ("original", subject))
-    before, after = (stats["tokens"].groupby("length")["loss"].mean(skipna=False) for stats in (theirs, ours))
+    before, after = (keeping_nan(stats["tokens"].groupby("length")["loss"], "mean") for stats in (theirs, ours))
     gaps = [{"length": n, "original": before[n], "twin": after[n], "gap": after[n] - before[n]} for n in before.index]
     record: dict[str, Any] = {
         "held_out": gaps,
