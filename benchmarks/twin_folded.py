@@ -1,4 +1,4 @@
-"""What folding the frozen norms away does to speed, and whether half precision then works.
+"""What folding the frozen norms away does to speed, and whether float16 then works.
 
 python benchmarks/twin_folded.py gpt2:ln-free
 
@@ -37,7 +37,7 @@ def main(name, scratch):
                 best[label] = min(best[label], timeit.timeit(lambda: model(tokens), number=1))  # noqa: B023
         print(f"{tokens.numel()} tokens: folded takes {best['folded'] / best['frozen']:.2f} of the time")
     expected = models["frozen"](rows).logits.log_softmax(-1)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+    for dtype in (torch.float32, torch.float16):
         found = read_model(folders["folded"], "folded", dtype)[0](rows).logits.float().log_softmax(-1)
         print(f"folded in {dtype}: KL from the twin {(expected.exp() * (expected - found)).sum(-1).mean():.2g}")
 

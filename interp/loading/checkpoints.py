@@ -62,6 +62,21 @@ def _pick_dtype(dtype: DType) -> torch.dtype:
     return _DTYPES[name]
 
 
+def _check_precision(name: str, manifest: dict[str, Any], dtype: torch.dtype) -> None:
+    """A twin's sink is the small difference of large numbers, which rounding loses."""
+    if manifest.get("sink_classifier") and dtype.itemsize < 4:
+        raise NormscopeError(
+            f"{name} marks its attention sinks by the small difference of two large neurons, which half precision "
+            "loses. Use float32."
+        )
+    # Only the recipes that write marks keep a part of the sink's own token.
+    if manifest.get("silenced_neurons") and "marks" in manifest and dtype == torch.bfloat16:
+        raise NormscopeError(
+            f"{name} keeps its first token as the small difference of large numbers, which bfloat16 loses, so short "
+            "prompts would get wrong predictions. Use float32, or float16 after interp.fold_norms."
+        )
+
+
 @dataclass(frozen=True)
 class Located:
     """A checkpoint whose files are on disk and whose configuration and tokenizer have been checked."""
@@ -99,11 +114,7 @@ class Located:
     def open(self) -> TransformerBridge:
         folder = self.weights_folder()
         manifest = checkpoint.read_manifest(folder)
-        if manifest and manifest.get("sink_classifier") and self.dtype.itemsize < 4:
-            raise NormscopeError(
-                f"{self.name} marks its attention sinks by the small difference of two large neurons, which half "
-                "precision loses. Use float32."
-            )
+        _check_precision(str(self.name), manifest or {}, self.dtype)
         module, has_head = _read_model(folder, str(self.name), self.dtype, self.device_map)
         origin = Origin(str(self.name), self.commit, has_head, manifest, folder)
         return boot(module, self.tokenizer, origin, self.device)
