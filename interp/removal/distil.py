@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from interp.models.module_hooks import watching
+from interp.removal.continuations import Continuations
 from interp.removal.divergence import divergence
 from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head, attach, centre_writers, fold
@@ -106,23 +107,28 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
 @torch.no_grad()
 def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun) -> TrainedModel:
     text, device = run.text, run.device
-    fitting = [text.varied_batch(n, rows, repeats=False).to(device) for n, rows in enumerate(recipe.fit_rows)]
     first = text.first_tokens(max(text.length, 4 * teacher.module.config.hidden_size)).to(device)
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     fast = head.rounded(in_bfloat16())
+    own = Continuations(teacher, fast, text.encoder, run.seed)
+
+    def read(number: int, rows: int, *, repeats: bool = True) -> Tokens:
+        return own.written_into(text.varied_batch(number, rows, repeats=repeats), number)
+
+    fitting = [read(n, rows, repeats=False).to(device) for n, rows in enumerate(recipe.fit_rows)]
     with run.progress("Rebuilding", len(fitting) + 2) as bar:
         rebuilt = rebuild(teacher, student, fast, fitting, first, recipe.tanh, recipe.samples, bar.update)
 
     task = _Task(teacher, student, rebuilt, fast, recipe.samples)
     optimizer, shapes = _optimiser(task, recipe), recipe.step_rows
-    batches = run.batches(lambda n: text.varied_batch(len(fitting) + n, shapes[n % len(shapes)]), recipe.accumulate)
+    batches = run.batches(lambda n: read(len(fitting) + n, shapes[n % len(shapes)]), recipe.accumulate)
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
     history = run.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
     task.finish()
     sinks = task.theirs(fitting[0])[1]
     with standing_in(rebuilt.sink, student, sinks):
-        read = student.residual(len(student.branches) - 1, fitting[0])[~sinks]
-    sharpen(student.branches[-1], rebuilt.temperature_neurons, read)
+        last_input = student.residual(len(student.branches) - 1, fitting[0])[~sinks]
+    sharpen(student.branches[-1], rebuilt.temperature_neurons, last_input)
 
     reused = {len(student.branches) // 2 - 1: rebuilt.temperature_neurons}
     if rebuilt.sink is not None:

@@ -19,6 +19,8 @@ Documents = Iterable[tuple[int, str]]
 
 _LEAST_BATCHES = 4
 _OPENING, _PERIODS = 32, (8, 64)  # The longest row that may open a paragraph, and the periods of repeated tokens.
+LARGEST_NUMBER = 2100  # Of the numbers that are drawn at random. About half of them read as years.
+_LINKS = (" to ", " to ", "-", " and ", ", ", " until ")  # Between a number and a larger one.
 _SHUFFLED = 1000  # documents at the start, among which the seed chooses the held-out ones
 
 
@@ -41,6 +43,7 @@ class FittingText:
     def __init__(self, documents: Documents, encoder: Encoder, recipe: Recipe, seed: int) -> None:
         self.length, self.seed, self._random = batch_length(recipe, encoder), seed, np.random.default_rng(seed)
         self._vocabulary, self._separator = min(encoder.vocab_size, len(encoder.tokenizer)), encoder.separator
+        self.encoder = encoder
         rest, wanted = _without_repeats(documents), (recipe.batches_read + recipe.held_out) * self.length
         start = list(islice(rest, _SHUFFLED))
         ends = [0]
@@ -83,6 +86,7 @@ class FittingText:
 
         Half of the short rows open a paragraph, and half of all rows begin with a BOS. With `repeats`, every fourth
         longer row is random tokens that repeat, which keeps induction on the tokens that the text does not have.
+        Every eighth row that is not long ends in rising numbers, of which text has few.
         """
         tokens, random = self.batch(number, rows), np.random.default_rng([self.seed, 3, number])
         length = tokens.shape[1]
@@ -91,6 +95,8 @@ class FittingText:
                 row[:] = torch.from_numpy(self._repeated(random, length))
             elif length <= _OPENING and random.random() < 0.5:
                 row[:] = self._read(random.choice(self._openings, 1), length)[0]
+            if index % 8 == 1 and length <= _PERIODS[1]:
+                row[:] = row.new_tensor(self._rising(random, row.tolist()))
             if random.random() < 0.5:
                 row[:] = torch.cat([row.new_tensor([self._separator]), row[:-1]])
         return tokens
@@ -102,6 +108,15 @@ class FittingText:
         return np.resize(
             np.concatenate([np.tile(random.integers(self._vocabulary, size=n), 2) for n in periods]), length
         )
+
+    def _rising(self, random: np.random.Generator, row: list[int]) -> list[int]:
+        """The row's first few tokens, and then short runs of numbers that each go up by a random step."""
+        runs = [
+            str(random.choice(_LINKS)).join(map(str, start + random.integers(1, 40, random.integers(2, 4)).cumsum()))
+            for start in random.integers(LARGEST_NUMBER, size=len(row) // 2)
+        ]
+        numbers = [token for token in self.encoder.encode(" " + ", ".join(runs)) if token < self._vocabulary]
+        return [*row[: random.integers(1, 6)], *numbers, *row][: len(row)]
 
     def first_tokens(self, count: int) -> Int[Tensor, "row 1"]:
         """Rows of one token, shuffled: the text's own, its paragraphs' first, the BOS and any of the vocabulary."""

@@ -106,12 +106,12 @@ class Control:
 
 Recipe = Rebuild | FineTune
 
-_QUICK = Rebuild("quick-3", steps=67, learning_rate=8e-4, held_out=2)
+_QUICK = Rebuild("quick-3", steps=64, learning_rate=8e-4, held_out=2)
 CONTROL = Control("control-1", _QUICK)
 _ALL: list[Recipe] = [
     _QUICK,
-    Rebuild("careful-2", steps=295, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
-    Rebuild("dyt-2", steps=67, learning_rate=8e-4, held_out=2, tanh=True),
+    Rebuild("careful-2", steps=283, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
+    Rebuild("dyt-2", steps=64, learning_rate=8e-4, held_out=2, tanh=True),
     FineTune("paper-small", 12, (20, 44, 68, 104), (2, 2, 3), 300, 300, 25, 6e-4, 3e-4, 0.1, 512, 0.9**16),
     FineTune("paper-medium", 24, (20, 68, 116, 188), (2, 2, 3), 500, 500, 10, 6e-4, 3e-4, 0.1, 506, 0.9**23),
     FineTune("paper-large", 36, (30, 174, 318, 534), (4, 4, 6), 600, 1200, 15, 3e-4, 4e-5, 0.03, 504, 0.912**18),

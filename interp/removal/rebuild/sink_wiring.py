@@ -3,7 +3,7 @@
 1. A learned position embedding sets the flag exactly. With rotary positions, two neurons set it from a classifier.
 2. The freed neurons fire on the flag alone, and erase all but a little of the token's content.
 3. Each later attention reads the flag as the sink's query, key and value, and each later MLP as "off".
-4. Freed neurons of the last MLP turn what is left of the token into its prediction.
+4. With learned positions, freed neurons of the last MLP turn what is left of the token into its prediction.
 """
 
 from collections.abc import Callable, Sequence
@@ -143,7 +143,8 @@ def _erase(student: EditableModel, branch: int, sink: Sink, usual: Moments, firs
     if sink.rewrite is not None and branch == sink.erasing[0]:
         directions, wanted = sink.rewrite.directions, sink.rewrite(read) - mlp.writer.bias
     else:
-        directions, wanted = loudest_directions(read, flag, len(freed) - 1), (1 - _KEPT) * (after.mean(0) - after)
+        directions = loudest_directions(read, flag, len(freed) - 1)
+        wanted = (1 - _KEPT * sink.predicts) * (after.mean(0) - after)
     _pass_on(mlp, freed, flag, read, directions, usual, 6)
     _write(mlp, freed, flag, before, wanted)
 
@@ -204,4 +205,8 @@ def wire_sink(
         _erase(student, branch, sink, usual[branch], first)
         done = branch + 1
     _read_flag(student, sink, range(done, len(student.branches)), first[:_FEW])
-    _predict(student, rebuilt, sink, usual[last], first, theirs)
+    if sink.predicts:
+        _predict(student, rebuilt, sink, usual[last], first, theirs)
+    else:
+        final = student.residual(-1, first[:_FEW])
+        _steer(rebuilt.last, sink.flag, student.final_norm(final[_flagged(final, sink)]), lambda _: theirs.mean(0))

@@ -57,6 +57,14 @@ class Sink(nn.Module):
             elif branch not in seen.massive:
                 self.outputs[str(branch)] = nn.ParameterList(x.clone() for x in outputs)
 
+    @property
+    def predicts(self) -> bool:
+        """Whether what is left of a sink's token is turned into its prediction, and not all sinks predict alike.
+
+        A classifier also flags later tokens. They attend to their context, which would be magnified with the token.
+        """
+        return self.detecting is None
+
     def sizes(self) -> dict[Tensor, Tensor]:
         """Each parameter's typical size, which its learning rate follows."""
         return {

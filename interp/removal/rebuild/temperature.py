@@ -29,7 +29,7 @@ from interp.removal.rebuild.sinks import Sink, standing_in
 _SPREAD, _SMALL = 0.35, 0.1  # The standard deviations of s and of each u.
 _SHARE = 0.25  # of the MLP's neurons, at most, with those that make a sink's prediction
 _PREDICTING = 12  # A sink's prediction gets a neuron for this many dimensions of the stream, and one for its mean.
-_SHARPER = 1.25  # A factor on the multipliers after distilling.
+_SHARPER = 1.4  # A factor on the multipliers after distilling.
 _PENALTY, _SAMPLES = 3.0, 16
 _RUNAWAY = 5.0  # A residual this many times the median would decide a least-squares fit alone.
 
@@ -129,7 +129,7 @@ def rebuild_temperature(
     # Entropy neurons look cheap to free, because the logits cannot see what they write. Users compare just those.
     spared = neurons.entropy_neurons(mlp, head.weight)
     metric = fisher / fisher.trace() + 0.1 * torch.eye(width).to(fisher) / width
-    predicting = 0 if sink is None else max(1, width // _PREDICTING) + 1
+    predicting = max(1, width // _PREDICTING) + 1 if sink is not None and sink.predicts else 0
     count = min(width + 1, int(_SHARE * len(matrix(mlp.writer))) - predicting)
 
     sizes = [student.scale(state(mlp, batch))[:, None] for batch in fitting]
@@ -154,7 +154,7 @@ def rebuild_temperature(
 
     best = min([attempt(0), *([attempt(count)] if count > 1 else [])], key=error)
     mlp.module.load_state_dict(best.mlp.module.state_dict())
-    if sink is not None:
+    if sink is not None and sink.predicts:
         sink.set_aside(len(student.branches) - 1, best.predicting)
     last = nn.Linear(width, width, bias=False, device="meta")
     last.weight = nn.Parameter(best.last.T.contiguous())

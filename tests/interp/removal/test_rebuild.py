@@ -132,7 +132,13 @@ def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
     assert late[:, 0].norm(dim=-1).max() < 3 * late[:, 1:].norm(dim=-1).median()
     assert (late[:, 1:] @ made.sink.flag).abs().max() < 1e-3
     ours = made.last(student.final(first))[:, 0]
-    assert divergence(wanted, ours, head) < 0.8 * divergence(wanted, wanted.mean(0).expand_as(wanted), head)
+    if rotary:  # A later token that looks like a first one is flagged too. Its context must not be magnified.
+        places = torch.arange(32).masked_fill(torch.arange(32) == 9, 0)[None]
+        state = student.module.base_model(tokens, position_ids=places, attention_mask=torch.ones_like(tokens))
+        ours = torch.cat([ours, made.last(state.last_hidden_state[:, 9])])
+        assert max(divergence(wanted.mean(0)[None], own[None], head) for own in ours) < 0.5
+    else:
+        assert divergence(wanted, ours, head) < 0.8 * divergence(wanted, wanted.mean(0).expand_as(wanted), head)
 
     constant = EditableModel(copy.deepcopy(teacher.module))
     for norm, scale in zip(constant.norms, made.seen.scales, strict=True):
@@ -153,7 +159,8 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
     notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
     assert "built in" in notes.lower()
     if recipe == "ln-free":
-        interp.load(made, dtype="bfloat16")
+        with pytest.raises(interp.NormscopeError, match="which bfloat16 loses"):
+            interp.load(made, dtype="bfloat16")
         (made / "normscope.json").write_text(json.dumps(description.twin | {"sink_classifier": True}))
         with pytest.raises(interp.NormscopeError, match="half precision"):
             interp.load(made, dtype="bfloat16")
