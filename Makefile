@@ -48,7 +48,8 @@ lint: install
 quick: install
 	HF_HUB_OFFLINE=1 $(PYTEST) -m 'not slow'
 
-test: lint docs browser
+test: install
+	$(MAKE) --jobs 2 lint docs browser
 	$(PYTEST)
 
 # The same tests on the lowest versions that pyproject.toml admits, in an environment of their own.

@@ -42,6 +42,7 @@ if __name__ == "__main__":
 
     out, *folders = sys.argv[1:]
     rank, models = os.environ["RANK"], [interp.load(folder, dtype="float64", device="cpu") for folder in folders]
+    CASES["edges"][2]["resume"] = Path(out, "kept")  # Each process then keeps a journal of its own.
     for case, result in answers(models).items():
         result.save(Path(out, rank, case))
 
