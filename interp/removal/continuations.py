@@ -34,7 +34,7 @@ class Continuations:
         """The row's BOS and first tokens, then a capitalised word of the vocabulary or a number."""
         name = self._names and random.random() > _NUMBERS
         cue = self._names[random.integers(len(self._names))] if name else str(random.integers(LARGEST_NUMBER))
-        context = max(0, random.integers(-_CONTEXT if name else 0, _CONTEXT + 1))
+        context = max(0, int(random.integers(-_CONTEXT if name else 0, _CONTEXT + 1)))
         kept = row[: context + (row[0] == self._encoder.separator)]
         ids = [token for token in self._encoder.encode(" " * bool(context) + cue) if token < self._vocabulary]
         return [*(kept + ids or row[:1]), *[_OPEN] * len(row)][: len(row)]

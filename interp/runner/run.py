@@ -173,7 +173,7 @@ class _Run:
             sharded=progress.question.sharded and processes.count() > 1,
             frozen_norms=frozen,
             manifests=self.manifests,
-            journal=self.store and self.store.journal(self._key(progress, progress.key, inputs), label),
+            journal=self.store.journal(self._key(progress, progress.key, inputs), label) if self.store else None,
         )
         return _Probing(progress, context, progress.question.probe(context), record, [])
 
