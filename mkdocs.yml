@@ -35,6 +35,7 @@ nav:
   - Findings:
       - docs/findings.md
       - docs/findings/ln-free.md
+      - docs/findings/medium.md
       - docs/findings/circuits.md
       - docs/findings/ff-maps.md
       - docs/findings/layer-order.md
