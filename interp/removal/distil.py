@@ -16,6 +16,7 @@ from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head, attach, centre_writers, fold
 from interp.removal.precision import fast_matmuls, in_bfloat16
 from interp.removal.rebuild.closed_form import Rebuilt, rebuild
+from interp.removal.rebuild.drift import REFITTING
 from interp.removal.rebuild.sink_wiring import wire_sink
 from interp.removal.rebuild.sinks import keep_clear, standing_in
 from interp.removal.rebuild.survey import Tokens
@@ -115,13 +116,18 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
     def read(number: int, rows: int, *, repeats: bool = True) -> Tokens:
         return own.written_into(text.varied_batch(number, rows, repeats=repeats), number)
 
+    def for_step(number: int) -> Tokens:
+        return read(len(recipe.fit_rows) + number, recipe.step_rows[number % len(recipe.step_rows)])
+
     fitting = [read(n, rows, repeats=False).to(device) for n, rows in enumerate(recipe.fit_rows)]
-    with run.progress("Rebuilding", len(fitting) + 2) as bar:
-        rebuilt = rebuild(teacher, student, fast, fitting, first, recipe.tanh, recipe.samples, bar.update)
+    refitting = range(recipe.steps * recipe.accumulate)[-REFITTING:] if teacher.architecture.rotary else None
+    more = None if refitting is None else [for_step(number).to(device) for number in refitting]
+    with run.progress("Rebuilding", len(fitting) + len(teacher.blocks) * (more is not None) + 2) as bar:
+        rebuilt = rebuild(teacher, student, fast, fitting, more, first, recipe.tanh, recipe.samples, bar.update)
 
     task = _Task(teacher, student, rebuilt, fast, recipe.samples)
-    optimizer, shapes = _optimiser(task, recipe), recipe.step_rows
-    batches = run.batches(lambda n: read(len(fitting) + n, shapes[n % len(shapes)]), recipe.accumulate)
+    optimizer = _optimiser(task, recipe)
+    batches = run.batches(for_step, recipe.accumulate)
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
     history = run.train("Distilling", task, optimizer, batches, recipe.steps, schedule, task.after_step)
     task.finish()
@@ -135,7 +141,8 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
         rows = [fitting[0]]
         if rebuilt.sink.detecting is not None:
             starts = (text.batch(number, text.length // length or 1) for number, length in enumerate(_STARTS))
-            rows += [first, *fitting[1:], *(tokens.to(device) for tokens in starts)]
+            rare = first[: len(first) // 32 * 32].view(-1, 32)
+            rows += [first, rare, *fitting[1:], *(more or ()), *(tokens.to(device) for tokens in starts)]
         marked = [(tokens, task.theirs(tokens)[1]) for tokens in rows]
         wire_sink(student, rebuilt, first, teacher.final(first)[:, 0], marked)
         for branch, freed in rebuilt.sink.freed.items():

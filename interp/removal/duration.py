@@ -13,6 +13,7 @@ from interp.removal.recipes import Recipe
 
 #: Work in passes of one batch, through the blocks and through the unembedding.
 _DISTILLING, _FINE_TUNING = (4.2, 1.4), (3.2, 3.2)  # For each batch of a step.
+_REFITTING = (130.0, 0.0)  # With the classifier of sinks, in a rotary model.
 _REBUILDING, _MEASURING = (75.0, 10.0), (22.0, 16.0)
 
 
@@ -29,6 +30,7 @@ def expected_seconds(model: EditableModel, tokens: Int[Tensor, "row position"], 
         middle = now(final := model.final(tokens))
         end = now(model.module.get_output_embeddings()(final[:1]))
     work = [(_MEASURING, 1.0), (_REBUILDING, recipe.distils)]
+    work += [(_REFITTING, recipe.distils and model.architecture.rotary)]
     work += [(_DISTILLING if recipe.distils else _FINE_TUNING, steps * recipe.accumulate / processes.count())]
     blocks, head = middle - start, (end - middle) * len(tokens)
     return sum(times * (passes[0] * blocks + passes[1] * head) for passes, times in work)

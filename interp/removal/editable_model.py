@@ -56,6 +56,7 @@ class EditableModel:
         self.embeddings = [module.get_submodule(path) for path in self.family.embeddings]
         self.final_norm = module.get_submodule(self.family.final_norm)
         self.centres = isinstance(self.final_norm, nn.LayerNorm)
+        self.blocks = list(module.get_submodule(self.family.blocks))
         self.branches = [
             EditableBranch(
                 block.get_submodule(paths.norms["before"]),
@@ -64,7 +65,7 @@ class EditableModel:
                 block.get_submodule(paths.writer),
                 block.get_submodule(paths.activation) if paths.activation else None,
             )
-            for block in module.get_submodule(self.family.blocks)
+            for block in self.blocks
             for paths in (self.family.attention, self.family.mlp)
         ]
 

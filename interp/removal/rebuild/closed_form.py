@@ -15,6 +15,7 @@ from interp.models.architecture.dyt import DyT
 from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head
+from interp.removal.rebuild.drift import refit_writers
 from interp.removal.rebuild.neurons import is_gated
 from interp.removal.rebuild.readers import Calibration, correct_readers
 from interp.removal.rebuild.sinks import Sink, quieten_last_attention, reserve_sink, standing_in
@@ -79,6 +80,7 @@ def rebuild(
     student: EditableModel,
     head: Head,
     batches: Sequence[Tokens],
+    more: Sequence[Tokens] | None,
     first: Tokens,
     tanh: bool,
     samples: int,
@@ -86,7 +88,8 @@ def rebuild(
 ) -> Rebuilt:
     """`student` is a copy of the folded `teacher`. `first` has rows of one token.
 
-    `on_work` is called once for each batch, and twice more.
+    Unless `more` is None, the writers are refitted on those batches and on `batches`. `on_work` is called once for
+    each of `batches`, once for each refitted block, and twice more.
     """
     seen = survey(teacher, batches[0], first[::_SPARSE])
     if tanh:
@@ -108,6 +111,8 @@ def rebuild(
             f"This model's norms cannot be removed by this recipe. Without them, the residual of {lost:.0%} of tokens "
             f"grows to over {_LOST:.0f} times its size. No model was written."
         )
+    if more is not None:
+        refit_writers(teacher, student, seen, sink, [*batches, *more], on_work)
     if sink is not None:
         quieten_last_attention(student, sink, calibration)
     on_work()

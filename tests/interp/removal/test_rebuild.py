@@ -20,9 +20,10 @@ from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head, attach, fold
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.closed_form import rebuild
+from interp.removal.rebuild.drift import refit_writers
 from interp.removal.rebuild.ridge import ridge
 from interp.removal.rebuild.sink_wiring import wire_sink
-from interp.removal.rebuild.survey import Survey
+from interp.removal.rebuild.survey import Survey, survey
 
 TOKENS = tiny.ids(tiny.P)
 
@@ -46,7 +47,8 @@ def rebuilt(rotary):
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     student.architecture.rotary = rotary
     batches, first = torch.randint(tiny.VOCAB, (4, 8, 64)), torch.arange(tiny.VOCAB)[:, None]
-    return teacher, student, head, first, rebuild(teacher, student, head, list(batches), first, False, 0, lambda: None)
+    made = rebuild(teacher, student, head, list(batches), None, first, False, 0, lambda: None)
+    return teacher, student, head, first, made
 
 
 def first_is_sink(tokens):
@@ -218,7 +220,36 @@ def test_small_token_embeddings_are_rescaled_so_that_the_first_norm_is_exact():
     teacher.embeddings[0].weight *= 0.05 + 0.1 * torch.rand(len(teacher.embeddings[0].weight), 1)
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     batches = list(torch.randint(tiny.VOCAB // 2, (4, 8, 64)))
-    rebuild(teacher, student, head, batches, torch.arange(tiny.VOCAB)[:, None], False, 0, lambda: None)
+    rebuild(teacher, student, head, batches, None, torch.arange(tiny.VOCAB)[:, None], False, 0, lambda: None)
     unseen = torch.arange(tiny.VOCAB // 2, tiny.VOCAB)[:64, None]
     theirs, ours = (x.branches[0].readers[0](x.norms[0](x.residual(0, unseen))) for x in (teacher, student))
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("family", ["neox", "neox-sequential", "llama"])
+@torch.no_grad()
+def test_refitting_the_writers_brings_a_drifted_stream_back_on_other_text(family):
+    torch.manual_seed(0)
+    teacher = EditableModel(tiny.plain(family).requires_grad_(False))
+    fold(teacher)
+    student = EditableModel(copy.deepcopy(teacher.module))
+    for branch in student.branches:
+        matrix(branch.writer).mul_(1.3)
+    other, *rows = torch.randint(tiny.VOCAB, (17, 8, 64))
+
+    def drift():
+        return (student.residual(-1, other) - teacher.residual(-1, other)).norm()
+
+    before = drift()
+    refit_writers(teacher, student, survey(teacher, rows[0], other[:, :1]), None, rows, lambda: None)
+    assert drift() < 0.2 * before
+
+
+@torch.no_grad()
+def test_refitted_writers_leave_the_flag_to_the_sink():
+    teacher, student, _, _, made = rebuilt(rotary=True)
+    writers = [matrix(branch.writer) for branch in student.branches]
+    before = [writer.clone() for writer in writers]
+    refit_writers(teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (4, 8, 64))), lambda: None)
+    for old, new in zip(before, writers, strict=True):
+        assert ((new - old) @ made.sink.flag).norm() < 1e-4 * (new - old).norm()
