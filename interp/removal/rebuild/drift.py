@@ -3,6 +3,9 @@
 Without norms, a token that is too long makes the next block write too much, and the error compounds. A correction to a
 reader is linear in the stream, and cannot stop that. The heads' z and the MLP's neurons are not linear in it, and they
 predict most of the error. Blocks are fitted in order, each on what the refitted blocks before it give.
+
+A sink begins to grow before it is flagged, and a BOS sooner than other tokens. Until then, a sink's target is the
+original's stream at the usual σ, which is what the original's next block reads.
 """
 
 from collections.abc import Callable, Sequence
@@ -76,6 +79,17 @@ def _refit(
     return change, bias
 
 
+def _centre_offsets(
+    teacher: EditableModel, student: EditableModel, sink: Sink, branch: int, batches: Sequence[_Batch]
+) -> None:
+    """The refitted blocks have moved the sinks' streams. Make this attention read the original's mean there again."""
+    old, new = teacher.branches[branch], student.branches[branch]
+    theirs = old.norm(torch.cat([batch.theirs[batch.sinks] for batch in batches])).mean(0)
+    ours = new.norm(torch.cat([batch.ours[batch.sinks] for batch in batches])).mean(0)
+    for offset, wanted, own in zip(sink.offsets[str(branch)], old.readers, new.readers, strict=True):
+        offset.copy_(wanted(theirs) - own(ours))
+
+
 @torch.no_grad()
 def refit_writers(
     teacher: EditableModel,
@@ -97,6 +111,9 @@ def refit_writers(
 
     for layer in range(len(student.blocks)):
         attention, mlp = 2 * layer, 2 * layer + 1
+        if sink is not None and str(attention) in sink.offsets:
+            _centre_offsets(teacher, student, sink, attention, batches)
+        unflagged = sink is not None and mlp < sink.start
         for branches in [(attention, mlp)] if student.architecture.parallel else [(attention,), (mlp,)]:
             writers, whole = [student.branches[branch].writer for branch in branches], mlp in branches
             silent = whole and sink is not None and mlp >= sink.start  # This MLP writes nothing at a sink.
@@ -107,8 +124,9 @@ def refit_writers(
                     ours = through(student, layer, batch, batch.ours, whole=whole)
                 inputs[writers[-1]] = inputs[writers[-1]].masked_fill(batch.sinks[..., None] & silent, 0)
                 written.append(torch.cat([inputs[writer].float() for writer in writers], -1))
-                errors.append(theirs - ours)
-                sound.append(batch.ordinary & (student.scale(ours) < _RUNAWAY * seen.scales[branches[-1] + 1]))
+                usual, shrunk = seen.scales[branches[-1] + 1], batch.sinks & (unflagged and whole)
+                errors.append(theirs * (usual / teacher.scale(theirs)).where(shrunk, 1)[..., None] - ours)
+                sound.append(shrunk | batch.ordinary & (student.scale(ours) < _RUNAWAY * usual))
                 if whole:
                     batch.theirs, batch.ours = theirs, ours
             change, bias = _refit(writers, written, errors, sound, sink)

@@ -30,7 +30,6 @@ _ON, _OFF = 8.0, -16.0  # Pre-activations at which GELU, SiLU and ReLU are all l
 #: From the classifier's log-odds to a pre-activation. It is large, so that few tokens are half flagged: such a token
 #: draws attention and keeps its content, which can ruin its row.
 _SHARPNESS = 100.0
-_LEANING = 2.0  # Added to those log-odds. A missed sink costs its whole row, and a false one mostly its own prediction.
 _KEPT = 0.04  # The share of a sink's content that is left, for its own prediction.
 _USUAL = 6  # batches are enough for the spread of other tokens.
 _FEW = 128  # first tokens are enough once their content is gone.
@@ -53,7 +52,7 @@ def _detect(student: EditableModel, sink: Sink, branch: int, examples: Sequence[
     mlp, pair = student.branches[branch], sink.freed[branch]
     x = torch.cat([student.residual(branch, tokens).flatten(0, 1) for tokens, _ in examples])
     weight, bias = _classifier(mlp.norm(x), torch.cat([sinks.flatten() for _, sinks in examples]))
-    neurons.wire(mlp, pair, (_SHARPNESS * weight, _SHARPNESS * (bias + _LEANING) + bias.new_tensor([4, -4])))
+    neurons.wire(mlp, pair, (_SHARPNESS * weight, _SHARPNESS * bias + bias.new_tensor([4, -4])))
     matrix(mlp.writer)[pair] = sink.mark / 8 * sink.mark.new_tensor([[1], [-1]])
 
 
@@ -115,7 +114,7 @@ def _pass_on(
     For other tokens, each is shut by `margin` standard deviations of what it would pass on.
     """
     offsets = -read.mean(0) @ directions
-    spread = ((usual.covariance @ directions) * directions).sum(0).sqrt()
+    spread = ((usual.covariance @ directions) * directions).sum(0).clamp(min=0).sqrt()  # Some have no spread.
     reach = (usual.mean @ directions + offsets).abs() + margin * spread
     shut = _OFF - nn.functional.pad(0 * reach if neurons.is_gated(mlp) else reach, (0, 1))
     shut = shut.bfloat16().to(shut)  # These are large, and must not move if the twin is loaded in bfloat16.

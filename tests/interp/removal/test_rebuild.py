@@ -253,3 +253,18 @@ def test_refitted_writers_leave_the_flag_to_the_sink():
     refit_writers(teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (4, 8, 64))), lambda: None)
     for old, new in zip(before, writers, strict=True):
         assert ((new - old) @ made.sink.flag).norm() < 1e-4 * (new - old).norm()
+
+
+@torch.no_grad()
+def test_after_the_refit_the_next_attention_reads_a_sink_as_the_original_does():
+    teacher, student, _, first, made = rebuilt(rotary=True)
+
+    def error():
+        readers = [model.branches[2].readers[0] for model in (teacher, student)]
+        with made.sink.standing_in(student, first_is_sink(first)), watching((), readers) as (_, read):
+            teacher.final(first), student.final(first)
+        return (read[readers[0]] - read[readers[1]]).norm()
+
+    before = error()
+    refit_writers(teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (8, 64, 4))), lambda: None)
+    assert error() < 0.7 * before
