@@ -21,8 +21,8 @@ from interp.removal.fold import Head, attach, fold
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.closed_form import rebuild
 from interp.removal.rebuild.drift import refit_writers
-from interp.removal.rebuild.ridge import ridge
-from interp.removal.rebuild.sink_wiring import wire_sink
+from interp.removal.rebuild.ridge import Moments, ridge
+from interp.removal.rebuild.sink_wiring import _pass_on, wire_sink
 from interp.removal.rebuild.survey import Survey, survey
 
 TOKENS = tiny.ids(tiny.P)
@@ -268,3 +268,13 @@ def test_after_the_refit_the_next_attention_reads_a_sink_as_the_original_does():
     before = error()
     refit_writers(teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (8, 64, 4))), lambda: None)
     assert error() < 0.7 * before
+
+
+@torch.no_grad()
+def test_a_variance_that_rounds_below_zero_leaves_the_erasing_neurons_finite():
+    torch.manual_seed(0)
+    mlp, axes = EditableModel(tiny.plain()).branches[1], torch.eye(tiny.WIDTH)
+    usual = Moments().add(torch.randn(tiny.WIDTH).expand(1001, -1))
+    assert (usual.covariance.diagonal()[1:] < 0).any()
+    _pass_on(mlp, torch.arange(tiny.WIDTH), axes[0], 5 + torch.randn(8, tiny.WIDTH), axes[:, 1:], usual, 6)
+    assert mlp.readers[0].bias.isfinite().all()
