@@ -2,10 +2,11 @@
 
 python benchmarks/twin_gap.py TEXT gpt2 gpt2:ln-free gpt2:control [--rows 64 16] [--figure gap.svg]
 
-Packed rows are spread evenly over the file. Openings are the first 16 tokens of its first 64 documents.
+Packed rows are spread evenly over the file. Openings are the first 16 tokens of its first 64 documents that long.
 """
 
 import argparse
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,8 @@ PUBLISHED = 0.086
 
 
 def inputs(texts, encoder, short, long):
-    stream, openings = join(enumerate(texts), encoder), np.array([encoder.encode(x, 16)[:16] for x in texts[:64]])
+    stream, starts = join(enumerate(texts), encoder), (encoder.encode(x, 16)[:16] for x in texts)
+    openings = np.array(list(islice((ids for ids in starts if len(ids) == 16), 64)))
 
     def packed(length, count):
         rows = stream[: len(stream) // length * length].reshape(-1, length)
