@@ -13,7 +13,7 @@ from analyses.options import DOCUMENTATION, INPUTS, RUNNER, SHARED, Result
 from interp.validation import checked
 
 if TYPE_CHECKING:
-    from interp.runner import Options, Question
+    from interp.runner import Question
 
 F = TypeVar("F", bound=Callable[..., Result])
 
@@ -43,22 +43,21 @@ class Declaration:
         types, signature = get_type_hints(self.function, include_extras=True), inspect.signature(self.function)
         return {name: parameter.replace(annotation=types[name]) for name, parameter in signature.parameters.items()}
 
-    def options(self, arguments: Mapping[str, Any]) -> "Options":
-        """Validate the arguments of a call, and fill in the defaults."""
-        from interp.runner import Options
-
+    def validated(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of a call, with the defaults filled in."""
         given = {name: parameter.default for name, parameter in self.parameters.items()} | dict(arguments)
-        return Options(**{name: checked(name, self.parameters[name].annotation, x) for name, x in given.items()})
+        return {name: checked(name, self.parameters[name].annotation, x) for name, x in given.items()}
 
     def question(self, **arguments: Any) -> "Question":
         """The call as a question that has not been asked yet, so that several can share one pass over the text."""
-        options = self.options(arguments)
+        given = self.validated(arguments)
         shared = INPUTS | SHARED | RUNNER
         own = (p for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY and p.name not in shared)
         defaults = {
             parameter.name: checked(parameter.name, parameter.annotation, parameter.default) for parameter in own
         }
-        return getattr(import_module(f"{self.function.__module__}.question"), self.question_name)(options, defaults)
+        kind = getattr(import_module(f"{self.function.__module__}.question"), self.question_name)
+        return kind(get_type_hints(kind)["options"].of(given), defaults)
 
 
 def _completed(function: Callable[..., Result]) -> str:

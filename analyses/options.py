@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator, Field, PlainValidator
 
+from interp.components import parse_heads
 from interp.layer_plans.plan import Plan, Variant
 from interp.validation import AnyNumberOf, Count, Several, Whole, as_list
 
@@ -46,6 +47,10 @@ ASCENDING = AfterValidator(lambda values: sorted(set(values)))
 DISTINCT = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Indices = Annotated[Several[Whole], ASCENDING]
 Counts = Annotated[Several[Count], ASCENDING]
+Ablation = Literal["corrupt", "mean", "resample", "zero"]
+AnswerMetric = Literal["logit_difference", "probability_difference", "log_probability"]
+MetricName = Literal[AnswerMetric, "kl", "loss"]
+Heads = Annotated[Any, PlainValidator(lambda x: x if x is None else parse_heads(x)), Flag(list[str])]
 Norms: TypeAlias = Literal["live", "frozen", "both"]
 By = Annotated[str, Field(strict=True, min_length=1), "the name of one extra column of the input"] | None
 Variants: TypeAlias = AnyNumberOf[Variant]

@@ -12,20 +12,19 @@ import pandas as pd
 from pydantic import Field
 
 from interp.circuits import circuit_file, search
-from interp.circuits.graph import Graph, head_name, head_named, node_of, place_of, split_edge
+from interp.circuits.graph import Graph, node_of, place_of, split_edge
 from interp.circuits.scores import EdgeScores
+from interp.components import Head, head_name, parse_head, parse_heads
 from interp.errors import NormscopeError, UnsupportedError
 from interp.results.contents import ResultContents
-from interp.validation import SCALAR, AnyNumberOf, Count, Several, Whole, checked, validated
+from interp.validation import SCALAR, Count, Several, checked, validated
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-Head = tuple[int, int]
 #: The names of roles, or tokens' positions. None is every position.
 Positions = list[str | int] | None
 
-_Heads = Annotated[AnyNumberOf[tuple[Whole, Whole]], "a list of (layer, head), such as [(9, 6), (9, 9)]"]
 _Position = Annotated[int, Field(strict=True), SCALAR] | str
 _Positions = Annotated[Several[_Position] | None, "roles' names or tokens' positions, such as ['S2', -1]"]
 _Effects = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], "finite numbers"]
@@ -63,10 +62,11 @@ class Circuit:
     def __init__(self, edges: Iterable[str] | Mapping[str, float], model: Any = None) -> None:
         if isinstance(edges, str) or not isinstance(edges, Iterable):
             raise NormscopeError(f"Give a list of edges, not {edges!r:.80}. For a file, use Circuit.load.")
-        names = list(edges)
-        self._ends = {edge: ends for ends, edge in zip(map(split_edge, names), names, strict=True)}
+        self._ends = {"->".join(ends): ends for ends in map(split_edge, edges)}
         self.edges: list[str] = list(self._ends)
         values = checked("effects", _Effects, list(edges.values())) if isinstance(edges, Mapping) else []
+        if values and len(values) != len(self.edges):
+            raise NormscopeError("An edge is given two effects, under two spellings.")
         self.effects: dict[str, float] = dict(zip(self.edges, values, strict=False))
         self.heads: dict[Head, Positions] | None = None
         self.stability = math.nan
@@ -155,12 +155,13 @@ class Circuit:
         return cls._chosen(EdgeScores.of(result, checkpoint, estimator), "greedy", n, signed, prune)
 
     @classmethod
-    def of_heads(cls, heads: Iterable[Head] | Mapping[Head, Any], model: Any = None) -> "Circuit":
+    def of_heads(cls, heads: Iterable[Head | str] | Mapping[Any, Any], model: Any = None) -> "Circuit":
         """Keep some heads, the input and every MLP, as Wang et al. do. All other heads' outputs are replaced.
 
         Args:
-            heads: A list of (layer, head). Or a dict from each to the positions at which it is kept: the names of
-                the pairs' roles, tokens' positions (-1 is the last), or None for all. "S1+1" is the token after S1.
+            heads: A list of heads, such as "a9.h6" or (9, 6). Or a dict from each to the positions at which it is kept:
+                the names of the pairs' roles, tokens' positions (-1 is the last), or None for all. "S1+1" is the token
+                after S1.
             model: A loaded model. With it, `edges` lists every edge between the nodes that are kept.
 
         Returns:
@@ -170,7 +171,7 @@ class Circuit:
             >>> interp.Circuit.of_heads({(0, 1): "S2", (2, 3): ["END"], (1, 0): None}).heads
             {(0, 1): ['S2'], (1, 0): None, (2, 3): ['END']}
         """
-        named = checked("heads", _Heads, list(heads) if isinstance(heads, Mapping) else heads)
+        named = parse_heads(heads)
         given = heads.values() if isinstance(heads, Mapping) else [None] * len(named)
         kept = dict(sorted(zip(named, given, strict=True), key=lambda entry: entry[0]))
         graph = _graph_of(model)
@@ -308,7 +309,7 @@ class Circuit:
         file = circuit_file.read(Path(path).expanduser())
         graph, added = Graph.from_cfg(file.cfg) if file.cfg else None, file.normscope
         if added.heads is not None:
-            heads = {head_named(name): places for name, places in added.heads.items()}
+            heads = {parse_head(name): places for name, places in added.heads.items()}
             return cls.of_heads(heads, graph)
         scored = {name: edge.score for name, edge in file.edges.items() if added.scored and edge.score is not None}
         effects = {name: 0.0 - score for name, score in scored.items() if math.isfinite(score)}

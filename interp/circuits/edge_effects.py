@@ -13,30 +13,31 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.circuits.by_head import ByHead, read_by_heads, shared_heads
 from interp.circuits.graph import PARTS
-from interp.circuits.runs import GraphRuns, Rows
-from interp.circuits.split_layers import ByHead, attention_output, mlp_output, read_by_heads, shared_heads
+from interp.circuits.runs import GraphRuns, KnownOutputs, SplitReceivers
 from interp.models.architecture.attention import Flat
 from interp.models.architecture.block import Residual
-from interp.patching.metrics import Score
+from interp.patching.metrics import Index, Score
 
 
 def estimates(runs: GraphRuns, score: Score, estimator: str, steps: int) -> Float[Tensor, "pair edge"]:
-    graph, start, changes = runs.graph, runs.patcher.embedded["clean"], runs.changes
+    graph, start, changes = runs.graph, runs.passes.embedded["clean"], runs.changes
     points = [0.0] if estimator == "gradient" else [(step + 0.5) / steps for step in range(steps)]
     gradients = start.new_zeros(len(graph.receivers), *start.shape)
 
     def read(receivers: slice, x: ByHead) -> ByHead:
         def add(gradient: ByHead) -> None:
-            gradients[receivers] += gradient
+            gradients[receivers, :, -gradient.shape[2] :] += gradient
 
         x.register_hook(add)
         return x
 
     for along in points:
         with torch.enable_grad():
-            x, visitor = (start + along * changes[0]).requires_grad_(), runs.visitor()
-            residual = runs.resume(0, x, visitor, range(graph.n_layers), read)
+            x = (start + along * changes[0]).requires_grad_()
+            visitor = SplitReceivers(runs.clean.record, slice(None), runs, range(graph.n_layers), read)
+            residual = runs.through(runs.blocks, x, visitor)
             final = runs.final(residual, visitor)
             gradients[-1, :, -runs.reads :] += torch.autograd.grad(final, [residual, x], score.slope(final))[0]
 
@@ -58,7 +59,7 @@ def _clean_inputs(runs: GraphRuns, layer: int) -> dict[str, Float[Tensor, "pair 
     return {part: x.unflatten(-1, (-1, block.architecture.d_head)) for part, x in flat.items()}
 
 
-def _changed_z(runs: GraphRuns, layer: int, pair: Rows, reader: Rows, x: Residual) -> Flat:
+def _changed_z(runs: GraphRuns, layer: int, pair: Index, reader: Index, x: Residual) -> Flat:
     """A layer's z, when in each row one of its q, k and v receivers reads `x`. The rows are in order of `reader`."""
     block, clean, start = runs.blocks[layer], _clean_inputs(runs, layer), 0
     z = runs.clean.sites["z", layer][pair].unflatten(-1, (runs.graph.n_heads, -1))
@@ -73,21 +74,22 @@ def _changed_z(runs: GraphRuns, layer: int, pair: Rows, reader: Rows, x: Residua
     return z.flatten(2)
 
 
-def _final_residual(runs: GraphRuns, stream: int, pair: Rows, sender: Rows, receiver: Rows) -> Residual:
+def _final_residual(runs: GraphRuns, stream: int, pair: Index, sender: Index, receiver: Index) -> Residual:
     """`stream` is the entry of `GraphRuns.clean_streams` that all these receivers read."""
     (layer, is_mlp), visitor = divmod(stream, 2), runs.visitor(pair)
     x = runs.clean_streams[stream][pair] + runs.changes[sender, pair]
     if layer == runs.graph.n_layers:
         return x
-    block, sites, needed = runs.blocks[layer], runs.clean.sites, runs.needed(layer)
+    block, needed = runs.blocks[layer], runs.needed(layer)
     if is_mlp:
-        mid = runs.clean.inputs[layer][pair, needed] + sites["attn_out", layer][pair, needed]
-        return runs.resume(layer + 1, mid + mlp_output(block, x[:, needed], visitor), visitor)
-    z = _changed_z(runs, layer, pair, receiver - runs.graph.readers_at(layer).start, x)
-    return runs.after_attention(layer, attention_output(block, z[:, needed], visitor), visitor)
+        known = runs.with_outputs(layer, pair, mlp_out=block.mlp(x[:, needed], visitor))
+    else:
+        z = _changed_z(runs, layer, pair, receiver - runs.graph.readers_at(layer).start, x)
+        known = runs.with_outputs(layer, pair, attn_out=block.attention_output(z[:, needed], visitor))
+    return runs.resume(layer, KnownOutputs(visitor.record, pair, known))
 
 
-def exact_effects(runs: GraphRuns, score: Score, pair: Rows, edge: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+def exact_effects(runs: GraphRuns, score: Score, pair: Index, edge: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
     """The effect of each row's edge in its pair."""
     graph, unpatched = runs.graph, score(runs.clean.final, runs.everyone)
     sender, receiver = (torch.as_tensor(ends, device=runs.device)[edge] for ends in graph.ends)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from interp.components import head_name, parse_head, require_heads
 from interp.errors import NormscopeError, UnsupportedError
 
 PARTS = "qkv"
@@ -23,17 +24,6 @@ RECEIVER = re.compile(rf"{_HEAD}<[qkv]>|{_MLP}|logits")
 _EDGE = re.compile(rf"(input|{_HEAD}|{_MLP})->({RECEIVER.pattern})")
 #: Llama 3 8B has 1.6 million edges.
 MOST_EDGES = 20_000_000
-
-
-def head_name(layer: int, head: int) -> str:
-    return f"a{layer}.h{head}"
-
-
-def head_named(name: str) -> tuple[int, int]:
-    if not re.fullmatch(_HEAD, name):
-        raise NormscopeError(f"{name!r:.80} is not a head. Write one as 'a9.h6'.")
-    layer, head = place_of(name)
-    return int(layer), head
 
 
 def node_of(receiver: str) -> str:
@@ -49,9 +39,16 @@ def place_of(node: str) -> tuple[float, int]:
     return (int(layer), int(head)) if head else (int(layer) + 0.5, 0)
 
 
+def respelt(name: str) -> str:
+    """An edge or a receiver, with each head in it spelt as the graph spells it."""
+    return re.sub(
+        r"(?:^|(?<=->))(L\d+H\d+|\d+\.\d+)(?=<|->|$)", lambda x: head_name(*parse_head(x[0])), name, flags=re.I
+    )
+
+
 def split_edge(edge: object) -> tuple[str, str]:
     """An edge's sender and receiver."""
-    if not isinstance(edge, str) or not (match := _EDGE.fullmatch(edge)):
+    if not isinstance(edge, str) or not (match := _EDGE.fullmatch(respelt(edge))):
         raise NormscopeError(
             f"{edge!r:.80} is not an edge. Write one as 'input->m0', 'm0->a5.h5<q>' or 'a9.h9->logits'."
         )
@@ -162,14 +159,9 @@ class Graph:
             found.append(first[receivers[receiver]] + senders[sender])
         return np.array(found, int)
 
-    def require_heads(self, heads: Iterable[tuple[int, int]]) -> None:
-        for layer, head in heads:
-            if layer >= self.n_layers or head >= self.n_heads:
-                raise UnsupportedError(f"There is no head {layer}.{head} in a model with {self}, counted from 0.")
-
     def between(self, heads: Collection[tuple[int, int]]) -> Int[np.ndarray, " chosen"]:
         """The edges that join these heads, the input, the MLPs and the logits."""
-        self.require_heads(heads)
+        require_heads(heads, self.n_layers, self.n_heads)
         named = {head_name(*head) for head in heads}
         kept = np.array([name in named or not name.startswith("a") for name in [*self.senders, "logits"]])
         return np.flatnonzero(kept[self.ends[0]] & kept[self.owners[self.ends[1]]])

@@ -8,52 +8,67 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from interp.circuits.by_head import ByHead, HeadIndex, head_changes, read_by_heads, through_W_O
 from interp.circuits.graph import PARTS
 from interp.circuits.runs import GraphRuns
-from interp.circuits.split_layers import ByHead, Heads, head_changes, mlp_output, read_by_heads, through_W_O
+from interp.models.architecture.attention import AttentionInputs, KeyValues
+from interp.models.architecture.block import Block, Residual
+from interp.models.architecture.changed_norms import ChangedPass
 from interp.patching.metrics import Final
 
+Kept = Bool[Tensor, "#pair receiver sender"]
+Columns = Bool[Tensor, "sender pair column"]
 
-def masked_final(
-    runs: GraphRuns,
-    keep: Bool[Tensor, "#pair receiver sender"],
-    at: Bool[Tensor, "sender pair column"] | None = None,
-) -> Final:
-    """The final norm's output. With `at`, a sender is kept only in those columns."""
-    graph, visitor, streams, source = runs.graph, runs.visitor(), runs.replaced_streams, runs.source.sites
-    wanted = keep.any(0).any(0)
-    senders = wanted.nonzero()[:, 0]
-    keep, slots = keep[:, :, senders].to(streams[0]), [0, *wanted.cumsum(0).tolist()]
-    sent = streams[0].new_empty(len(senders), *streams[0].shape)  # z − r
 
-    def send(first: int, last: int, changes: Float[Tensor, "sender pair column d_model"]) -> None:
-        own = slice(slots[first], slots[last])
-        sent[own] = changes if at is None else changes * at[senders[own], :, :, None]
+class _Masked(ChangedPass):
+    """Each branch adds its replacement to the stream, and what its kept senders differ by goes to `sent`."""
 
-    def read(first: int, offsets: Heads) -> ByHead:
-        count, stream = slots[graph.upstream[first]], streams[graph.streams[first]]
-        kept = keep[:, first + offsets, :count].expand(len(stream), -1, -1)
-        total = torch.baddbmm(stream.flatten(1)[:, None], kept, sent[:count].flatten(2).transpose(0, 1))
+    def __init__(self, runs: GraphRuns, keep: Kept, at: Columns | None) -> None:
+        super().__init__(runs.clean.record, slice(None))
+        self.runs, self.graph, self.at, self.wanted = runs, runs.graph, at, keep.any(0).any(0)
+        self.senders, self.slots = self.wanted.nonzero()[:, 0], [0, *self.wanted.cumsum(0).tolist()]
+        like = runs.clean.inputs[0]
+        self.keep, self.sent = keep[:, :, self.senders].to(like), like.new_empty(len(self.senders), *like.shape)
+
+    def send(self, first: int, last: int, changes: Float[Tensor, "sender pair column d_model"]) -> None:
+        own = slice(self.slots[first], self.slots[last])
+        self.sent[own] = changes if self.at is None else changes * self.at[self.senders[own], :, :, None]
+
+    def read(self, stream: Residual, first: int, offsets: HeadIndex | None = None) -> ByHead:
+        """What the receivers `first + offsets` read, or the one receiver `first`."""
+        count = self.slots[self.graph.upstream[first]]
+        kept = self.keep[:, [first] if offsets is None else first + offsets, :count].expand(len(stream), -1, -1)
+        total = torch.baddbmm(stream.flatten(1)[:, None], kept, self.sent[:count].flatten(2).transpose(0, 1))
         return total.transpose(0, 1).unflatten(2, stream.shape[1:])
 
-    one = runs.all_heads[:1]
-    if wanted[0]:
-        send(0, 1, (runs.clean.inputs[0] - source["resid_pre", 0])[None])
-    for block in runs.blocks:
+    def attention(self, block: Block, x: Residual, inputs: AttentionInputs, past: KeyValues, last: int) -> Residual:
+        runs, graph, normed = self.runs, self.graph, block.architecture.normed_outputs
         own, readers = graph.heads_at(block.layer), graph.readers_at(block.layer)
-        if len(kept_heads := runs.all_heads[wanted[own]]):
-            # A norm after attention divides each head by the σ of them all.
-            heads = runs.all_heads if block.architecture.normed_outputs else kept_heads
+        if len(kept := runs.all_heads[self.wanted[own]]):
+            heads = runs.all_heads if normed else kept  # A norm after attention divides each head by the σ of them all.
             starts = zip(PARTS, range(readers.start, readers.stop, graph.n_heads), strict=True)
-            inputs = (read_by_heads(block, part, read(start, heads), heads, visitor) for part, start in starts)
-            z, replaced = runs.attend(block, visitor.rows, heads, *inputs), source["z", block.layer]
-            if block.architecture.normed_outputs:
-                changes = head_changes(block, z, replaced, visitor)[kept_heads]
+            projected = (read_by_heads(block, part, self.read(x, start, heads), heads, self) for part, start in starts)
+            z, replaced = runs.attend(block, self.rows, heads, *projected), runs.source.sites["z", block.layer]
+            if normed:
+                changes = head_changes(block, z, replaced, self)[kept]
             else:
                 by_head = z.unflatten(-1, (len(heads), -1)) - replaced.unflatten(-1, (graph.n_heads, -1))[:, :, heads]
                 changes = through_W_O(block, by_head, heads)
-            send(own.start, own.stop, changes)
-        if wanted[own.stop]:
-            output = mlp_output(block, read(readers.stop, one)[0], visitor)
-            send(own.stop, own.stop + 1, (output - source["mlp_out", block.layer])[None])
-    return runs.final(read(len(graph.receivers) - 1, one)[0], visitor)
+            self.send(own.start, own.stop, changes)
+        return runs.replaced_outputs["attn_out", block.layer]
+
+    def mlp(self, block: Block, x: Residual) -> Residual:
+        sender, replaced = self.graph.heads_at(block.layer).stop, self.runs.replaced_outputs["mlp_out", block.layer]
+        if self.wanted[sender]:
+            output = block.mlp(self.read(x, self.graph.readers_at(block.layer).stop)[0], self)
+            self.send(sender, sender + 1, (output - replaced)[None])
+        return replaced
+
+
+def masked_final(runs: GraphRuns, keep: Kept, at: Columns | None = None) -> Final:
+    """The final norm's output. With `at`, a sender is kept only in those columns."""
+    visitor, start = _Masked(runs, keep, at), runs.source.sites["resid_pre", 0]
+    if visitor.wanted[0]:
+        visitor.send(0, 1, (runs.clean.inputs[0] - start)[None])
+    end = runs.through(runs.blocks, start, visitor, whole=True)
+    return runs.final(visitor.read(end, len(runs.graph.receivers) - 1)[0], visitor)

@@ -12,17 +12,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.runs import GraphRuns, Rows
-from interp.circuits.split_layers import ChangedPass
+from interp.circuits.runs import GraphRuns, KnownOutputs
 from interp.models.architecture.block import Residual
-from interp.patching.frozen_norms import held
-from interp.patching.metrics import Final
+from interp.models.architecture.changed_norms import ChangedNorm
+from interp.patching.metrics import Final, Index
 
 PARTS = ("direct_effect", "by_heads", "by_mlps", "by_norm")
 
 
 @dataclass
-class _MLPChanges(ChangedPass):
+class _MLPChanges(KnownOutputs):
     """Adds up how the MLPs' outputs differ from the clean run's, in the columns that the metric reads."""
 
     runs: GraphRuns = field(kw_only=True)
@@ -35,23 +34,22 @@ class _MLPChanges(ChangedPass):
         return x
 
 
-def at_clean_scale(runs: GraphRuns) -> Callable[[Residual, Rows], Final]:
+def at_clean_scale(runs: GraphRuns) -> Callable[[Residual, Index], Final]:
     """The final norm with the clean run's σ, as a function of a change to some pairs' final residual."""
-    ln_final, clean = runs.patcher.ln_final, runs.clean_streams[-1][:, -runs.reads :]
-    if ln_final.norm.state != "live":
-        return lambda change, pair: ln_final(clean[pair] + change)
-    scale = ln_final.norm.scale(clean)
-    return lambda change, pair: held(ln_final.norm, clean[pair] + change, scale[pair])
+    norm, clean = runs.passes.ln_final.norm, runs.clean_streams[-1][:, -runs.reads :]
+    squared = norm.squared_length(clean)
+    return lambda change, pair: ChangedNorm(norm, "frozen", squared[pair])(clean[pair] + change)
 
 
-def repair_stages(runs: GraphRuns, layer: int, pair: Rows, head: Rows) -> Iterator[tuple[Rows, Sequence[Final]]]:
+def repair_stages(runs: GraphRuns, layer: int, pair: Index, head: Index) -> Iterator[tuple[Index, Sequence[Final]]]:
     """Some of the rows at a time, and their final norm's output after each of the `PARTS`."""
     changes: Float[Tensor, "head pair column d_model"] = runs.head_changes(layer)
     normed, needed, reads = at_clean_scale(runs), runs.needed(layer), runs.reads
     for rows in runs.batched(torch.arange(len(pair), device=runs.device)):
         which, own = pair[rows], changes[head[rows], pair[rows], needed]
-        visitor = _MLPChanges(runs.clean.scales, which, runs=runs)
-        residual = runs.after_attention(layer, runs.clean.sites["attn_out", layer][which, needed] + own, visitor)
+        known = runs.with_outputs(layer, which, attn_out=runs.clean.sites["attn_out", layer][which, needed] + own)
+        visitor = _MLPChanges(runs.clean.record, which, known, runs=runs)
+        residual = runs.resume(layer, visitor)
         whole = residual - runs.clean_streams[-1][which, -reads:]
         stages = [normed(change, which) for change in (own[:, -reads:], whole - visitor.total, whole)]
         yield rows, [*stages, runs.final(residual, visitor)]

@@ -22,6 +22,7 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.models.architecture.changed_norms import ChangedNorm, NormMode
 from interp.models.architecture.linear import soft_cap
 from interp.models.architecture.norms import Norm
 from interp.models.architecture.readout import Readout
@@ -48,15 +49,15 @@ class HeadWriter:
 
 
 class Logit:
-    """One logit direction for each token, read from that token's final residual. `frozen` holds σ at σ(r)."""
+    """One logit direction for each token, read from that token's final residual."""
 
     def __init__(
-        self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], frozen: bool = False
+        self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], norms: NormMode = "live"
     ) -> None:
-        self.norm, self.r, self.u, self.frozen = norm, norm.centre(r), u, frozen
+        self.norm, self.r, self.u = norm, norm.centre(r), u
         self._rr = _exact(self.r).square().sum(-1, keepdim=True)
         self._ur = (_exact(u) * _exact(self.r)).sum(-1, keepdim=True)
-        self._scale = norm.scale_from(self._rr)
+        self._scale, self._changed = norm.scale_from(self._rr), ChangedNorm(norm, norms, self._rr)
 
     @property
     def value(self) -> Float[Tensor, " token"]:
@@ -65,10 +66,8 @@ class Logit:
 
     def _effects(self, uc: Tensor, rc: Tensor, cc: Tensor) -> Effects:
         uc, rc, cc = map(_exact, (uc, rc, cc))
-        if self.frozen:
-            return uc / self._scale, uc / self._scale
-        without = self.norm.scale_from(self._rr - 2 * rc + cc)
-        return uc / self._scale, self._ur / self._scale - (self._ur - uc) / without
+        without = self._changed.scale_from(self._rr - 2 * rc + cc)
+        return uc / self._scale, uc / without + self._ur * (1 / self._scale - 1 / without)
 
     def of_vector(self, c: Float[Tensor, "#token d_model"]) -> Effects:
         """The DLA and the direct effect of one component."""
@@ -86,8 +85,11 @@ class Logit:
 class SquashedLogit:
     """One logit direction for each token, in a model whose final norm is a DyT."""
 
-    def __init__(self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"]) -> None:
+    def __init__(
+        self, norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], norms: NormMode = "live"
+    ) -> None:
         self.norm, self.r, self.u = norm, _exact(r), _exact(u)
+        self._changed = ChangedNorm(norm, norms, norm.squared_length(self.r))
         self._output, self._held = norm.normalise(self.r), self.u * norm.factor(self.r)
 
     @property
@@ -96,7 +98,7 @@ class SquashedLogit:
 
     def of_vector(self, c: Float[Tensor, "#token d_model"]) -> Effects:
         c = _exact(c)
-        change = self._output - self.norm.normalise(self.r - c)
+        change = self._output - self._changed.normalise(self.r - c)
         return (self._held * c).sum(-1, keepdim=True), (self.u * change).sum(-1, keepdim=True)
 
     def of_heads(self, z: Float[Tensor, "token head d_head"], writer: HeadWriter) -> Effects:
@@ -105,19 +107,23 @@ class SquashedLogit:
 
 
 def logit_under(
-    norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], frozen: bool = False
+    norm: Norm, r: Float[Tensor, "token d_model"], u: Float[Tensor, "token d_model"], norms: NormMode = "live"
 ) -> Logit | SquashedLogit:
-    return SquashedLogit(norm, r, u) if norm.saturates else Logit(norm, r, u, frozen)
+    return (SquashedLogit if norm.saturates else Logit)(norm, r, u, norms)
 
 
 class CappedLogit:
     """One token's soft-capped logit at each position, or the first of two tokens' minus the second's."""
 
     def __init__(
-        self, readout: Readout, r: Float[Tensor, "token d_model"], *tokens: Int[Tensor, " token"], frozen: bool = False
+        self,
+        readout: Readout,
+        r: Float[Tensor, "token d_model"],
+        *tokens: Int[Tensor, " token"],
+        norms: NormMode = "live",
     ) -> None:
         self.cap = readout.cap
-        self._logits = [logit_under(readout.norm, r, readout.directions_of(ids), frozen) for ids in tokens]
+        self._logits = [logit_under(readout.norm, r, readout.directions_of(ids), norms) for ids in tokens]
         biases = torch.stack([_exact(readout.bias[ids]) for ids in tokens])
         values = torch.stack([logit.value for logit in self._logits])
         self._uncapped = (values + biases)[..., None]
@@ -145,13 +151,13 @@ def logit_of(
     r: Float[Tensor, "token d_model"],
     tokens: Int[Tensor, " token"],
     wrong: Int[Tensor, " token"] | None = None,
-    frozen: bool = False,
+    norms: NormMode = "live",
 ) -> tuple[Logit | SquashedLogit | CappedLogit, Float[Tensor, " token"]]:
     """The logit of `tokens`, minus that of `wrong`, at each final residual. Its bias is returned apart, on the CPU."""
     if readout.cap:
-        capped = CappedLogit(readout, r, tokens, *([] if wrong is None else [wrong]), frozen=frozen)
+        capped = CappedLogit(readout, r, tokens, *([] if wrong is None else [wrong]), norms=norms)
         return capped, capped.bias
     direction, bias = readout.directions_of(tokens), readout.bias[tokens]
     if wrong is not None:
         direction, bias = direction - readout.directions_of(wrong), bias - readout.bias[wrong]
-    return logit_under(readout.norm, r, direction, frozen), _exact(bias)
+    return logit_under(readout.norm, r, direction, norms), _exact(bias)

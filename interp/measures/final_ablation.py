@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.measures.distributions import BITS_PER_NAT
+from interp.models.architecture.changed_norms import ChangedNorm, NormMode
 from interp.models.architecture.readout import Readout
 
 Logits = Float[Tensor, "token entry"]
@@ -26,13 +27,13 @@ _ROWS, _TILE = 32, 2**16  # Tokens at a time on a CPU, and the entries of theirs
 class Ablator:
     """The runs are: unablated; each vector with the scale live, then frozen; then the first 1, 2, … `together`.
 
-    With `frozen`, the scale is held in every run.
+    `norms` is what a live scale does.
     """
 
     def __init__(
-        self, readout: Readout, vectors: Float[Tensor, "vector d_model"], together: int, frozen: bool = False
+        self, readout: Readout, vectors: Float[Tensor, "vector d_model"], together: int, norms: NormMode = "live"
     ) -> None:
-        self.readout, self.vectors, self.together, self.frozen = readout, vectors, together, frozen
+        self.readout, self.vectors, self.together, self.norms = readout, vectors, together, norms
         self.images, self.bias = readout.product(vectors), readout.bias * BITS_PER_NAT
         self.rows = _ROWS if vectors.is_cpu else readout.chunk
         self.tile = _TILE * torch.get_num_threads() // _ROWS if vectors.is_cpu else len(self.bias)
@@ -51,8 +52,9 @@ class Ablator:
         ends = torch.cat([r[:, None] + moves, r[:, None] + moves[:, : self.together].cumsum(1)], 1)
         frozen = norm.scale(r)
         steps = (shift * BITS_PER_NAT / frozen).split(1, 1)
-        shrinkage = 1 - frozen / norm.scale(ends)[..., 0]
-        pulls = [None if self.frozen or not pull.any() else pull for pull in shrinkage.split(1, 1)]
+        changed = ChangedNorm(norm, self.norms, norm.squared_length(r))
+        shrinkage = 1 - frozen / changed.scale_from(norm.squared_length(ends)[..., 0]).expand(ends.shape[:2])
+        pulls = [pull if pull.any() else None for pull in shrinkage.split(1, 1)]
         bits.add_(self.bias).sub_(bits.amax(-1, keepdim=True))
 
         def runs(columns: slice) -> Iterator[Logits | None]:

@@ -16,10 +16,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.norms import precise
 from interp.patching.metrics import MetricFunction, Score
-from interp.patching.partial_passes import PartialPassPatcher
-from interp.patching.patcher import HEAD_SITES, Key, Patcher, Patches, Run, parts_of
+from interp.patching.partial_passes import PartialPasses
+from interp.patching.passes import Passes, Run
+from interp.patching.sites import SITES, Patches
 
 #: The source of the activations, and the base run that they are put into.
 DIRECTIONS = {"clean_to_corrupt": ("clean", "corrupt"), "corrupt_to_clean": ("corrupt", "clean")}
@@ -43,32 +45,33 @@ class PatchingSetup:
 
     def has_positions(self, site: str) -> bool:
         """Whether a site is patched one position at a time. Documents' positions do not line up, so on text none is."""
-        return self.by_position or not (site in HEAD_SITES or self.on_text)
+        return self.by_position or not (SITES[site].part or self.on_text)
 
 
 class Experiment:
     """Both prompts are run once, and serve every site, direction and estimator."""
 
-    def __init__(self, patcher: Patcher, setup: PatchingSetup) -> None:
-        self.patcher, self.setup, self.layers = patcher, setup, range(patcher.model.n_layers)
+    def __init__(self, passes: Passes, setup: PatchingSetup) -> None:
+        self.passes, self.setup, self.layers = passes, setup, range(passes.model.n_layers)
+        self.pairs = passes.pairs
         self.sites = {*setup.sites, *(("q", "z") if "atp_star" in setup.estimators else ())}
         plain = bool({"gradient", "atp_star"} & {*setup.estimators})
         bases = {DIRECTIONS[direction][1] for direction in setup.directions}
         self.runs: dict[str, Run] = {}
-        for name, embedded in patcher.embedded.items():
+        for name, embedded in passes.embedded.items():
             with torch.set_grad_enabled(plain and name in bases):
-                self.runs[name] = patcher.run(embedded, self.sites, steps=setup.linearised and name in bases)
+                self.runs[name] = passes.run(embedded, self.sites, steps=setup.linearised and name in bases)
         scored = dict(self.runs)
-        if not patcher.replacement.from_prompt:
-            self.runs["corrupt"] = patcher.replacing(self.runs["clean"], self.sites)
-        if patcher.replacement.ablation != "corrupt":
+        if not passes.replacement.from_prompt:
+            self.runs["corrupt"] = passes.replacing(self.runs["clean"], self.sites)
+        if passes.replacement.ablation != "corrupt":
             scored = {"clean": scored["clean"]}
         self.scores = {}
         for direction in setup.directions:
             # KL is measured from the source run, if that is the task's own: about the base run its gradient is zero.
             reference = scored.get(DIRECTIONS[direction][0], scored["clean"]).final
-            self.scores[direction] = Score(setup.metric, patcher.model.unembed, patcher.pairs, reference)
-        everyone = torch.arange(len(patcher.pairs), device=patcher.model.device)
+            self.scores[direction] = Score(setup.metric, passes.model.unembed, passes.pairs, reference)
+        everyone = torch.arange(len(passes.pairs), device=passes.model.device)
         #: The metric of the unpatched runs, by direction and then by prompt.
         self.values = {
             direction: {name: score(run.final.detach(), everyone) for name, run in scored.items()}
@@ -80,13 +83,13 @@ class Experiment:
         return self.runs[source], self.runs[base]
 
     def _by_part(self, site: str, x: Float[Tensor, "pair column width"]) -> Float[Tensor, "pair column part d"]:
-        return x.flatten(2).unflatten(2, (parts_of(site, self.patcher.model.architecture), -1))
+        return SITES[site].by_part(x, self.passes.model.architecture)
 
     def differs(self, site: str) -> Bool[Tensor, "pair layer column part"]:
         """The cells in which the two runs differ. Elsewhere a patch does nothing."""
         clean, corrupt = self.runs["clean"].sites, self.runs["corrupt"].sites
         unequal = [self._by_part(site, clean[site, layer] != corrupt[site, layer]).any(-1) for layer in self.layers]
-        after = torch.arange(self.patcher.width, device=self.patcher.first.device) >= self.patcher.first[:, None]
+        after = torch.arange(self.passes.width, device=self.passes.first.device) >= self.passes.first[:, None]
         cells = torch.stack(unequal, 1) & after[:, None, :, None]
         return cells if self.setup.has_positions(site) else cells.any(2, keepdim=True)
 
@@ -112,14 +115,14 @@ class Experiment:
 
     def _rerun(self, direction: str, along: float, relevance: bool = False) -> dict[str, Cells]:
         """Estimates from the gradient of a new pass, `along` the way from the base's embeddings to the source's."""
-        patcher, (source, base) = self.patcher, DIRECTIONS[direction]
-        x = end = patcher.embedded[base]
-        if patcher.replacement.from_prompt:
-            end = patcher.embedded[source]
+        passes, (source, base) = self.passes, DIRECTIONS[direction]
+        x = end = passes.embedded[base]
+        if passes.replacement.from_prompt:
+            end = passes.embedded[source]
         elif along:
-            end = patcher.replacement.constant("resid_pre", 0, x, patcher.layout.positions)
+            end = passes.replacement.constant("resid_pre", 0, x, passes.layout.positions)
         with torch.enable_grad():
-            run = patcher.run(x.lerp(end, along), self.setup.sites, relevance=relevance, hold=self.runs[base])
+            run = passes.run(x.lerp(end, along), self.setup.sites, relevance=relevance, untouched=self.runs[base])
         return self._products(direction, self._gradients(run, self.scores[direction]))
 
     def estimates(self, direction: str) -> dict[str, dict[str, Cells]]:
@@ -129,8 +132,8 @@ class Experiment:
             gradients = self._gradients(base, self.scores[direction])
             found["gradient"] = self._products(direction, gradients)
         if "atp_star" in setup.estimators:
-            assert isinstance(self.patcher, PartialPassPatcher)
-            through = self.patcher.through_softmax
+            assert isinstance(self.passes, PartialPasses)
+            through = self.passes.through_softmax
             found["atp_star"] = found["gradient"] | {
                 site: torch.stack(
                     [through(base, source, site, n, gradients["z", n], setup.by_position) for n in self.layers], 1
@@ -147,11 +150,12 @@ class Experiment:
 
     def rounding(self) -> float:
         """The largest effect of patching a run with its own activations, in a few pairs. It is all rounding."""
-        model, site, direction = self.patcher.model, self.setup.sites[0], self.setup.directions[0]
-        name, pair = DIRECTIONS[direction][1], torch.arange(min(4, len(self.patcher.pairs)), device=model.device)
-        parts = pair.new_ones(len(pair), model.n_layers, parts_of(site, model.architecture), dtype=torch.bool)
-        parts[:, 1:] = False
-        passes = self.patcher.patched(self.runs[name], self.runs[name], Patches(site, pair, 0 * pair - 1, parts))
+        model, site, direction = self.passes.model, SITES[self.setup.sites[0]], self.setup.directions[0]
+        name, pair = DIRECTIONS[direction][1], torch.arange(min(4, len(self.passes.pairs)), device=model.device)
+        part = torch.arange(site.parts(model.architecture), device=model.device).expand(len(pair), -1)
+        passes = self.passes.patched(
+            self.runs[name], self.runs[name], Patches(site, pair, 0 * pair - 1, 0 * part, part)
+        )
         effects = [self.scores[direction](final, rows) - self.values[direction][name][rows] for rows, final in passes]
         return float(torch.cat(effects).abs().nan_to_num(0).max())
 
@@ -161,7 +165,7 @@ class Experiment:
         unpatched = self.values[direction][DIRECTIONS[direction][1]]
         effects = unpatched.new_zeros(len(patches.pair))
         slope = score.slope(base.final) if "metric" in linear else None
-        for rows, final in self.patcher.patched(base, source, patches, linear):
+        for rows, final in self.passes.patched(base, source, patches, linear):
             pair = patches.pair[rows]
             if slope is None:
                 effects[rows] = score(final, pair) - unpatched[pair]

@@ -4,28 +4,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from interp.data.batches import Batch, Unit
+from interp.models.architecture.changed_norms import NormMode
 from interp.models.lens.model import Model
 from interp.models.memory import token_budget
-from interp.patching.hooked_passes import HookedPatcher, user_hooks
+from interp.patching.hooked_passes import HookedPasses, user_hooks
 from interp.patching.layout import tail_of
 from interp.patching.metrics import scorable
-from interp.patching.partial_passes import PartialPassPatcher
-from interp.patching.patcher import Patcher
+from interp.patching.partial_passes import PartialPasses
+from interp.patching.passes import Passes
 from interp.patching.replacement import Replacement
 
 
-class Patchers:
-    """Makes a patcher for each group of one checkpoint's pairs or documents."""
+class Grouping:
+    """Makes the passes for each group of one checkpoint's pairs or documents."""
 
     def __init__(
-        self, model: Model, units: Sequence[Unit], metric: object, replacement: Replacement, frozen: bool
+        self, model: Model, units: Sequence[Unit], metric: object, replacement: Replacement, norms: NormMode
     ) -> None:
-        self.model, self.metric, self.replacement, self.frozen = model, metric, replacement, frozen
+        self.model, self.metric, self.replacement, self.norms = model, metric, replacement, norms
         #: Why the fast passes cannot serve this model, as the rest of a sentence about it. Empty if they can.
         self.obstacle = ""
         if hooks := user_hooks(model):
-            shortest = [min(units, key=lambda unit: len(unit.tokens))]
-            HookedPatcher(model, shortest, metric, replacement, frozen).check()
+            shortest = [min(scorable(units) or units, key=lambda unit: len(unit.tokens))]
+            HookedPasses(model, shortest, metric, replacement, norms).check()
             self.obstacle = f"has your hooks on {', '.join(hooks[:3])}{' and others' * (len(hooks) > 3)}"
         elif not model.blocks_match:
             self.obstacle = f"does not compute what a plain {model.architecture.name} with its weights would"
@@ -34,9 +35,9 @@ class Patchers:
         """How many of a unit's own tokens a patched pass may rerun, and how many of its answers'."""
         return len(unit.tokens) if self.obstacle else self.replacement.changed(unit), len(tail_of(unit, self.metric))
 
-    def over(self, batches: Iterable[Batch]) -> Iterator[Patcher]:
+    def over(self, batches: Iterable[Batch]) -> Iterator[Passes]:
         """A group has prompts of one length under hooks, and otherwise like numbers of tokens to rerun."""
-        kind = HookedPatcher if self.obstacle else PartialPassPatcher
+        kind = HookedPasses if self.obstacle else PartialPasses
         tokens = token_budget(self.model.architecture, self.model.device) // 4  # A gradient keeps far more of each.
 
         def key(unit: Unit) -> tuple[int, ...]:
@@ -47,4 +48,4 @@ class Patchers:
                 members = list(alike)
                 size = max(1, tokens // max(sum(self._columns(unit)) for unit in members))
                 for start in range(0, len(members), size):
-                    yield kind(self.model, members[start : start + size], self.metric, self.replacement, self.frozen)
+                    yield kind(self.model, members[start : start + size], self.metric, self.replacement, self.norms)

@@ -11,13 +11,15 @@ from torch import Tensor
 from interp.data.batches import Unit
 from interp.errors import NormscopeError
 from interp.models.architecture.block import Residual
+from interp.models.architecture.changed_norms import ChangedNorm, Key, NormMode, NormRecord, acts_on
 from interp.models.architecture.norms import Norm
 from interp.models.lens.float32 import in_float32
 from interp.models.lens.model import Model, differ
 from interp.patching.layout import Layout
 from interp.patching.metrics import Final
-from interp.patching.patcher import Key, Patcher, Patches, Run
+from interp.patching.passes import Passes, Run
 from interp.patching.replacement import Replacement
+from interp.patching.sites import Patches
 
 
 def user_hooks(model: Model) -> list[str]:
@@ -33,40 +35,42 @@ def user_hooks(model: Model) -> list[str]:
     return names
 
 
-class _HeldNorm:
-    """Rescales a norm's output from its own σ to the untouched run's. In that run it adds exactly zero."""
+class _NormHooks:
+    """Adds to a bridge's norm what `record.norms` changes about it. In the untouched run that is exactly zero."""
 
-    def __init__(self, norm: Norm, key: Key, scales: dict[Key, Tensor], rows: Tensor | slice) -> None:
-        self.norm, self.key, self.scales, self.rows = norm, key, scales, rows
+    def __init__(self, norm: Norm, key: Key, record: NormRecord, rows: Tensor | slice) -> None:
+        self.norm, self.key, self.record, self.rows = norm, key, record, rows
 
     def measure(self, _: object, __: object, x: Tensor) -> None:
-        own = self.norm.scale(x)
-        self.excess = own / self.scales.setdefault(self.key, own.detach())[self.rows] - 1
+        norm = self.norm.to(x.device)
+        own = norm.squared_length(x)
+        untouched = self.record.squared.setdefault(self.key, own.detach())[self.rows]
+        self.change = ChangedNorm(norm, self.record.norms, untouched)(x) - ChangedNorm(norm, self.record.norms, own)(x)
 
-    def rescale(self, _: object, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0] + (inputs[0] - self.norm.bias.to(inputs[0].device)) * self.excess
+    def add(self, _: object, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0] + self.change
 
 
-class HookedPatcher(Patcher):
+class HookedPasses(Passes):
     """For prompts of one length. A hook may index positions or mix them, so every pass has all of them."""
 
     causal = False
 
     def __init__(
-        self, model: Model, pairs: Sequence[Unit], metric: object, replacement: Replacement, frozen: bool
+        self, model: Model, pairs: Sequence[Unit], metric: object, replacement: Replacement, norms: NormMode
     ) -> None:
-        super().__init__(model, pairs, metric, replacement, frozen)
+        super().__init__(model, pairs, metric, replacement, norms)
         self.width, self.first = self.layout.length, torch.zeros_like(self.layout.positions[:, 0])
 
     @contextmanager
-    def _holding(self, scales: dict[Key, Tensor], rows: Tensor | slice) -> Iterator[None]:
-        """If norms are frozen, hold each at its σ in `scales`. The first pass to meet a norm puts its own σ there."""
+    def _changing_norms(self, record: NormRecord, rows: Tensor | slice) -> Iterator[None]:
+        """The first pass to meet a norm is the untouched one, and notes in `record` what the norm read."""
         with ExitStack() as hooks:
             for name, norm in self.model.norms.items():
-                if self.frozen and norm.state == "live":
-                    held, module = _HeldNorm(norm, (name, 0), scales, rows), self.model.bridge.get_submodule(name)
-                    hooks.enter_context(module.hook_in.register_forward_hook(held.measure))
-                    hooks.enter_context(module.hook_out.register_forward_pre_hook(held.rescale))
+                if acts_on(norm, self.norms):
+                    own, module = _NormHooks(norm, (name, 0), record, rows), self.model.bridge.get_submodule(name)
+                    hooks.enter_context(module.hook_in.register_forward_hook(own.measure))
+                    hooks.enter_context(module.hook_out.register_forward_pre_hook(own.add))
             yield
 
     def _finish(self, x: Residual, start: int, rows: Tensor | slice, inputs: list[Residual] | None = None) -> Final:
@@ -81,8 +85,11 @@ class HookedPatcher(Patcher):
     def check(self) -> None:
         """Patched passes have other rows than the unpatched ones, so the hooks must treat every row alike."""
         inside = [name for name in self.model.hooked if name.endswith(("hook_scale", "hook_normalized"))]
-        if inside and self.frozen:
-            raise NormscopeError(f"Frozen norms set each norm's scale, and so may your hook on {inside[0]}. Remove it.")
+        if inside and self.norms != "live":
+            raise NormscopeError(
+                f"{self.norms.capitalize()} norms set each norm's scale, and so may your hook on {inside[0]}. "
+                "Remove it."
+            )
 
         def repeated(rows: int) -> Final:
             x = Layout(self.model, [self.pairs[0]] * rows, self.metric).embed([self.pairs[0].tokens] * rows)[0]
@@ -101,9 +108,9 @@ class HookedPatcher(Patcher):
         *,
         relevance: bool = False,
         steps: bool = False,
-        hold: Run | None = None,
+        untouched: Run | None = None,
     ) -> Run:
-        run, layers = Run(), range(self.model.n_layers)
+        run, layers = Run(record=NormRecord(self.norms)), range(self.model.n_layers)
 
         def read(key: Key, x: Tensor) -> Tensor | None:
             run.sites[key] = x.detach().flatten(2).clone()
@@ -118,7 +125,7 @@ class HookedPatcher(Patcher):
         with ExitStack() as hooks:
             for key in ((site, layer) for site in wanted for layer in layers):
                 hooks.enter_context(self.model.hook(*key, partial(read, key)))
-            with self._holding((hold or run).scales.scales, slice(None)):
+            with self._changing_norms((untouched or run).record, slice(None)):
                 run.final = self._finish(embedded.clone(), 0, slice(None), run.inputs)
         for layer in layers if indirect else ():
             run.sites["resid_mid", layer] = run.sites["resid_pre", layer] + run.sites["attn_out", layer]
@@ -129,16 +136,17 @@ class HookedPatcher(Patcher):
     def patched(
         self, base: Run, source: Run, patches: Patches, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
-        site, first = patches.site, patches.first_layer
+        site, first = patches.site.name, patches.first_layer
         for start in first.unique().tolist():
             for rows in (first == start).nonzero()[:, 0].split(max(1, self.budget // self.width)):
                 chosen = patches[rows]
                 with ExitStack() as hooks:
-                    for layer in chosen.parts.any(2).any(0).nonzero()[:, 0].tolist():
+                    for layer in chosen.layer.unique().tolist():
                         point, value = site, source.sites[site, layer]
                         if site == "resid_mid" and not self.model.architecture.post_norm:
                             point, value = "attn_out", value - base.sites["resid_pre", layer]
-                        hooks.enter_context(self.model.hook(point, layer, partial(chosen.apply, layer, value)))
-                    with self._holding(base.scales.scales, chosen.pair):
+                        patch = partial(chosen.apply, self.model.architecture, layer, value)
+                        hooks.enter_context(self.model.hook(point, layer, patch))
+                    with self._changing_norms(base.record, chosen.pair):
                         final = self._finish(base.inputs[start][chosen.pair], start, chosen.pair)
                 yield rows, final

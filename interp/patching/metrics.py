@@ -30,11 +30,11 @@ from interp.models.architecture.norms import precise
 from interp.models.architecture.readout import Unembed, logit_rows
 from interp.patching.layout import ANSWER_METRICS, Phrase, tail_of
 
-Rows = Int[Tensor, " row"]
+Index = Int[Tensor, " row"]
 Logits = Float[Tensor, "row vocab"]
 Final = Float[Tensor, "row read d_model"]  # The final norm's output in the last `Layout.reads` columns.
 #: (logits, answer ids, wrong ids) -> one number for each row.
-MetricFunction = Callable[[Logits, Rows, Rows], Float[Tensor, " row"]]
+MetricFunction = Callable[[Logits, Index, Index], Float[Tensor, " row"]]
 
 #: For each metric, how figures name it and its unit.
 LABELS = {
@@ -88,11 +88,6 @@ def prompts_for(prompts: Prompts, metric: str | MetricFunction, *, corrupt: bool
     )
 
 
-def check_text_metric(metric: str | MetricFunction) -> None:
-    if metric not in ("loss", "kl"):
-        raise NormscopeError("Plain text has no answers, so its metric must be 'loss' or 'kl'. Or pass pairs=.")
-
-
 def _single_tokens(pair: Pair) -> tuple[int, int]:
     """The ids for a user's metric. A missing `wrong` is out of any vocabulary's range, so reading it fails."""
     return pair.answer, pair.wrong if pair.wrongs else torch.iinfo(torch.int32).max
@@ -136,7 +131,7 @@ class _Answers:
         self.read, self.slot = _padded(reads, device), _padded(slots, device)
         self.sides: Bool[Tensor, "pair side phrase"] = _padded(sides, device) == torch.arange(2, device=device)[:, None]
 
-    def total(self, values: Float[Tensor, "row read slot"], pair: Rows) -> Float[Tensor, "row 1 phrase"]:
+    def total(self, values: Float[Tensor, "row read slot"], pair: Index) -> Float[Tensor, "row 1 phrase"]:
         """The sum of `values` over each phrase's tokens."""
         read, rows = self.read[pair], torch.arange(len(pair), device=pair.device)[:, None, None]
         return values[rows, read, self.slot[pair]].masked_fill(read < 0, 0).sum(-1)[:, None]
@@ -171,7 +166,7 @@ class Score:
         right, wrong = (answers.sides / answers.sides.sum(-1, keepdim=True).to(weights)).unbind(1)
         return ((right - wrong)[..., None] * weights).sum(1), ((right - wrong) * biases).sum(1)
 
-    def __call__(self, final: Final, pair: Rows) -> Float[Tensor, " row"]:
+    def __call__(self, final: Final, pair: Index) -> Float[Tensor, " row"]:
         """`pair` says which of the units each row of `final` is a run of."""
         if self.linear:
             return (final[:, 0] * self.linear[0][pair]).sum(-1) + self.linear[1][pair]
@@ -189,7 +184,7 @@ class Score:
             by_side = torch.where(sides, phrases.exp(), 0).sum(-1)
         return by_side[:, 0] - by_side[:, 1]
 
-    def correct(self, final: Final, pair: Rows) -> Float[Tensor, " row"]:
+    def correct(self, final: Final, pair: Index) -> Float[Tensor, " row"]:
         """1 if the answers are likelier than the wrong ones or, with none of those, if greedy decoding gives one."""
         sides = self.answers.sides[pair]
         right, wrong = torch.where(sides, self._phrases(final, pair), -torch.inf).logsumexp(-1).unbind(1)
@@ -199,18 +194,18 @@ class Score:
             correct = torch.where(contrasted, correct, ((misses == 0) & sides)[:, 0].any(-1))
         return correct.to(right).masked_fill(right.isnan(), torch.nan)
 
-    def _phrases(self, final: Final, pair: Rows) -> Float[Tensor, "row 1 phrase"]:
+    def _phrases(self, final: Final, pair: Index) -> Float[Tensor, "row 1 phrase"]:
         return self.answers.total(self._over_vocabulary(self._log_probabilities, final, pair), pair)
 
     def _over_vocabulary(
-        self, measure: Callable[[Logits, Rows, Rows], Tensor], final: Final, pair: Rows
+        self, measure: Callable[[Logits, Index, Index], Tensor], final: Final, pair: Index
     ) -> Float[Tensor, "row read slot"]:
         """Unembed the columns that predict something, a few at a time, and keep only `measure(logits, pair, read)`."""
         row, read = (self.following[pair, :, 0] >= 0).nonzero().T
         size = logit_rows(len(self.unembed.bias), final.device)
         project = self.unembed if final.requires_grad else self.unembed.without_gradient
 
-        def piece(x: Tensor, pair: Rows, read: Rows) -> Tensor:
+        def piece(x: Tensor, pair: Index, read: Index) -> Tensor:
             return measure(project(x), pair, read)
 
         pieces = zip(*(x.split(size) for x in (final[row, read], pair[row], read)), strict=True)
@@ -221,21 +216,21 @@ class Score:
         values = [checkpoint(piece, *x, use_reentrant=False) if recompute else piece(*x) for x in pieces]
         return found.index_put((row, read), torch.cat(values))
 
-    def _log_probabilities(self, logits: Logits, pair: Rows, read: Rows) -> Float[Tensor, "row slot"]:
+    def _log_probabilities(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row slot"]:
         return logits.log_softmax(-1).gather(1, self.following[pair, read].clamp(min=0))
 
-    def _misses(self, logits: Logits, pair: Rows, read: Rows) -> Float[Tensor, "row slot"]:
+    def _misses(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row slot"]:
         return (self.following[pair, read] != logits.argmax(-1, keepdim=True)).to(logits)
 
     @cached_property
     def _last_reference(self) -> Logits:
         return self.unembed(self.reference[:, 0]).log_softmax(-1)
 
-    def _kl(self, logits: Logits, pair: Rows, read: Rows) -> Float[Tensor, "row 1"]:
+    def _kl(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
         log_p = self._last_reference[pair] if self.pairs else self.unembed(self.reference[pair, read]).log_softmax(-1)
         return (log_p.exp() * (log_p - logits.log_softmax(-1))).sum(-1, keepdim=True)
 
-    def _custom(self, logits: Logits, pair: Rows, read: Rows) -> Float[Tensor, "row 1"]:
+    def _custom(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
         assert callable(self.metric)
         try:
             values = self.metric(logits, *self.ids[pair].unbind(1))

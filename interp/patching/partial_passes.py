@@ -19,12 +19,15 @@ from torch import Tensor
 from interp.data.batches import Unit
 from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
 from interp.models.architecture.block import Normalise, Residual, Step, Visitor
+from interp.models.architecture.changed_norms import ChangedPass, NormMode, NormRecord
+from interp.models.architecture.description import Architecture
 from interp.models.architecture.linear import LinearMap
 from interp.models.lens.model import Model
 from interp.models.lens.packed_blocks import blocks_of
 from interp.patching.metrics import Final
-from interp.patching.patcher import Patcher, Patches, Run
+from interp.patching.passes import Passes, Run
 from interp.patching.replacement import Replacement
+from interp.patching.sites import Patches
 
 
 @dataclass
@@ -33,8 +36,7 @@ class _Recorder(Visitor):
     sites: Collection[str]
     relevance: bool
     steps: bool
-    frozen: bool
-    hold: Run | None
+    untouched: Run | None
 
     def project(self, linear_map: LinearMap, x: Tensor) -> Tensor:
         return linear_map(x)  # One kernel with and without gradients, so that equal inputs give equal activations.
@@ -49,12 +51,10 @@ class _Recorder(Visitor):
     def step(self, name: str, layer: int, step: Step, *inputs: Tensor) -> Tensor:
         if self.steps:
             self.run.steps[name, layer] = tuple(x.detach() for x in inputs)
-        if self.frozen:
-            step = (
-                self.hold.scales.holding(name, layer, step)
-                if self.hold
-                else self.run.scales.recording(name, layer, step)
-            )
+        if self.untouched:
+            step = self.untouched.record.changed((name, layer), step, slice(None), inputs[0].shape[1])
+        else:
+            step = self.run.record.recording((name, layer), step, inputs[0])
         return step.relevance(*inputs) if self.relevance else step(*inputs)
 
 
@@ -64,15 +64,16 @@ class _Editor(Visitor):
     source: Run
     patches: Patches
     linear: Collection[str]
-    frozen: bool
+    architecture: Architecture
 
     def site(self, name: str, layer: int, x: Tensor) -> Tensor:
-        return self.patches.apply(layer, self.source.sites[name, layer], x) if name == self.patches.site else x
+        if name != self.patches.site.name:
+            return x
+        return self.patches.apply(self.architecture, layer, self.source.sites[name, layer], x)
 
     def step(self, name: str, layer: int, step: Step, *inputs: Tensor) -> Tensor:
         pair = self.patches.pair[: len(inputs[0])]
-        if self.frozen:
-            step = self.base.scales.holding(name, layer, step, pair)
+        step = self.base.record.changed((name, layer), step, pair, inputs[0].shape[1])
         if step.kind not in self.linear:
             return step(*inputs)
         about = tuple(x0[pair, -x.shape[1] :] for x0, x in zip(self.base.steps[name, layer], inputs, strict=True))
@@ -86,7 +87,7 @@ def _before(past: KeyValues, rows: Tensor | slice, end: int) -> KeyValues:
     return KeyValues(past.keys[rows, :, :end], past.values[rows, :, :end])
 
 
-class PartialPassPatcher(Patcher):
+class PartialPasses(Passes):
     causal = True
 
     def __init__(
@@ -95,9 +96,9 @@ class PartialPassPatcher(Patcher):
         pairs: Sequence[Unit],
         metric: object = "logit_difference",
         replacement: Replacement | None = None,
-        frozen: bool = False,
+        norms: NormMode = "live",
     ) -> None:
-        super().__init__(model, pairs, metric, replacement, frozen)
+        super().__init__(model, pairs, metric, replacement, norms)
         self.blocks, self.ln_final = blocks_of(model), Normalise(model.final_norm)
         changed = torch.tensor([self.replacement.changed(pair) for pair in pairs], device=model.device)
         self.length, self.width = self.layout.length, int(changed.max()) + self.layout.tail
@@ -127,10 +128,10 @@ class PartialPassPatcher(Patcher):
         *,
         relevance: bool = False,
         steps: bool = False,
-        hold: Run | None = None,
+        untouched: Run | None = None,
     ) -> Run:
-        run, x = Run(), embedded.clone().requires_grad_(torch.is_grad_enabled())
-        recorder = _Recorder(run, sites, relevance, steps, self.frozen, hold)
+        run, x = Run(record=NormRecord(self.norms)), embedded.clone().requires_grad_(torch.is_grad_enabled())
+        recorder = _Recorder(run, sites, relevance, steps, untouched)
         for block, past in zip(self.blocks, map(copy.copy, self.prefix), strict=True):
             run.inputs.append(x.detach())
             x = block(x, self.attention, past, recorder)
@@ -148,7 +149,8 @@ class PartialPassPatcher(Patcher):
             most = max(1, min(self.budget // (self.width - start), 16 * self.budget // self.length))
             same = order[starts[order] == start]
             for rows in same.tensor_split(-(-len(same) // most)):
-                yield rows, self._resume(_Editor(base, source, patches[rows], linear, self.frozen), self.width - start)
+                editor = _Editor(base, source, patches[rows], linear, self.model.architecture)
+                yield rows, self._resume(editor, self.width - start)
 
     def _resume(self, editor: _Editor, tokens: int) -> Final:
         """Run the last `tokens` of rows that are in the order of their first patched layer."""
@@ -168,7 +170,7 @@ class PartialPassPatcher(Patcher):
     ) -> Float[Tensor, "pair column part"]:
         """The change in z when `q` or `k` is patched and the softmax is recomputed, times z's gradient."""
         block, past, architecture = self.blocks[layer], base.pasts[layer], self.model.architecture
-        attend, norms = block.attend(self.attention, KeyValues()), _Recorder(Run(), (), False, False, self.frozen, base)
+        attend, norms = block.attend(self.attention, KeyValues()), ChangedPass(base.record, slice(None))
         assert past.keys is not None and past.values is not None
         q, keys = block.norm("attention", "q", base.sites["q", layer], norms), past.keys
         heads, shared = attend.heads(gradient), self.length - self.width

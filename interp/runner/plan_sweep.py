@@ -19,6 +19,14 @@ _PAPER_LOOPS = 3
 _LABELS = {"layers": "Layers affected", "start": "Layer skipped, or swapped with the next", "loops": "Loops"}
 
 
+class SweepOptions(Options):
+    plans: list[Plan] | None
+    variants: list[Variant] | None
+    starts: list[int] | None
+    loops: list[int]
+    permutations: int
+
+
 @dataclass(frozen=True)
 class Group:
     """The cases behind one line of a summary: a variant over all its start layers, or one plan of the user's."""
@@ -40,11 +48,11 @@ class Sweep:
     plans: Sequence[Plan]
 
     @classmethod
-    def of(cls, options: Options, *, by_default: bool) -> "Sweep":
+    def of(cls, options: SweepOptions, *, by_default: bool) -> "Sweep":
         """With no `variants`, all are run if `starts` is given, or if `by_default` and there are no `plans`."""
         names, starts, plans = options.variants, options.starts, options.plans
         if names is None:
-            names = VARIANTS if starts or (by_default and not plans) else ()
+            names = list(VARIANTS) if starts or (by_default and not plans) else []
         elif by_default and not (names or plans):
             raise NormscopeError(f"There is nothing to run. Give plans, or variants from: {', '.join(VARIANTS)}.")
         seeds = tuple(range(options.seed, options.seed + options.permutations))

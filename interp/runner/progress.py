@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from interp.errors import UnsupportedError
+from interp.models.architecture.changed_norms import NormMode
 from interp.results.comparison import Measurements, compare_checkpoints
 from interp.results.result import Result, unique_label
 from interp.runner.question import Question
@@ -28,14 +29,6 @@ class Progress:
     key: str = ""  # The resume key of the last checkpoint that was finished.
     restored: dict[str, Finished] = field(default_factory=dict)
 
-    @property
-    def norms(self) -> str:
-        return self.question.runner_options.get("norms", "live")
-
-    @property
-    def by(self) -> str | None:
-        return self.question.runner_options.get("by")
-
     @contextmanager
     def attempt(self, label: str) -> Iterator[None]:
         """If `lenient`, a checkpoint for which the question has no meaning is left out, and the rest go on."""
@@ -46,16 +39,16 @@ class Progress:
                 raise UnsupportedError(f"{label}: {error}") from None
             self.skipped[label] = _ABSOLUTE.sub("", str(error))
 
-    def arms(self, label: str, has_live_norms: bool, labels: Sequence[str]) -> dict[str, bool]:
-        """The labels under which a checkpoint is run, each with whether its norms are frozen."""
-        if self.norms == "live" or not has_live_norms:
-            return {label: False}
-        frozen = {unique_label(f"{label} (frozen norms)", labels): True}
-        return {label: False} | frozen if self.norms == "both" else frozen
+    def runs(self, label: str, has_live_norms: bool, labels: Sequence[str]) -> dict[str, NormMode]:
+        """The labels under which a checkpoint is run, each with what its norms do in a changed run."""
+        wanted, live = self.question.options.norms, dict[str, NormMode]({label: "live"})
+        if wanted in (None, "live") or not has_live_norms:
+            return live
+        return (live if wanted == "both" else {}) | {unique_label(f"{label} (frozen norms)", labels): "frozen"}
 
     def result(self, source_options: dict[str, Any], seed: int) -> Result:
         question = self.question
         saved = question.saved_options | question.runner_options | source_options | {"seed": seed}
-        derived = compare_checkpoints(question.presentation, self.parts, seed, self.by)
+        derived = compare_checkpoints(question.presentation, self.parts, seed, question.options.by)
         derived.notes += [f"{label} is left out. {reason}" for label, reason in self.skipped.items()]
         return Result(question.presentation, saved, self.parts, derived, question.defaults)

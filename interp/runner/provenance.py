@@ -14,6 +14,7 @@ import pandas as pd
 
 from interp.data.batches import Tokenised
 from interp.files import public_name
+from interp.models.architecture.changed_norms import NormMode, is_linear
 from interp.models.lens.model import Model
 from interp.removal import basis
 
@@ -77,11 +78,10 @@ def without_paths(value: Any) -> Any:
     return public_name(value) if isinstance(value, str) else value
 
 
-def algebra_marks(model: Model, frozen_norms: bool) -> list[dict[str, str]]:
+def algebra_marks(model: Model, norms: NormMode) -> list[dict[str, str]]:
     """The figures that hold by algebra because this run's norms are linear, whoever made the checkpoint."""
-    linear = {name: norm.state in ("frozen", "absent") for name, norm in model.norms.items()}
-    final = linear.get("ln_final", False) or (frozen_norms and model.final_norm.state == "live")
-    throughout = all(linear[name] or (frozen_norms and norm.state == "live") for name, norm in model.norms.items())
+    linear = {name: is_linear(norm, norms) for name, norm in model.norms.items()}
+    final, throughout = linear.get("ln_final", False), all(linear.values())
     return [asdict(mark) for mark in (*basis.ALGEBRA * final, *basis.ALGEBRA_THROUGHOUT * throughout)]
 
 

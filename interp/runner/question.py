@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from interp import processes
 from interp.data.batches import Batch, Source, Unit, batches
 from interp.files import public_name
+from interp.models.architecture.changed_norms import NormMode
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
 from interp.models.memory import token_budget
@@ -51,8 +52,8 @@ class Context:
     notes: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
     sharded: bool = False
-    #: Whether a patched or ablated run must divide by the untouched run's σ at each token (`norms="frozen"`).
-    frozen_norms: bool = False
+    #: What the norms do in a changed run.
+    norms: NormMode = "live"
     #: Every checkpoint's twin manifest or None, by label, if the question `reads_manifests`.
     manifests: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
     #: In a run that can be resumed, where a slow probe may keep each group of inputs that it has finished.
@@ -121,6 +122,8 @@ class Probe(ABC):
 class Question(ABC):
     """One call to an analysis: what it reads, how its result is presented, and the probe that measures it."""
 
+    #: A subclass that has options of its own annotates this with their class.
+    options: Options
     #: Whether several processes may each read a share of the input. The runner joins their rows, and the probe must
     #: join any other state that it keeps. Otherwise every process reads everything.
     sharded: ClassVar[bool] = False
@@ -136,8 +139,12 @@ class Question(ABC):
 
     def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
         """`defaults` has the analysis's own options: those that are neither its input nor shared by every analysis."""
-        self.options, self.own = options, {name: getattr(options, name) for name in defaults}
-        self.defaults = self._as_json(defaults)
+        self.options, self.defaults, self._own_names = options, self._as_json(defaults), list(defaults)
+
+    @property
+    def own(self) -> dict[str, Any]:
+        """The analysis's own options. One that has no effect should be None, so that it cannot stop a comparison."""
+        return {name: getattr(self.options, name) for name in self._own_names}
 
     def _as_json(self, values: Mapping[str, Any]) -> dict[str, Any]:
         saved = {name: value for name, value in values.items() if name not in self.unsaved}
@@ -153,8 +160,7 @@ class Question(ABC):
 
     @property
     def runner_options(self) -> dict[str, Any]:
-        """`norms` and `by`, as far as the analysis declares them."""
-        return {name: value for name, value in vars(self.options).items() if name in ("norms", "by")}
+        return ({"norms": self.options.norms} if self.options.norms else {}) | {"by": self.options.by}
 
     def source(self) -> Source:
         """Read the input."""

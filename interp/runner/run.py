@@ -19,6 +19,7 @@ from interp import processes
 from interp.data.batches import Source
 from interp.errors import UnsupportedError
 from interp.files import check_writable, public_name
+from interp.models.architecture.changed_norms import NormMode
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.models.memory import halving_batches
@@ -113,13 +114,13 @@ class _Run:
         inputs = self._inputs(checkpoint, model, units, record) if self.store else ""
         has_live_norms = any(norm.state == "live" for norm in model.norms.values())
         labels = [other.label for other in self.checkpoints]
-        arms = [(progress, progress.arms(checkpoint.label, has_live_norms, labels)) for progress in in_progress]
+        runs = [(progress, progress.runs(checkpoint.label, has_live_norms, labels)) for progress in in_progress]
         longest = max(len(unit.tokens) for unit in checkpoint.tokenised.units)
 
         def take(turn: int, memos: Sequence[dict[str, Any]]) -> None:
             """After an out-of-memory error this is called again, and starts each unfinished question afresh."""
             active = []
-            for (progress, own), memo in zip(arms, memos, strict=True):
+            for (progress, own), memo in zip(runs, memos, strict=True):
                 if (
                     turn < len(own)
                     and checkpoint.label not in progress.skipped
@@ -133,14 +134,14 @@ class _Run:
             for one in active:
                 with one.progress.attempt(checkpoint.label):
                     one.progress.parts[one.context.label] = self._finish(one, units)
-                own = next(own for progress, own in arms if progress is one.progress)
+                own = next(own for progress, own in runs if progress is one.progress)
                 if self.store and turn == len(own) - 1 and checkpoint.label not in one.progress.skipped:
                     self._keep(self.store, one.progress, list(own), place, inputs)
 
         with model.evaluating():
             if any(map(self._needs_twin_gap, in_progress)):
                 record["input_loss"] = input_loss(model, checkpoint.tokenised.units, self.options.batch_size)
-            for turn in range(max(len(own) for _, own in arms)):  # A frozen run may read what the live one chose.
+            for turn in range(max(len(own) for _, own in runs)):  # A frozen run may read what the live one chose.
                 memos = [progress.memo for progress in in_progress]
                 halving_batches(partial(take, turn, memos), checkpoint.label, longest)
 
@@ -150,13 +151,17 @@ class _Run:
         checkpoint: PreparedCheckpoint,
         model: Model,
         record: dict[str, Any],
-        arms: Mapping[str, bool],
+        runs: Mapping[str, NormMode],
         turn: int,
         inputs: str,
     ) -> _Probing:
-        label, frozen = list(arms.items())[turn]
-        marks = provenance.algebra_marks(model, frozen)
-        record = record | {"date": provenance.today(), "marks": marks} | ({"frozen_norms": True} if frozen else {})
+        label, norms = list(runs.items())[turn]
+        marks = provenance.algebra_marks(model, norms)
+        record = (
+            record
+            | {"date": provenance.today(), "marks": marks}
+            | ({} if norms == "live" else {f"{norms}_norms": True})
+        )
         if not self._needs_twin_gap(progress):
             record.pop("input_loss", None)
         context = Context(
@@ -167,11 +172,11 @@ class _Run:
             self.options.batch_size,
             identity(record),
             is_baseline=not progress.parts,
-            has_others=self._has_others(progress) or len(arms) > 1,
+            has_others=self._has_others(progress) or len(runs) > 1,
             memo=progress.memo,
             spill=progress.spill,
             sharded=progress.question.sharded and processes.count() > 1,
-            frozen_norms=frozen,
+            norms=norms,
             manifests=self.manifests,
             journal=self.store.journal(self._key(progress, progress.key, inputs), label) if self.store else None,
         )
@@ -196,7 +201,7 @@ class _Run:
             own = sample.only(subset["hash"])
             return probe.tables(own) if any(len(table) for table in own.stats.values()) else {}
 
-        if by := probing.progress.by:
+        if by := probing.progress.question.options.by:
             tables |= splits.split_tables(tables, units, by, tables_of)
         return Measurements(record, units, stats, tables)
 
@@ -247,8 +252,8 @@ def _without_paths(checkpoints: Sequence[PreparedCheckpoint]) -> list[PreparedCh
 def _check(in_progress: Sequence[Progress], checkpoints: Sequence[PreparedCheckpoint]) -> None:
     """Refuse what can be refused before any weights are read."""
     for progress in in_progress:
-        if progress.by:
-            splits.levels(provenance.inputs_table(checkpoints[0].tokenised), progress.by)
+        if progress.question.options.by:
+            splits.levels(provenance.inputs_table(checkpoints[0].tokenised), progress.question.options.by)
     for checkpoint in checkpoints:
         for progress in in_progress:
             with progress.attempt(checkpoint.label):
@@ -302,7 +307,7 @@ def answer_all(
 def answer(question: Question, source: Source | None = None) -> Result:
     """One question's result. If it has the option `resume`, finished work is kept in that folder."""
     store = None
-    if (folder := getattr(question.options, "resume", None)) is not None:
+    if (folder := question.options.resume) is not None:
         store = Store.under(Path(folder).expanduser())
         check_writable(store.folder)
     return answer_all([question], source=source, lenient=False, store=store)[0][0]

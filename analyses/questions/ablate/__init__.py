@@ -6,22 +6,11 @@ The heads' outputs are replaced at every position, all in one pass. MLPs, embedd
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from analyses.declaration import analysis, ask
-from analyses.options import By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
-from interp.errors import NormscopeError
-from interp.validation import AnyNumberOf, Count, Whole
-
-
-def _heads(given: list[str]) -> list[list[int]]:
-    if not all(name.count(".") == 1 and all(map(str.isdecimal, name.split("."))) for name in given):
-        raise NormscopeError(f"Heads are written as layer.head, such as 9.6 9.9, not {' '.join(given)!r}.")
-    return [[int(number) for number in name.split(".")] for name in given]
-
-
-Heads = Annotated[AnyNumberOf[tuple[Whole, Whole]], Flag(list[str], read=_heads), "a list of (layer, head)"]
-MetricName = Literal["logit_difference", "probability_difference", "log_probability", "kl", "loss"]
+from analyses.options import Ablation, By, Device, DType, Heads, MetricName, Models, Norms, Pairs, Result, Resume, Texts
+from interp.validation import Count, Whole
 
 
 @analysis("Ablate")
@@ -32,10 +21,11 @@ def ablate(
     pairs: Pairs | None = None,
     heads: Heads | None = None,
     keep: Heads | None = None,
-    ablation: Literal["corrupt", "mean", "resample", "zero"] = "mean",
+    ablation: Ablation = "mean",
     metric: MetricName | Callable[..., Any] | None = None,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -50,7 +40,7 @@ def ablate(
 
     Args:
         pairs: In place of `texts`, a task's prompts. See `interp.read_pairs`.
-        heads: The heads to ablate, as (layer, head). On the command line: 9.6 9.9.
+        heads: The heads to ablate, each as a9.h6, L9H6, 9.6 or (9, 6).
         keep: In place of `heads`, the heads to keep. Every other head is ablated.
         ablation: What replaces a head's output: its mean over the input, its value on the pair's corrupt prompt or on
             another prompt of the input, or zero.

@@ -13,7 +13,7 @@ from interp.models.lens.model import Activations, Tap
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines
-from interp.runner import Context, Probe, Question, Rows
+from interp.runner import Context, Options, Probe, Question, Rows
 
 _THRESHOLDS = [step / 20 for step in range(20)]
 _RATES = {name: ratio(name, proportion=True) for name in ("sink_rate", "sink_rate_per_query")}
@@ -27,7 +27,12 @@ _LABELS = {
 }
 
 
+class SinkOptions(Options):
+    threshold: float
+
+
 class AttentionSinks(Question):
+    options: SinkOptions
     sharded = True
 
     @property

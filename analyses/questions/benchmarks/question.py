@@ -17,8 +17,8 @@ from interp.models.architecture.description import Architecture
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Points
-from interp.runner import Context, Options, Probe, Question, Rows
-from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, case_table, views
+from interp.runner import Context, Probe, Question, Rows
+from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, SweepOptions, case_table, views
 
 _MARGIN = 0.05  # The least lead over chance that is divided by.
 _SCORE = Metric("score", "", stats="items", top="score", proportion=True)
@@ -27,8 +27,15 @@ _NORMALISED = Metric("normalised", "", stats="normalised", top="lead", bottom="u
 _MEDIAN = replace(_NORMALISED, by=["task"], across="cell_median")
 
 
+class BenchmarkOptions(SweepOptions):
+    tasks: Any
+    shots: int | None
+
+
 class Benchmarks(Question):
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    options: BenchmarkOptions
+
+    def __init__(self, options: BenchmarkOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         self.sweep = Sweep.of(options, by_default=False)
         options.refuse_packing("benchmarks")

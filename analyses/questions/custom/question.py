@@ -26,16 +26,20 @@ _AXES = ["layer", "head"]
 _TAKEN = ("unit", "checkpoint", "inputs", "summary", "differences", "agreement", "component_differences", "series")
 
 
+class CustomOptions(Options):
+    measure: Measure
+
+
 class Custom(Question):
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    options: CustomOptions
+
+    def __init__(self, options: CustomOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         if not callable(options.measure):
             raise NormscopeError(f"The second argument is a function of (model, tokens), not {options.measure!r:.60}.")
         self.measure: Measure = options.measure
         self.ranks: dict[str, int] = {}  # Each name's number of axes, from the first document.
         self.noun = "document" if options.pairs is None else "pair"
-        if options.pairs is not None and options.texts is not None:
-            raise NormscopeError("Give texts or pairs, not both.")
         self.arguments = Arguments(self.measure, self.title, on_pairs=options.pairs is not None)
 
     def source(self) -> Source:

@@ -38,7 +38,7 @@ class DirectEffects(Probe):
     """`target` is "next", "current" or "answer". With `last`, only a row's last position with a target is read."""
 
     def __init__(self, context: Context, target: str, last: bool) -> None:
-        self.model, self.readout, self.frozen = context.model, context.model.readout, context.frozen_norms
+        self.model, self.readout, self.norms = context.model, context.model.readout, context.norms
         self.target, self.last, self.blocks = target, last, blocks_of(self.model)
         self._writers: dict[int, HeadWriter] = {}
         self.taps = {
@@ -63,9 +63,9 @@ class DirectEffects(Probe):
     def _of_answers(self, pairs: Sequence[Pair], final: Float[Tensor, "pair d_model"]) -> tuple[Any, Tensor]:
         if self.readout.cap:
             ids = torch.tensor([[token for (token,) in pair.answers + pair.wrongs] for pair in pairs]).to(final.device)
-            return logit_of(self.readout, final, ids[:, 0], ids[:, 1] if ids.shape[1] > 1 else None, self.frozen)
+            return logit_of(self.readout, final, ids[:, 0], ids[:, 1] if ids.shape[1] > 1 else None, self.norms)
         both = torch.stack([self._mean_of(x.answers) - (self._mean_of(x.wrongs) if x.wrongs else 0) for x in pairs])
-        return logit_under(self.readout.norm, final, both[:, :-1], self.frozen), both[:, -1].cpu().double()
+        return logit_under(self.readout.norm, final, both[:, :-1], self.norms), both[:, -1].cpu().double()
 
     def observe(self, batch: Batch, activations: Activations) -> Rows:
         where = batch.predicting if self.target == "next" else batch.real
@@ -76,7 +76,7 @@ class DirectEffects(Probe):
             logit, bias = self._of_answers(batch.units, final)
         else:
             tokens = batch.next_tokens if self.target == "next" else batch.tokens
-            logit, bias = logit_of(self.readout, final, tokens[where], frozen=self.frozen)
+            logit, bias = logit_of(self.readout, final, tokens[where], norms=self.norms)
 
         by_layer, attention_bias = [], torch.zeros_like(final)
         for block, z in zip(self.blocks, activations["z"], strict=True):

@@ -18,18 +18,25 @@ from interp.runner import Context, Options, Probe, Question
 _NO_ERROR: dict[str, Any] = {"zero_by_algebra": "DLA equals the direct effect", "rounding": 0.01}
 
 
+class DirectEffectOptions(Options):
+    target: str
+    positions: str
+
+
 class DirectEffect(Question):
+    options: DirectEffectOptions
     sharded = True
 
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, options: DirectEffectOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         self.on_pairs = options.pairs is not None
         self.target, self.positions = options.target, "last" if self.on_pairs else options.positions
-        if self.on_pairs and (options.texts is not None or self.target != "next"):
-            raise NormscopeError("pairs= brings its own prompts and targets, so leave out texts and target.")
+        if self.on_pairs and self.target != "next":
+            raise NormscopeError("pairs= brings its own targets, so leave out target.")
 
     @cached_property
     def _prompts(self) -> Prompts:
+        assert self.options.pairs is not None
         prompts = self.options.prompts(self.options.pairs)
         return prompts.needing("direct logit attribution", answer=True, wrong=has_wrong(prompts), single_tokens=True)
 

@@ -14,8 +14,21 @@ from typing import Annotated, Any, Literal
 from pydantic import StrictBool
 
 from analyses.declaration import analysis, ask
-from analyses.graph_options import Ablation, MetricName
-from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
+from analyses.options import (
+    DISTINCT,
+    Ablation,
+    By,
+    Device,
+    DType,
+    Flag,
+    MetricName,
+    Models,
+    Norms,
+    Pairs,
+    Result,
+    Resume,
+    Texts,
+)
 from interp.validation import Count, Several, Whole
 
 Estimators = Annotated[

@@ -8,8 +8,10 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 
-from analyses.graph_question import GraphProbe, array
+from analyses.graph_question import GraphProbe
+from analyses.intervention import array
 from analyses.questions.edge_patching import tables
+from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.sums import FoldSums
 from interp.circuits import search
 from interp.circuits.edge_effects import estimates, exact_effects
@@ -17,7 +19,7 @@ from interp.circuits.runs import GraphRuns
 from interp.data.batches import Unit
 from interp.patching.metrics import Score
 from interp.results.intervals import UnitStatistics
-from interp.runner import Context, Options, Rows
+from interp.runner import Context, Rows
 
 ByEdge = Float[np.ndarray, "pair edge"]
 #: The share of an audit's draws that ignores the estimate, so that it can find an edge that the estimate misses.
@@ -28,14 +30,13 @@ def _flat(effects: ByEdge) -> pd.DataFrame:
     return pd.DataFrame({"effect": effects.ravel()})
 
 
-class EdgeProbe(GraphProbe):
-    def __init__(self, options: Options, context: Context) -> None:
+class EdgeProbe(GraphProbe[EdgeOptions]):
+    def __init__(self, options: EdgeOptions, context: Context) -> None:
         super().__init__(options, context)
         self.sums = FoldSums(context.units, options.by)
         self.one_at_a_time = options.exact is True
-        listed = options.exact if isinstance(options.exact, list) else []
         #: The edges that are patched in every pair.
-        self.patched = np.arange(len(self.graph)) if options.exact is True else self.graph.numbers(listed)
+        self.patched = np.arange(len(self.graph)) if options.exact is True else self.graph.numbers(options.listed)
 
     def _estimate(self, runs: GraphRuns) -> Rows:
         score, options = self.score(runs), self.options
@@ -60,7 +61,7 @@ class EdgeProbe(GraphProbe):
 
     def revisit(self) -> Iterable[Rows]:
         options = self.options
-        yield from starmap(self._summed, self.measured(self._estimate))
+        yield from starmap(self._summed, self.resumable(self.groups, self._estimate))
         self.sums.join(options.estimator)
         if options.screen:
             yield from self._screen()
@@ -72,7 +73,9 @@ class EdgeProbe(GraphProbe):
         self.patched = graph.numbers(
             self.context.choose("screen", lambda: graph.names(search.ranked(sizes)[: options.screen]), [str(graph)])
         )
-        yield from starmap(self._summed, self.measured(self._verify, "verifying", given=self.patched.tolist()))
+        yield from starmap(
+            self._summed, self.resumable(self.groups, self._verify, "verifying", given=self.patched.tolist())
+        )
         if len(self.patched) < len(graph):
             self.context.notes.append(
                 f"Only the top {len(self.patched)} edges were patched in every pair. The error over all edges is "

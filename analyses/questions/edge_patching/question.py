@@ -1,39 +1,31 @@
 """How `edge_patching` is measured and presented."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from analyses.graph_question import GraphQuestion
+from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.probe import EdgeProbe
-from interp.circuits.graph import Graph, split_edge
-from interp.errors import NormscopeError
+from interp.circuits.graph import Graph
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import CircuitDiagram, Points, Scatter, View
-from interp.runner import Context, Options, Probe
+from interp.runner import Context, Probe
 
 _ESTIMATORS = {"gradient": "gradient", "integrated": "integrated gradients"}
 
 
 class EdgePatching(GraphQuestion):
+    options: EdgeOptions
     unsaved = ("drawn",)
 
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
-        options.estimator = options.estimator or []
-        options.exact = options.exact is not True and options.exact if options.screen else options.exact
-        super().__init__(options, defaults)
-        # An option that has no effect is saved as None, so that it cannot stop two results from being compared.
-        self.own["steps"] = options.steps if "integrated" in options.estimator else None
-        self.own["audit"] = options.audit if options.screen else None
-        self.listed = [edge for edge in options.exact if split_edge(edge)] if isinstance(options.exact, list) else []
-        if options.screen and (self.listed or not options.estimator):
-            raise NormscopeError("screen= chooses the edges to patch by an estimate. Give an estimator, and no list.")
-        if not (options.exact or options.estimator):
-            raise NormscopeError("exact=False and estimator=None leave nothing to measure.")
-        if options.metric == "kl" and options.ablation != "corrupt" and "gradient" in options.estimator:
-            raise NormscopeError("The gradient of KL from the clean run is zero there. Use estimator='integrated'.")
+    @property
+    def own(self) -> dict[str, Any]:
+        options = self.options
+        steps = options.steps if "integrated" in options.estimator else None
+        return super().own | {"steps": steps, "audit": options.audit if options.screen else None}
 
     def check_graph(self, graph: Graph) -> None:
-        graph.numbers(self.listed)
+        graph.numbers(self.options.listed)
 
     def probe(self, context: Context) -> Probe:
         return EdgeProbe(self.options, context)
@@ -44,9 +36,8 @@ class EdgePatching(GraphQuestion):
         for index, name in enumerate(self.options.estimator if screen or self.options.exact else ()):
             suffix, title = f"_{name}" * bool(index), _ESTIMATORS[name]
             of: dict[str, Any] = {"stats": "errors", "where": {"estimator": [name]}, "scale": 100, "unit": "%"}
-            label = (
-                f"Attribution error ({title}), NMAE{', sampled' if screen else ', listed edges' * bool(self.listed)}"
-            )
+            scope = ", sampled" if screen else ", listed edges" * bool(self.options.listed)
+            label = f"Attribution error ({title}), NMAE{scope}"
             yield Metric(f"attribution_nmae{suffix}", label, top="abs_error", bottom="abs_exact", **of)
             of["choice"] = "screen"
             if screen:
@@ -83,9 +74,9 @@ class EdgePatching(GraphQuestion):
             views=list(self._views()),
             headline=["attribution_nmae" if errors else "gap"],
             labels={
-                "exact": f"Mean exact effect ({self.unit})",
-                "attribution": f"Mean estimate ({self.unit})",
-                "effect": f"Mean effect ({self.unit})",
+                "exact": f"Mean exact effect ({self.options.unit})",
+                "attribution": f"Mean estimate ({self.options.unit})",
+                "effect": f"Mean effect ({self.options.unit})",
                 "rank": "Edge",
             },
         )

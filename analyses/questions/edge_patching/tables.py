@@ -1,15 +1,17 @@
 """The tables of `edge_patching`."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from scipy import stats
 
+from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.sums import FoldSums
 from interp.circuits import search
 from interp.circuits.graph import Graph
 from interp.results.intervals import UnitStatistics, ratio
-from interp.runner import Options
 
 _LARGEST, _SCATTERED = 20, 1000
 
@@ -33,7 +35,7 @@ def _errors(sample: UnitStatistics, screened: bool) -> pd.DataFrame:
 
 
 def of(
-    graph: Graph, sums: FoldSums, patched: search.Edges, sample: UnitStatistics, options: Options
+    graph: Graph, sums: FoldSums, patched: search.Edges, sample: UnitStatistics, options: EdgeOptions
 ) -> dict[str, pd.DataFrame]:
     pairs = sample["pairs"].assign(
         fold=lambda rows: rows["unit"].map(sums.folds), prompt_hash=lambda rows: rows["unit"].map(sums.prompts)
@@ -49,9 +51,10 @@ def of(
     sender, receiver = np.array(graph.senders)[graph.ends[0]], np.array(graph.receivers)[graph.ends[1]]
     names = pd.DataFrame({"edge": graph.names(), "sender": sender, "receiver": receiver})
     exact_means = _means("exact", exact, counts)
+    estimators: list[Any] = [*options.estimator] or [None]
     by_estimator = [
         names.assign(estimator=name, **_means("attribution", complete.get(name, exact * np.nan), counts), **exact_means)
-        for name in options.estimator or [None]
+        for name in estimators
     ]
     edges = pd.concat(by_estimator).astype({"estimator": "str"})
     tables = {"edges": edges if options.estimator else edges.loc[np.sort(patched)]}

@@ -98,7 +98,7 @@ class Ablations(Probe):
         if not (count := sum(processes.gathered([self.count]))):
             return
         mean = (processes.summed(self.total) / count).to(self.weights)
-        ablate = Ablator(self.readout, self.weights, len(self.chosen), self.context.frozen_norms)
+        ablate = Ablator(self.readout, self.weights, len(self.chosen), self.context.norms)
         for batch in self.context.batches("ablating"):
             where = batch.predicting
             if not where.any():

@@ -24,10 +24,16 @@ _LABELS = {
 }
 
 
+class EntropyOptions(Options):
+    neurons: list[int] | None
+    controls: int
+
+
 class EntropyNeurons(Question):
+    options: EntropyOptions
     sharded = reads_manifests = True
 
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, options: EntropyOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         if options.neurons and len(set(options.neurons)) < len(options.neurons):
             raise NormscopeError(f"neurons must name each neuron once: {options.neurons}.")

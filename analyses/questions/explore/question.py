@@ -58,11 +58,19 @@ _VIEWS: list[View] = [
 ]
 
 
+class ExploreOptions(Options):
+    prompt: Any
+    answer: str | None
+    wrong: str | None
+    lens: str
+
+
 class Explore(Question):
+    options: ExploreOptions
     unsaved = ("lens",)
     needs_twin_gap = False  # Measuring it would be a second pass.
 
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, options: ExploreOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         prompt = options.prompt
         if isinstance(prompt, list | tuple) and any(isinstance(item, str) for item in prompt):

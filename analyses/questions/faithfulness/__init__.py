@@ -19,8 +19,21 @@ from pydantic import PlainValidator
 
 import interp
 from analyses.declaration import analysis, ask
-from analyses.graph_options import Ablation, MetricName
-from analyses.options import By, Counts, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
+from analyses.options import (
+    Ablation,
+    By,
+    Counts,
+    Device,
+    DType,
+    Flag,
+    MetricName,
+    Models,
+    Norms,
+    Pairs,
+    Result,
+    Resume,
+    Texts,
+)
 from interp.validation import Count, Whole
 
 

@@ -10,14 +10,15 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from analyses.questions.faithfulness.options import FaithfulnessOptions
 from interp.circuits import search
-from interp.circuits.circuit import Circuit, Head, Positions
+from interp.circuits.circuit import Circuit, Positions
 from interp.circuits.graph import Graph
 from interp.circuits.runs import GraphRuns
 from interp.circuits.scores import EdgeScores
+from interp.components import Head
 from interp.data.batches import Unit
 from interp.errors import NormscopeError
-from interp.runner import Options
 
 #: MIB's sizes, as shares of the graph's edges.
 SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
@@ -42,7 +43,7 @@ def _fixed(edges: search.Edges) -> Callable[[int | None], search.Edges]:
     return lambda _: edges
 
 
-def of_circuit(circuit: Circuit, graph: Graph, options: Options) -> list[Candidate]:
+def of_circuit(circuit: Circuit, graph: Graph, options: FaithfulnessOptions) -> list[Candidate]:
     edges, random = circuit._numbers(graph), np.random.default_rng(options.seed)
     same = partial(Candidate, share=100 * len(edges) / len(graph), size=len(edges))
     found = [same(CIRCUIT, edges=_fixed(edges), stability=circuit.stability, heads=circuit.heads)]
@@ -56,7 +57,7 @@ def of_circuit(circuit: Circuit, graph: Graph, options: Options) -> list[Candida
     return found
 
 
-def of_ranking(scores: EdgeScores, options: Options) -> list[Candidate]:
+def of_ranking(scores: EdgeScores, options: FaithfulnessOptions) -> list[Candidate]:
     graph, random = scores.graph, np.random.default_rng(options.seed)
     if options.sizes:
         points = [(100 * size / len(graph), size, 0.0) for size in options.sizes]
@@ -111,7 +112,7 @@ def _position(unit: Unit, place: str | int) -> int:
 
 def columns_kept(heads: Mapping[Head, Positions], runs: GraphRuns) -> Bool[Tensor, "sender pair column"]:
     """Where each sender is kept. The tokens of an answer that is a phrase go with the prompt's last token."""
-    positions = runs.patcher.layout.positions[:, -runs.patcher.width :].cpu().numpy()
+    positions = runs.passes.layout.positions[:, -runs.passes.width :].cpu().numpy()
     positions = np.minimum(positions, [[len(pair.tokens) - 1] for pair in runs.pairs])
     kept = np.ones((len(runs.graph.senders), *positions.shape), bool)
     for (layer, head), places in heads.items():

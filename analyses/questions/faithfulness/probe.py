@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from analyses.graph_question import GraphProbe, array
+from analyses.graph_question import GraphProbe
+from analyses.intervention import array
 from analyses.questions.faithfulness import candidates
+from analyses.questions.faithfulness.options import FaithfulnessOptions
 from interp.circuits.masked_pass import masked_final
 from interp.circuits.runs import GraphRuns
 from interp.circuits.scores import EdgeScores, prompt_hash
@@ -14,13 +16,13 @@ from interp.data.batches import Unit
 from interp.errors import NormscopeError, UnsupportedError
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
-from interp.runner import Context, Options, Rows
+from interp.runner import Context, Rows
 
 _FIX = "Give other pairs, or pass held_out=False to accept a score that flatters it."
 
 
-class FaithfulnessProbe(GraphProbe):
-    def __init__(self, options: Options, context: Context) -> None:
+class FaithfulnessProbe(GraphProbe[FaithfulnessOptions]):
+    def __init__(self, options: FaithfulnessOptions, context: Context) -> None:
         super().__init__(options, context)
         self.folds: dict[str, int] = {}  # Of the ranking's pairs, which are scored without their own fold.
         self.left_out: frozenset[str] = frozenset()
@@ -71,7 +73,7 @@ class FaithfulnessProbe(GraphProbe):
         score, units = runs.score(self.options.metric, runs.clean.final), [pair.number for pair in runs.pairs]
         folds = [self.folds.get(prompt_hash(pair.text)) for pair in runs.pairs]
         full = array(score(runs.clean.final, runs.everyone))
-        empty = array(score(runs.final(runs.replaced_streams[-1], runs.visitor()), runs.everyone))
+        empty = array(score(runs.final(runs.replaced_residual, runs.visitor()), runs.everyone))
         frames = []
         for candidate in self.candidates:
             if candidate.size >= len(self.graph) and self.options.ranking is not None:
@@ -92,7 +94,7 @@ class FaithfulnessProbe(GraphProbe):
         return {"pairs": pairs, "curve": curve.reset_index()}
 
     def revisit(self) -> Iterable[Rows]:
-        return (rows for _, rows in self.measured(self._measure, wanted=self._is_scored))
+        return (rows for _, rows in self.resumable(self.groups, self._measure, wanted=self._is_scored))
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         keys = ["method", "share", "size"]

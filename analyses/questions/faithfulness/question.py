@@ -1,49 +1,39 @@
 """How `faithfulness` is measured and presented."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from analyses.graph_question import GraphQuestion
 from analyses.questions.faithfulness.candidates import BY_SIGN, BY_SIZE, CIRCUIT, RANDOM
+from analyses.questions.faithfulness.options import FaithfulnessOptions
 from analyses.questions.faithfulness.probe import FaithfulnessProbe
 from interp.circuits.graph import Graph
 from interp.circuits.scores import EdgeScores
-from interp.errors import NormscopeError
-from interp.patching.metrics import LABELS
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Bars, Lines, View
-from interp.runner import Context, Options, Probe
+from interp.runner import Context, Probe
 
 
 class Faithfulness(GraphQuestion):
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
-        circuit, ranking = options.circuit, options.ranking
-        if (circuit is None) == (ranking is None):
-            raise NormscopeError("Give either circuit=, an interp.Circuit, or ranking=, a result of edge_patching.")
-        if circuit is not None:
-            for name in ("ranked_on", "estimator", "sizes", "search"):
-                if getattr(options, name) != defaults[name]:
-                    raise NormscopeError(f"{name}= chooses circuits from a ranking, so leave it out with circuit=.")
-            self._content = repr([circuit.edges, circuit.heads, sorted(circuit._chosen_on), circuit.stability])
-        else:
-            EdgeScores.of(ranking, options.ranked_on, options.estimator)
-            every = [EdgeScores.of(ranking, label, options.estimator) for label in ranking.provenance]
-            self._content = repr([(hashlib.sha256(own.sums.tobytes()).hexdigest(), own.folds) for own in every])
-            same_input = ("pack" in ranking.options) == (options.texts is not None)
-            if options.metric is None and same_input and ranking.options["metric"] in LABELS:
-                options.metric = ranking.options["metric"]
-        super().__init__(options, defaults)
-        if ranking is not None:  # Results of different checkpoints' rankings compare, if these agree.
-            self.own["ranking"] = {name: ranking.options[name] for name in ("estimator", "ablation", "metric")}
+    options: FaithfulnessOptions
+
+    @property
+    def own(self) -> dict[str, Any]:
+        if (ranking := self.options.ranking) is None:
+            return super().own
+        # Results of different checkpoints' rankings compare, if these agree.
+        return super().own | {"ranking": {name: ranking.options[name] for name in ("estimator", "ablation", "metric")}}
 
     def __repr__(self) -> str:
         """A resumed run reuses a part only if this is unchanged."""
-        return f"{super().__repr__()} {self._content}"
-
-    @property
-    def ioi_seed(self) -> int:
-        return self.options.seed + 1
+        circuit, ranking = self.options.circuit, self.options.ranking
+        if circuit is not None:
+            return (
+                f"{super().__repr__()} {[circuit.edges, circuit.heads, sorted(circuit._chosen_on), circuit.stability]}"
+            )
+        every = [EdgeScores.of(ranking, label, self.options.estimator) for label in ranking.provenance]
+        return f"{super().__repr__()} {[(hashlib.sha256(own.sums.tobytes()).hexdigest(), own.folds) for own in every]}"
 
     def check_graph(self, graph: Graph) -> None:
         if self.options.circuit is not None:
@@ -58,10 +48,12 @@ class Faithfulness(GraphQuestion):
         def faithful(name: str, label: str, **where: list[Any]) -> Metric:
             return Metric(name, label, stats="curve", top="kept", bottom="span", where=where)
 
-        yield Metric("model_score", "Score with all edges", stats="pairs", top="model_score", unit=self.unit)
-        yield Metric("empty_score", "Score with no edges", stats="pairs", top="empty_score", unit=self.unit)
+        yield Metric("model_score", "Score with all edges", stats="pairs", top="model_score", unit=self.options.unit)
+        yield Metric("empty_score", "Score with no edges", stats="pairs", top="empty_score", unit=self.options.unit)
         if options.circuit is not None:
-            yield Metric("circuit_score", "Score of the circuit", stats="pairs", top="circuit_score", unit=self.unit)
+            yield Metric(
+                "circuit_score", "Score of the circuit", stats="pairs", top="circuit_score", unit=self.options.unit
+            )
             yield faithful("faithfulness", "Faithfulness", method=[CIRCUIT])
             if options.random:
                 yield faithful("random_faithfulness", "Faithfulness of random circuits", method=[RANDOM])

@@ -21,10 +21,19 @@ def _digest(entries: Sequence[Entry]) -> str:
     return f"{len(distinct)} entries, hash {hashlib.sha256(json.dumps(distinct).encode()).hexdigest()[:12]}"
 
 
+class FFOptions(Options):
+    layers: list[int] | None
+    scopes: str
+    keep_maps: int | None
+    categories: Mapping[str, Any] | None
+    full_matrix: bool
+
+
 class FFMaps(Question):
+    options: FFOptions
     sharded, unsaved = True, ("keep_maps",)
 
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, options: FFOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         self.layers, self.through_ff, self.categories = (
             options.layers,

@@ -18,7 +18,7 @@ from interp.models.lens.model import Activations, Tap
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap
-from interp.runner import Context, Probe, Question, Rows
+from interp.runner import Context, Options, Probe, Question, Rows
 
 _SCORES = {"previous_token": "previous token", "duplicate_token": "duplicate token", "induction": "induction"}
 _SCORES |= {"sink": "sink"}
@@ -53,7 +53,12 @@ class _RepeatedTokens:
         return Tokenised(units)
 
 
+class BehaviourOptions(Options):
+    threshold: float
+
+
 class HeadBehaviour(Question):
+    options: BehaviourOptions
     sharded = True
 
     def source(self) -> Source:

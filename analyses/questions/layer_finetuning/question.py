@@ -20,15 +20,26 @@ from interp.models.architecture.description import Architecture
 from interp.models.placement import is_spread
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
-from interp.runner import Context, Options, Probe, Question, Rows
-from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, case_table, views
+from interp.runner import Context, Probe, Question, Rows
+from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, SweepOptions, case_table, views
 from interp.training.classify import Schedule, fine_tuned_outputs
 
 _WIDE = 128  # Below this width, a garbage collection takes longer than the training and frees little.
 
 
+class FinetuningOptions(SweepOptions):
+    train: Any
+    validation: Any
+    head_only: bool
+    epochs: int
+    learning_rate: float | None
+    train_batch_size: int
+
+
 class LayerFinetuning(Question):
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    options: FinetuningOptions
+
+    def __init__(self, options: FinetuningOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         self.sweep = Sweep.of(options, by_default=False)
         options.refuse_packing("labelled examples")

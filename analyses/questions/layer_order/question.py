@@ -14,8 +14,8 @@ from interp.models.architecture.description import Architecture
 from interp.models.architecture.kernels import FastProducts
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
-from interp.runner import Context, Options, Probe, Question, Rows
-from interp.runner.plan_sweep import UNMODIFIED, Sweep, case_table, views
+from interp.runner import Context, Probe, Question, Rows
+from interp.runner.plan_sweep import UNMODIFIED, Sweep, SweepOptions, case_table, views
 from interp.runner.provenance import some
 
 _EXPLODED = 100  # nats a token. A uniform guess over GPT-2's vocabulary costs 10.8.
@@ -23,9 +23,10 @@ _SCORES = ("loss", "loss_increase", "kl", "agreement")
 
 
 class LayerOrder(Question):
+    options: SweepOptions
     sharded = True
 
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, options: SweepOptions, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
         self.sweep = Sweep.of(options, by_default=True)
 

@@ -17,7 +17,7 @@ from interp.models.architecture.description import Architecture
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines
-from interp.runner import Context, Probe, Question, Rows
+from interp.runner import Context, Options, Probe, Question, Rows
 
 _SMALLEST_BLOCK = 3  # states
 _LABELS = {
@@ -31,7 +31,13 @@ _LABELS = {
 }
 
 
+class SimilarityOptions(Options):
+    plan: Plan | None
+    threshold: float
+
+
 class LayerSimilarity(Question):
+    options: SimilarityOptions
     sharded = True
 
     @property

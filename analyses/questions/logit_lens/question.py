@@ -10,7 +10,6 @@ from torch import Tensor
 
 from interp.data.batches import Batch, Source
 from interp.data.pairs import Phrases
-from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
 from interp.results.intervals import UnitStatistics, ratio
@@ -34,8 +33,6 @@ class LogitLens(Question):
 
     def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
         super().__init__(options, defaults)
-        if options.pairs is not None and options.texts is not None:
-            raise NormscopeError("pairs= brings its own prompts, so leave out texts.")
         self.prompts = None if options.pairs is None else options.prompts(options.pairs)
         self.has_wrong = (
             any({"wrong", "wrong_id"} & set(pair) for pair in self.prompts.pairs) if self.prompts else False

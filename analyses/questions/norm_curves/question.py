@@ -3,7 +3,7 @@
 from analyses.questions.norm_curves.probe import Curves
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines, NormCloud, Scatter, View
-from interp.runner import Context, Probe, Question
+from interp.runner import Context, Options, Probe, Question
 
 _LABELS = {
     "input": "Input",
@@ -15,7 +15,13 @@ _LABELS = {
 }
 
 
+class CurveOptions(Options):
+    show: list[str] | None
+
+
 class NormCurves(Question):
+    options: CurveOptions
+
     @property
     def presentation(self) -> Presentation:
         metrics = [

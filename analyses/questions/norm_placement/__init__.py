@@ -59,7 +59,7 @@ def norm_placement(
     """
     if models is not None:
         return ask(norm_placement, locals())
-    options = declared(norm_placement).options(locals())
-    from analyses.questions.norm_placement.theory import at_initialisation
+    given = declared(norm_placement).validated(locals())
+    from analyses.questions.norm_placement.theory import PlacementOptions, at_initialisation
 
-    return at_initialisation(options)
+    return at_initialisation(PlacementOptions.of(given))

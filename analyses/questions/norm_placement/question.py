@@ -6,6 +6,7 @@ of each document's gradient projected on G/‖G‖, and those projections give t
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import pandas as pd
@@ -13,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from analyses.questions.norm_placement.theory import PlacementOptions
 from interp.data.batches import Batch, Source
 from interp.errors import NormscopeError
 from interp.layer_plans import running
@@ -21,19 +23,20 @@ from interp.models.toy.transformer import MLP_MATRICES
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines
-from interp.runner import Context, Options, Probe, Question, Rows
+from interp.runner import Context, Probe, Question, Rows
 
 Matrix = tuple[int, str]  # A layer, and one of its two.
 Factors = tuple[Float[Tensor, "row position inputs"], Float[Tensor, "row position outputs"]]
 
 
 class LayerGradients(Question):
+    options: PlacementOptions
     unsaved = ("init", "width", "depths", "seeds")
 
     def source(self) -> Source:
         if given := [name for name, value in self.own.items() if value is not None]:
             raise NormscopeError(f"{given[0]}= describes the untrained models. Leave it out, or the checkpoints.")
-        return Options(**vars(self.options) | {"max_tokens": self.options.max_tokens or 512}).corpus()
+        return replace(self.options, max_tokens=self.options.max_tokens or 512).corpus()
 
     @property
     def presentation(self) -> Presentation:

@@ -1,6 +1,7 @@
 """Untrained models of both placements, over seeds and depths, beside what the paper predicts."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -140,7 +141,14 @@ def _part(label: str, layers: pd.DataFrame, seeded: SeededExperiment, options: d
     return seeded.part(label, (placement, options), "live", sample, tables, notes)
 
 
-def at_initialisation(given: Options) -> Result:
+class PlacementOptions(Options):
+    init: Any
+    width: int | None
+    depths: list[int] | None
+    seeds: int | None
+
+
+def at_initialisation(given: PlacementOptions) -> Result:
     if unused := [name for name in ("pack", "bos", "dtype", "tokenizer") if getattr(given, name)]:
         raise NormscopeError(f"{unused[0]}= applies to checkpoints, and none was given.")
     init, width, depths = given.init or "paper", given.width or 256, given.depths or [6, 10, 14, 20, 32]

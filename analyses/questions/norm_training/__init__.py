@@ -117,7 +117,8 @@ def norm_training(
         >>> result.differences["checkpoint"].tolist()
         ['DyT']
     """
-    options = declared(norm_training).options(locals())
+    given = declared(norm_training).validated(locals())
+    from analyses.questions.norm_training.planning import TrainingOptions
     from analyses.questions.norm_training.training import train_all
 
-    return train_all(options)
+    return train_all(TrainingOptions.of(given))

@@ -14,6 +14,23 @@ _ONLY_FOR = {"sgd_rates": "warmup", "alphas": "alpha", "sizes": "alpha"}
 _VARIED = {"warmup": ["placement"], "replacements": ["norm"], "alpha": ["norm", "alpha", "attention_alpha"]}
 
 
+class TrainingOptions(Options):
+    bos: bool
+    preset: str
+    out: Any
+    arms: list[str] | None
+    architecture: Mapping[str, Any] | None
+    steps: int | None
+    learning_rates: list[float] | None
+    warmups: list[int] | None
+    sgd_rates: list[float] | None
+    alphas: list[float | tuple[float, float]] | None
+    sizes: list[tuple[int, int]] | None
+    accumulate: int
+    held_out_tokens: int
+    seeds: int
+
+
 def _architecture(preset: str, changes: Mapping[str, Any] | None) -> ToyConfig:
     for name in changes or {}:
         check_choice("architecture option", name, [field.name for field in fields(ToyConfig)])
@@ -35,7 +52,7 @@ def _arms(preset: str, base: ToyConfig, wanted: list[str] | None, sizes: Any) ->
     return {name: arms[name] for name in names}
 
 
-def experiment_for(options: Options) -> Experiment:
+def experiment_for(options: TrainingOptions) -> Experiment:
     preset = options.preset
     for name, owner in _ONLY_FOR.items():
         if getattr(options, name) is not None and preset != owner:

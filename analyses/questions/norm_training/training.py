@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from analyses.questions.norm_training import alpha, presets, replacements, warmup
-from analyses.questions.norm_training.planning import experiment_for
+from analyses.questions.norm_training.planning import TrainingOptions, experiment_for
 from analyses.questions.norm_training.runs import Runs
 from interp import processes
 from interp.data.texts import FITTING, load_texts
@@ -16,11 +16,10 @@ from interp.errors import NormscopeError
 from interp.files import check_writable
 from interp.loading.checkpoints import pick_device
 from interp.results.result import Result
-from interp.runner import Options
 from interp.training.pool import side_by_side
 
 
-def train_all(options: Options) -> Result:
+def train_all(options: TrainingOptions) -> Result:
     preset, out, experiment = options.preset, options.out, experiment_for(options)
     device = processes.own_device(pick_device(options.device))
     folder = None if out is None else Path(out).expanduser().resolve() / "runs"

@@ -13,46 +13,62 @@ patch is rerun with one kind of nonlinear step replaced by its first-order expan
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Annotated, Any, Literal
 
+from pydantic import PlainValidator
+
 from analyses.declaration import Section, analysis, ask
-from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Texts
-from interp.errors import NormscopeError
-from interp.validation import Count, Several, Whole
+from analyses.options import (
+    DISTINCT,
+    Ablation,
+    By,
+    Device,
+    DType,
+    Flag,
+    MetricName,
+    Models,
+    Norms,
+    Pairs,
+    Result,
+    Resume,
+    Texts,
+)
+from interp.components import parse_heads
+from interp.validation import Count, Several, Whole, checked
 
 
-def _heads(given: list[str]) -> Any:
-    try:
-        numbers = [[int(number) for number in name.split(".")] for name in given]
-    except ValueError:
-        raise NormscopeError(f"--together takes a number, or heads such as 9.6 9.9, not {' '.join(given)!r}.") from None
-    return numbers[0][0] if len(numbers) == len(numbers[0]) == 1 else numbers
+def _together(given: Any) -> Any:
+    return checked("together", Count, given) if isinstance(given, Integral) else parse_heads(given)
 
 
-Site = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v"]
-MetricName = Literal["logit_difference", "probability_difference", "log_probability", "kl", "loss"]
+def _number_or_heads(given: list[str]) -> Any:
+    return int(given[0]) if len(given) == 1 and given[0].isdecimal() else given
+
+
+SiteName = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v"]
 Estimators = Annotated[
     Several[Literal["gradient", "integrated", "relp", "atp_star"]],
     DISTINCT,
     Flag(list[str], "Any of gradient, integrated, relp and atp_star; or none.", lambda x: None if x == ["none"] else x),
 ]
-Heads = Annotated[
-    Count | Several[tuple[Whole, Whole]],
-    Flag(list[str], "Patch heads together: a number for the top few, or heads such as 9.6 9.9 10.0.", _heads),
-    "a number of heads or a list of (layer, head)",
+Together = Annotated[
+    Any,
+    PlainValidator(lambda given: given if given is None else _together(given)),
+    Flag(list[str], "Patch heads together: a number for the top few, or heads such as 9.6 9.9 10.0.", _number_or_heads),
 ]
 
 
-@analysis("Patching", report=Section(6, options={"max_docs": 12, "max_tokens": 512, "bos": None}))
+@analysis("PatchingQuestion", report=Section(6, options={"max_docs": 12, "max_tokens": 512, "bos": None}))
 def patching(
     models: Models,
     pairs: Pairs | None = None,
     *,
     texts: Texts | None = None,
-    site: Annotated[Several[Site], DISTINCT] = "resid_pre",
+    site: Annotated[Several[SiteName], DISTINCT] = "resid_pre",
     by_position: bool = False,
     direction: Literal["clean_to_corrupt", "corrupt_to_clean", "both"] = "clean_to_corrupt",
-    ablation: Literal["corrupt", "mean", "resample", "zero"] = "corrupt",
+    ablation: Ablation | None = None,
     metric: MetricName | Callable[..., Any] | None = None,
     estimator: Estimators | None = "gradient",
     steps: Count = 5,
@@ -60,10 +76,11 @@ def patching(
     screen: Count | None = None,
     audit: Count = 8,
     causes: bool = False,
-    together: Heads | None = None,
+    together: Together | None = None,
     top_k: Count = 10,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -79,12 +96,12 @@ def patching(
     Args:
         pairs: Dicts, a DataFrame or a file with `clean`, `corrupt`, `answer`, `wrong` and perhaps `roles`; see
             `interp.read_pairs`. Left out, they come from `interp.ioi`: `max_docs` of them, or 32.
-        texts: In place of `pairs`, plain text. It has no corrupt prompt, so choose another `ablation`.
+        texts: In place of `pairs`, plain text.
         site: Where to patch. z, q, k and v are patched by head. The others are patched by position, or on text whole.
         by_position: Patch every site by position, and z, q, k and v by head and position.
         direction: Whose activations go into which run, with `ablation="corrupt"`.
-        ablation: What replaces an activation: its value on the pair's other prompt; or, always in the clean run, its
-            mean over the input, its value on another prompt of the input, or zero.
+        ablation: What replaces an activation: by default its value on the pair's other prompt, or on text its value on
+            another document (`resample`). Or its mean over the input, or zero. All but `corrupt` change the clean run.
         metric: What to measure: by default `logit_difference` on pairs and `loss` on text. `kl` is measured from the
             source run, or from the clean run if there is no corrupt one. In Python it may be a function of the last
             token, (logits [row, vocab], answer [row], wrong [row]) -> [row].
@@ -95,7 +112,7 @@ def patching(
         audit: With `screen`, how many other cells to patch in each pair, at random, to estimate the whole error.
         causes: Say how much of the gradient's error comes from the norms, the attention and the activation.
         together: Patch heads together, adding one at a time: a number for the baseline's top few, or a list of
-            (layer, head).
+            heads such as a9.h6.
         top_k: How many of the largest exact effects the estimate is asked to recall.
 
     Returns:

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.options import PatchingOptions
-from interp.patching.patcher import parts_of
 from interp.runner import Context
 
 _HEADS_DRAWN = 20
@@ -13,7 +12,7 @@ _CELL = ["site", "direction", "group", "layer", "position", "head"]
 
 def _shape(context: Context) -> list[int]:
     architecture = context.model.architecture
-    return [architecture.n_layers, architecture.n_heads, parts_of("k", architecture), architecture.d_model]
+    return [architecture.n_layers, architecture.n_heads, architecture.n_kv_heads, architecture.d_model]
 
 
 def screen(cells: pd.DataFrame, options: PatchingOptions, context: Context) -> None:
@@ -45,13 +44,13 @@ def _largest(values: pd.Series, rows: pd.DataFrame, count: int) -> list[list[int
 def heads(cells: pd.DataFrame, options: PatchingOptions, context: Context) -> dict[str, list[list[int]]]:
     """The heads to patch together, by "site direction": the user's, or those that move the metric the most."""
     series = cells.groupby(["site", "direction"])
-    if not isinstance(options.together, int):
-        return {" ".join(key): options.together for key, _ in series}
+    if not isinstance(count := options.together, int):
+        return {" ".join(key): [list(head) for head in count or ()] for key, _ in series}
 
     def top() -> dict[str, list[list[int]]]:
         effect = cells["exact" if options.is_complete else options.setup.estimators[0]]
         effect = effect * np.sign(cells["span"]) * cells.get("tokens", 1)
-        return {" ".join(key): _largest(effect[rows.index], rows, options.together) for key, rows in series}
+        return {" ".join(key): _largest(effect[rows.index], rows, count) for key, rows in series}
 
     return context.choose("top heads", top, _shape(context))
 

@@ -1,18 +1,29 @@
 """What follows from the options of `patching`, and the combinations of them that have no meaning."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
+from analyses.intervention import Intervention
+from interp.components import Head, require_heads
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.patching.estimators import PatchingSetup
-from interp.patching.patcher import HEAD_SITES, parts_of
-from interp.runner import Options
+from interp.patching.sites import SITES
 
 
-class PatchingOptions(Options):
+class PatchingOptions(Intervention):
+    site: list[str]
+    by_position: bool
+    direction: str
+    estimator: list[str] | None
+    steps: int
+    exact: bool
+    screen: int | None
+    audit: int
+    causes: bool
+    together: int | list[Head] | None
+    top_k: int
     #: Whether a phrase or a soft cap makes even the logit difference nonlinear, in some checkpoint of the call.
-    curved_metric = False
+    curved_metric: bool = False
 
     @cached_property
     def setup(self) -> PatchingSetup:
@@ -20,21 +31,19 @@ class PatchingOptions(Options):
         return PatchingSetup(
             sites=self.site,
             directions=directions if self.has_gap else [f"{self.ablation}_to_clean"],
-            metric=self.metric or ("logit_difference" if self.texts is None else "loss"),
-            on_text=self.texts is not None,
+            metric=self.metric,
+            on_text=self.on_text,
             by_position=self.by_position,
             estimators=self.estimator or [],
             steps=self.steps,
             linearised=self.causes,
         )
 
-    def refuse_conflicts(self) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         setup = self.setup
         conflicts = {
-            "Give pairs or texts, not both.": setup.on_text and self.pairs is not None,
-            "Plain text has no corrupt prompt. Use ablation='mean', 'resample' or 'zero'.": (
-                setup.on_text and self.has_gap
-            ),
+            "together is empty. Give at least one head.": self.together == [],
             f"ablation={self.ablation!r} changes the clean run only, so leave out direction='both'.": (
                 self.direction == "both" and not self.has_gap
             ),
@@ -65,22 +74,16 @@ class PatchingOptions(Options):
                 f"resid_mid has no meaning: this {architecture.name} model runs attention and the MLP side by side."
             )
         for site in self.head_sites:
-            layers, heads = architecture.n_layers, parts_of(site, architecture)
-            shape = f"{site} has {layers} layers of {heads} heads"
+            layers, heads = architecture.n_layers, SITES[site].parts(architecture)
             if isinstance(self.together, int) and self.together > layers * heads:
-                raise UnsupportedError(f"together={self.together} is too many: {shape}.")
-            for layer, head in self.together if isinstance(self.together, Sequence) else ():
-                if layer >= layers or head >= heads:
-                    raise UnsupportedError(f"There is no head {layer}.{head}: {shape}, counted from 0.")
-
-    @property
-    def has_gap(self) -> bool:
-        """Whether each pair has a corrupt run, so that effects can be given as shares of the gap between the two."""
-        return self.ablation == "corrupt"
+                raise UnsupportedError(
+                    f"together={self.together} is too many: {site} has {layers} layers of {heads} heads."
+                )
+            require_heads(self.together if isinstance(self.together, list) else (), layers, heads, site)
 
     @property
     def head_sites(self) -> list[str]:
-        return [site for site in self.setup.sites if site in HEAD_SITES]
+        return [site for site in self.setup.sites if SITES[site].part == "head"]
 
     @property
     def has_errors(self) -> bool:

@@ -7,22 +7,11 @@ from typing import Any
 
 from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import AGREEMENT, SERIES
-from interp.patching.metrics import label_of
+from interp.patching.sites import SITES
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Points, Scatter, View
 
 _ESTIMATORS = {"gradient": "gradient", "integrated": "integrated gradients", "relp": "RelP", "atp_star": "AtP*"}
-_SITES = {
-    "resid_pre": "the residual stream before each block",
-    "resid_mid": "the residual stream before each MLP",
-    "resid_post": "the residual stream after each block",
-    "attn_out": "attention's output",
-    "mlp_out": "the MLP's output",
-    "z": "each head's output",
-    "q": "each head's query",
-    "k": "each head's key",
-    "v": "each head's value",
-}
 _DIRECTIONS = {
     "clean_to_corrupt": "Clean activations patched into the corrupt run",
     "corrupt_to_clean": "Corrupt activations patched into the clean run",
@@ -31,16 +20,12 @@ _DIRECTIONS = {
 _METHODS = {"exact": "Activation patching", "attribution": "Attribution patching", "error": "Attribution's error"}
 
 
-def _unit(options: PatchingOptions) -> str:
-    return label_of(options.setup.metric)[1]
-
-
 def _raw_title(options: PatchingOptions) -> str:
-    return f"Change in {label_of(options.setup.metric)[0]}" + " (nats)" * (_unit(options) == "nats")
+    return f"Change in {options.measured}" + " (nats)" * (options.unit == "nats")
 
 
 def _share_title(options: PatchingOptions) -> str:
-    return f"Share of the gap in {label_of(options.setup.metric)[0]}"
+    return f"Share of the gap in {options.measured}"
 
 
 def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
@@ -77,7 +62,7 @@ def _maps(options: PatchingOptions) -> Iterator[View]:
         site, direction, estimator = chosen
         stem = "_".join(value for value, axis in zip(chosen, axes, strict=True) if len(axis) > 1)
         heads, placed = site in options.head_sites, setup.has_positions(site)
-        title = f"{_DIRECTIONS[direction]}, at {_SITES[site]}"
+        title = f"{_DIRECTIONS[direction]}, at {SITES[site].description}"
         if estimator and setup.estimators != ["gradient"]:
             title += f" (attribution by {_ESTIMATORS[estimator]})"
         title += ". Grey: not patched" * bool(options.screen)
@@ -108,7 +93,7 @@ def _maps(options: PatchingOptions) -> Iterator[View]:
 
 
 def _charts(options: PatchingOptions) -> Iterator[View]:
-    measured = label_of(options.setup.metric)[0]
+    measured = options.measured
     labels = {
         "exact": f"Activation patching: change in {measured}",
         "attribution": "Attribution patching's estimate",
@@ -171,9 +156,9 @@ def _improvements(options: PatchingOptions) -> list[Metric]:
 
 
 def presentation_of(options: PatchingOptions) -> Presentation:
-    setup, unit = options.setup, _unit(options)
+    setup, unit = options.setup, options.unit
     first = {"direction": [setup.directions[0]]}
-    measured, tokens = label_of(setup.metric)[0], "tokens" if setup.on_text else None
+    measured, tokens = options.measured, "tokens" if setup.on_text else None
     if options.has_gap:
         metrics = [Metric("gap", f"Clean minus corrupt {measured}", stats="pairs", top="gap", where=first, unit=unit)]
     else:

@@ -1,6 +1,6 @@
 """From the effect in every cell to each pair's statistics, which add up over pairs. NaN is never dropped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -119,7 +119,7 @@ def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]
 
 
 def recovery(
-    cells: pd.DataFrame, heads: Sequence[Sequence[int]], joint: Mapping[int, np.ndarray], options: PatchingOptions
+    cells: pd.DataFrame, heads: Sequence[Sequence[int]], joint: pd.DataFrame, options: PatchingOptions
 ) -> pd.DataFrame:
     """The effect of the first k heads at one site and direction. `joint` has each pair's, for k = 1, 2, ..."""
     order = pd.DataFrame(heads, columns=["layer", "head"]).assign(k=range(1, len(heads) + 1))
@@ -127,7 +127,7 @@ def recovery(
     alone = {"summed": "exact"} if options.is_complete else {}
     if options.setup.estimators:
         alone["attribution"] = options.setup.estimators[0]
-    effects = {"exact": pd.Series(np.concatenate([joint[unit] for unit in rows["unit"].unique()]))}
+    effects = {"exact": joint.sort_values("unit", kind="stable", ignore_index=True)["effect"]}
     effects |= {name: rows.groupby("unit")[column].cumsum(skipna=False) for name, column in alone.items()}
     frames = [
         rows[["unit", "site", "direction", "k", "layer", "head"]].assign(

@@ -10,8 +10,20 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from analyses.declaration import analysis, ask
-from analyses.graph_options import Ablation, MetricName
-from analyses.options import DISTINCT, By, Device, DType, Models, Norms, Pairs, Result, Resume, Texts
+from analyses.options import (
+    DISTINCT,
+    Ablation,
+    By,
+    Device,
+    DType,
+    MetricName,
+    Models,
+    Norms,
+    Pairs,
+    Result,
+    Resume,
+    Texts,
+)
 from interp.validation import Count, Several, Whole
 
 Receivers = Annotated[Several[str], DISTINCT, "a list of receivers, such as ['a9.h6<q>', 'a9.h9<q>']"]

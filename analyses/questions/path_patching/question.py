@@ -1,22 +1,39 @@
 """How `path_patching` is measured and presented."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Self
 
 import pandas as pd
 
-from analyses.graph_question import GraphProbe, GraphQuestion, array
-from interp.circuits.graph import RECEIVER, Graph, place_of
+from analyses.graph_question import GraphProbe, GraphQuestion
+from analyses.intervention import Intervention, array
+from interp.circuits.graph import RECEIVER, Graph, place_of, respelt
 from interp.circuits.paths import path_effects
 from interp.circuits.runs import GraphRuns
 from interp.errors import NormscopeError, UnsupportedError
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Points
-from interp.runner import Context, Options, Probe, Rows
+from interp.runner import Context, Probe, Rows
 
 
-class PathProbe(GraphProbe):
+class PathOptions(Intervention):
+    receivers: list[str]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.receivers:
+            if not RECEIVER.fullmatch(name):
+                raise NormscopeError(f"{name!r:.80} is not a receiver. Write one as 'logits', 'a9.h6<q>' or 'm8'.")
+        if "logits" in self.receivers and len(self.receivers) > 1:
+            raise NormscopeError("Once the logits' input is replaced, no other receiver matters. Ask for them apart.")
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        return super().of(given | {"receivers": sorted(set(map(respelt, given["receivers"])))})
+
+
+class PathProbe(GraphProbe[PathOptions]):
     def _measure(self, runs: GraphRuns) -> Rows:
         receivers, score = [self.graph.receivers.index(name) for name in self.options.receivers], self.score(runs)
         rows = {"unit": [pair.number for pair in runs.pairs], "sender": self.graph.senders}
@@ -25,7 +42,7 @@ class PathProbe(GraphProbe):
         return {"pairs": self.gaps(runs, score), "paths": paths.assign(effect=effects)}
 
     def revisit(self) -> Iterable[Rows]:
-        return (rows for _, rows in self.measured(self._measure))
+        return (rows for _, rows in self.resumable(self.groups, self._measure))
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         senders = pd.DataFrame({"sender": self.graph.senders})
@@ -41,14 +58,7 @@ class PathProbe(GraphProbe):
 
 
 class PathPatching(GraphQuestion):
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
-        options.receivers = sorted(options.receivers)
-        super().__init__(options, defaults)
-        for name in options.receivers:
-            if not RECEIVER.fullmatch(name):
-                raise NormscopeError(f"{name!r:.80} is not a receiver. Write one as 'logits', 'a9.h6<q>' or 'm8'.")
-        if "logits" in options.receivers and len(options.receivers) > 1:
-            raise NormscopeError("Once the logits' input is replaced, no other receiver matters. Ask for them apart.")
+    options: PathOptions
 
     def check_graph(self, graph: Graph) -> None:
         if missing := [name for name in self.options.receivers if name not in graph.receivers]:
@@ -76,6 +86,8 @@ class PathPatching(GraphQuestion):
                 Points(name="mlps", title=f"Each MLP's effect through {target}", x="layer", y="effect", **mlps),
             ],
             headline=["gap"],
-            components=[Metric("effect", "Path effect", stats="paths", top="effect", by=["sender"], unit=self.unit)],
-            labels={"effect": f"Mean effect ({self.unit})"},
+            components=[
+                Metric("effect", "Path effect", stats="paths", top="effect", by=["sender"], unit=self.options.unit)
+            ],
+            labels={"effect": f"Mean effect ({self.options.unit})"},
         )

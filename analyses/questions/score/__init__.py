@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from analyses.declaration import analysis, ask
-from analyses.options import By, Device, DType, Models, Pairs, Result
+from analyses.options import AnswerMetric, By, Device, DType, Models, Pairs, Result
 from interp.validation import Count, Whole
-
-MetricName = Literal["logit_difference", "probability_difference", "log_probability"]
 
 
 @analysis("TaskScore")
@@ -17,7 +15,7 @@ def score(
     models: Models,
     pairs: Pairs | None = None,
     *,
-    metric: MetricName | Callable[..., Any] | None = None,
+    metric: AnswerMetric | Callable[..., Any] | None = None,
     by: By = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,

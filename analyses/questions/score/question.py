@@ -12,18 +12,23 @@ from interp.data.batches import PREVIEW, Batch, Source
 from interp.data.pairs import Pair, Prompts
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.readout import logit_rows
-from interp.patching.groups import Patchers
+from interp.patching.groups import Grouping
 from interp.patching.metrics import MetricFunction, Score, has_wrong, label_of, prompts_for, prompts_or_ioi, saved_name
 from interp.patching.replacement import Replacement
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines, Points
-from interp.runner import Context, Probe, Question, Rows
+from interp.runner import Context, Options, Probe, Question, Rows
 
 _PROMPTS = ["clean", "corrupt"]
 
 
+class ScoreOptions(Options):
+    metric: str | MetricFunction | None
+
+
 class TaskScore(Question):
+    options: ScoreOptions
     sharded = True
 
     @cached_property
@@ -77,31 +82,31 @@ class _Scores(Probe):
         self.metric, self.context, self.model = metric, context, context.model
         self.pairs = {unit.number: unit for unit in context.units if isinstance(unit, Pair)}
 
-    def _scored(self, patchers: Patchers, prompts: Sequence[Pair]) -> Iterator[pd.DataFrame]:
+    def _scored(self, grouping: Grouping, prompts: Sequence[Pair]) -> Iterator[pd.DataFrame]:
         unembed, device = self.model.unembed, self.model.device
-        for patcher in patchers.over([Batch.of(prompts, device)] if prompts else []):
+        for passes in grouping.over([Batch.of(prompts, device)] if prompts else []):
             final, rows = (
-                patcher.run(patcher.embedded["clean"], ()).final,
-                torch.arange(len(patcher.pairs), device=device),
+                passes.run(passes.embedded["clean"], ()).final,
+                torch.arange(len(passes.pairs), device=device),
             )
             pieces = final[:, 0].split(logit_rows(len(unembed.bias), device))
             tops = [unembed.without_gradient(piece).softmax(-1).max(-1) for piece in pieces]
             columns = {
-                "value": Score(self.metric, unembed, patcher.pairs, final)(final, rows),
-                "correct": Score("log_probability", unembed, patcher.pairs, final).correct(final, rows),
+                "value": Score(self.metric, unembed, passes.pairs, final)(final, rows),
+                "correct": Score("log_probability", unembed, passes.pairs, final).correct(final, rows),
                 "prediction_probability": torch.cat([top.values for top in tops]),
             }
             frame = pd.DataFrame({name: x.cpu().double().numpy() for name, x in columns.items()})
             predictions = self.model.encoder.pieces(torch.cat([top.indices for top in tops]).tolist())
-            yield frame.assign(unit=[pair.number for pair in patcher.pairs], prediction=predictions)
+            yield frame.assign(unit=[pair.number for pair in passes.pairs], prediction=predictions)
 
     def revisit(self) -> Iterator[Rows]:
         # Nothing is replaced, and zero ablation is the replacement that asks nothing of a pair.
-        patchers = Patchers(self.model, self.context.units, self.metric, Replacement("zero"), frozen=False)
+        grouping = Grouping(self.model, self.context.units, self.metric, Replacement("zero"), "live")
         for batch in self.context.batches():
-            rows = {"clean": pd.concat(self._scored(patchers, batch.units), ignore_index=True)}
+            rows = {"clean": pd.concat(self._scored(grouping, batch.units), ignore_index=True)}
             if corrupted := [replace(pair, tokens=pair.corrupt) for pair in batch.units if pair.corrupt is not None]:
-                corrupt = pd.concat(self._scored(patchers, corrupted), ignore_index=True)[["unit", "value"]]
+                corrupt = pd.concat(self._scored(grouping, corrupted), ignore_index=True)[["unit", "value"]]
                 clean = corrupt["unit"].map(rows["clean"].set_index("unit")["value"])
                 rows["corrupt"] = corrupt.assign(gap=clean - corrupt["value"])
             yield rows

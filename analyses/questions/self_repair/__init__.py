@@ -16,20 +16,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from analyses.declaration import analysis, ask
-from analyses.graph_options import Ablation, MetricName
-from analyses.options import DISTINCT, By, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
-from interp.validation import Count, Fraction, Several, Whole
-
-Heads = Annotated[
-    Several[tuple[Whole, Whole]],
-    DISTINCT,
-    Flag(list[str], "Heads as layer.head, such as 9.6 9.9. By default all.", lambda x: [_head(name) for name in x]),
-    "a list of (layer, head)",
-]
-
-
-def _head(name: str) -> list[int | str]:
-    return [int(part) if part.isdecimal() else part for part in name.split(".")]
+from analyses.options import Ablation, By, Device, DType, Heads, MetricName, Models, Norms, Pairs, Result, Resume, Texts
+from interp.validation import Count, Fraction, Whole
 
 
 @analysis("SelfRepair")
@@ -61,7 +49,7 @@ def self_repair(
 
     Args:
         pairs: In place of `texts`, a task's prompts. See `interp.read_pairs`.
-        heads: The heads to replace, as (layer, head). By default all.
+        heads: The heads to replace, such as a9.h6 or (9, 6). By default all.
         top_share: On text, each head is measured at this share of the tokens: those where its direct effect on the
             true next token's logit is largest.
         ablation: What replaces a head's output: by default its value on the corrupt prompt, or on text its value on

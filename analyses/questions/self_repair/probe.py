@@ -4,17 +4,21 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import groupby, product
+from typing import Any, Self
 
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from analyses.graph_question import GraphProbe, array
+from analyses.graph_question import GraphProbe
+from analyses.intervention import Intervention, array
 from interp import processes
+from interp.circuits.by_head import head_outputs
 from interp.circuits.runs import GraphRuns
 from interp.circuits.self_repair import PARTS, at_clean_scale, repair_stages
-from interp.circuits.split_layers import head_outputs
+from interp.components import Head
+from interp.errors import NormscopeError
 from interp.patching.metrics import Final
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Rows
@@ -26,7 +30,25 @@ Wanted = Bool[Tensor, "row read"]
 Measure = Callable[[Final, Int[Tensor, " row"], Wanted], ByRead]
 
 
-class PairProbe(GraphProbe):
+class RepairOptions(Intervention):
+    heads: list[Head] | None
+    top_share: float
+    on_logit: bool  # Whether the metric is the true next token's logit, as it is by default on text.
+    reads_text_by_default = True
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        if given["heads"] == []:
+            raise NormscopeError("heads is empty. Give at least one.")
+        on_logit = given["pairs"] is None and given["metric"] is None
+        return super().of(given | {"on_logit": on_logit, "heads": given["heads"] and sorted(set(given["heads"]))})
+
+    @property
+    def unit(self) -> str:
+        return "logits" if self.on_logit else super().unit
+
+
+class PairProbe(GraphProbe[RepairOptions]):
     """A pair has one place at which the metric is read, and it always counts."""
 
     @cached_property
@@ -67,7 +89,7 @@ class PairProbe(GraphProbe):
         return {"heads": pd.concat(frames)} if frames else {}
 
     def revisit(self) -> Iterable[Rows]:
-        return (rows for _, rows in self.measured(self._rows))
+        return (rows for _, rows in self.resumable(self.groups, self._rows))
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         means = {name: ratio(name, "count") for name in ("total_effect", "direct_effect", *REPAIRS)}

@@ -1,38 +1,31 @@
 """How `self_repair` is measured and presented."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from analyses.graph_question import GraphQuestion
-from analyses.questions.self_repair.probe import PairProbe, TextProbe
+from analyses.questions.self_repair.probe import PairProbe, RepairOptions, TextProbe
 from interp.circuits.graph import Graph
-from interp.data.texts import SAMPLE
+from interp.components import require_heads
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Scatter
-from interp.runner import Context, Options, Probe
+from interp.runner import Context, Probe
 
 _PARTS = {"by_heads": "later heads", "by_mlps": "MLPs", "by_norm": "the final norm"}
 
 
 class SelfRepair(GraphQuestion):
-    def __init__(self, options: Options, defaults: Mapping[str, Any]) -> None:
-        if options.pairs is None and options.texts is None:
-            options.texts = SAMPLE
-        options.on_logit = options.texts is not None and options.metric is None
-        options.heads = options.heads and sorted(options.heads)
-        super().__init__(options, defaults)
-        self.own |= {"metric": "logit"} if options.on_logit else {}
-        self.own |= {} if self.on_text else {"top_share": None}
+    options: RepairOptions
 
     @property
-    def unit(self) -> str:
-        return "logits" if self.options.on_logit else super().unit
+    def own(self) -> dict[str, Any]:
+        own = super().own | ({"metric": "logit"} if self.options.on_logit else {})
+        return own if self.options.on_text else own | {"top_share": None}
 
     def check_graph(self, graph: Graph) -> None:
-        graph.require_heads(self.options.heads or ())
+        require_heads(self.options.heads or (), graph.n_layers, graph.n_heads)
 
     def probe(self, context: Context) -> Probe:
-        return (TextProbe if self.on_text else PairProbe)(self.options, context)
+        return (TextProbe if self.options.on_text else PairProbe)(self.options, context)
 
     @property
     def presentation(self) -> Presentation:
@@ -41,7 +34,12 @@ class SelfRepair(GraphQuestion):
         metrics += [
             Metric(f"repaired_{part}", f"By {by}", top=f"against_{part}", **slope) for part, by in _PARTS.items()
         ]
-        by_head: dict[str, Any] = {"stats": "heads", "bottom": "count", "by": ["layer", "head"], "unit": self.unit}
+        by_head: dict[str, Any] = {
+            "stats": "heads",
+            "bottom": "count",
+            "by": ["layer", "head"],
+            "unit": self.options.unit,
+        }
         points: dict[str, Any] = {"table": "heads", "hover": ["layer", "head"], "diagonal": True}
         maps: dict[str, Any] = {"table": "heads", "x": "head", "y": "layer", "diverging": True, "grey_gaps": True}
         title = "Each head's total effect against its direct effect: self-repair is the distance from the diagonal"
@@ -62,10 +60,10 @@ class SelfRepair(GraphQuestion):
             published="On text, Rushing and Nanda put the final norm's share at up to 30% of a head's direct effect, "
             "with each token's share clipped to between 0 and 1.",
             labels={
-                "direct_effect": f"Change in the head's direct effect ({self.unit})",
-                "total_effect": f"Total effect ({self.unit})",
+                "direct_effect": f"Change in the head's direct effect ({self.options.unit})",
+                "total_effect": f"Total effect ({self.options.unit})",
                 "repaired": "Made up for (%)",
-                "value": f"Self-repair ({self.unit})",
+                "value": f"Self-repair ({self.options.unit})",
                 **{part: f"by {by}" for part, by in _PARTS.items()},
             },
         )

@@ -13,7 +13,7 @@ from interp.models.architecture.description import Architecture
 from interp.models.architecture.linear import soft_cap
 
 Flat = Float[Tensor, "row position heads_times_d_head"]
-Heads = Float[Tensor, "row head position d_head"]
+PerHead = Float[Tensor, "row head position d_head"]
 
 
 @dataclass
@@ -61,7 +61,7 @@ class AttentionInputs:
         outside = at[:, None, None] <= at[:, None, -queries:, None] - window
         return replace(self, hidden=(self.hidden | outside) & (keys != keys[-queries:, None]))
 
-    def rotate(self, x: Heads) -> Heads:
+    def rotate(self, x: PerHead) -> PerHead:
         """Turn queries or keys by one layer's angles."""
         if not self.rotary:
             return x
@@ -82,14 +82,14 @@ class Attend:
     cap: float | None = None  # The soft cap on the scores.
     kind = "attention"
 
-    def heads(self, x: Flat) -> Heads:
+    def heads(self, x: Flat) -> PerHead:
         return rearrange(x, "row position (head d) -> row head position d", d=self.d_head)
 
-    def keys(self, k: Flat) -> Heads:
+    def keys(self, k: Flat) -> PerHead:
         """Keys as the cache holds them: split into heads, and rotated."""
         return self.inputs.rotate(self.heads(k))
 
-    def scores(self, q: Flat, keys: Heads) -> Float[Tensor, "row head query key"]:
+    def scores(self, q: Flat, keys: PerHead) -> Float[Tensor, "row head query key"]:
         queries = self.inputs.rotate(self.heads(q))
         grouped = rearrange(queries, "row (kv group) query d -> row kv (group query) d", kv=keys.shape[1])
         scores = soft_cap((grouped @ keys.mT).view(*queries.shape[:3], -1) * self.scale, self.cap)

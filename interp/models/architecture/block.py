@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from interp.errors import UnsupportedError
-from interp.models.architecture.attention import Attend, AttentionInputs, KeyValues
+from interp.models.architecture.attention import Attend, AttentionInputs, Flat, KeyValues
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.families import Place
 from interp.models.architecture.linear import LinearMap
@@ -76,6 +76,14 @@ class Visitor:
 
     def step(self, name: str, layer: int, step: Step, *inputs: Tensor) -> Tensor:
         return step(*inputs)
+
+    def attention(self, block: "Block", x: Residual, inputs: AttentionInputs, past: KeyValues, last: int) -> Residual:
+        """What attention adds to the stream `x`, in its `last` positions. Override it to say what each head reads."""
+        return block.attention(x, inputs, past, self, last)
+
+    def mlp(self, block: "Block", x: Residual) -> Residual:
+        """What the MLP adds to the stream, of which it would read `x`."""
+        return block.mlp(x, self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,25 +160,37 @@ class Block:
             return visitor.step(name, self.layer, step, x)
         return visitor.step(name, self.layer, step, x.unflatten(-1, (-1, width))).flatten(-2)
 
+    def attention(self, x: Residual, inputs: AttentionInputs, past: KeyValues, visitor: Visitor, last: int) -> Residual:
+        """What attention adds to the stream, in the `last` positions, or with 0 in all."""
+        layer, site, project = self.layer, visitor.site, visitor.project
+        read = self.norm("attention", "before", x, visitor)
+        k, v = site("k", layer, project(self.k, read)), site("v", layer, project(self.v, read))
+        q = self.norm("attention", "q", site("q", layer, project(self.q, read[:, -last:])), visitor)
+        z = visitor.step("attention", layer, self.attend(inputs, past), q, self.norm("attention", "k", k, visitor), v)
+        return self.attention_output(site("z", layer, z), visitor)
+
+    def attention_output(self, z: Flat, visitor: Visitor) -> Residual:
+        return self.norm("attention", "after", visitor.project(self.o, z), visitor)
+
+    def mlp(self, x: Residual, visitor: Visitor) -> Residual:
+        """What the MLP adds to the stream. A neuron is what its writer reads, which in a gated MLP is a product."""
+        read = self.norm("mlp", "before", x, visitor)
+        neurons = visitor.step(
+            "activation", self.layer, self.activate, *(visitor.project(w, read) for w in self.mlp_readers)
+        )
+        written = visitor.project(self.mlp_writer, visitor.site("mlp_post", self.layer, neurons))
+        return self.norm("mlp", "after", written, visitor)
+
     def __call__(
         self, x: Residual, inputs: AttentionInputs, past: KeyValues, visitor: Visitor, last_only: int = 0
     ) -> Residual:
-        """Run the block. With `last_only`, only that many last positions have an output."""
-        layer, site, step, project = self.layer, visitor.site, visitor.step, visitor.project
+        """Run the block. With `last_only`, only that many last positions have an output.
 
-        def norm(branch: str, place: Place, x: Tensor) -> Tensor:
-            return self.norm(branch, place, x, visitor)
-
+        Nothing else says how the branches join the stream: every pass, of a circuit too, is a visitor of this one.
+        """
+        layer, site = self.layer, visitor.site
         x = site("resid_pre", layer, x)
-        read = norm("attention", "before", x)
-        k, v = site("k", layer, project(self.k, read)), site("v", layer, project(self.v, read))
-        if last_only:
-            x, read = x[:, -last_only:], read[:, -last_only:]
-        q = norm("attention", "q", site("q", layer, project(self.q, read)))
-        z = site("z", layer, step("attention", layer, self.attend(inputs, past), q, norm("attention", "k", k), v))
-        mid = x + site("attn_out", layer, norm("attention", "after", project(self.o, z)))
-        mid = site("resid_mid", layer, norm("attention", "sum", mid))
-        read = norm("mlp", "before", x if self.architecture.parallel else mid)
-        neurons = step("activation", layer, self.activate, *(project(reader, read) for reader in self.mlp_readers))
-        post = mid + site("mlp_out", layer, norm("mlp", "after", project(self.mlp_writer, neurons)))
-        return site("resid_post", layer, norm("mlp", "sum", post))
+        attended, x = site("attn_out", layer, visitor.attention(self, x, inputs, past, last_only)), x[:, -last_only:]
+        mid = site("resid_mid", layer, self.norm("attention", "sum", x + attended, visitor))
+        post = mid + site("mlp_out", layer, visitor.mlp(self, x if self.architecture.parallel else mid))
+        return site("resid_post", layer, self.norm("mlp", "sum", post, visitor))

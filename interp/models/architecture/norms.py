@@ -132,8 +132,11 @@ class Norm:
             return torch.ones_like(squared_length) / self.alpha
         return (squared_length.clamp(min=0) / len(self.weight) + self.epsilon).sqrt() / self._unit
 
+    def squared_length(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape 1"]:
+        return self.centre(x).square().sum(-1, keepdim=True)
+
     def scale(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape 1"]:
-        return self.scale_from(self.centre(x).square().sum(-1, keepdim=True))
+        return self.scale_from(self.squared_length(x))
 
     def normalise(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape d_model"]:
         if self.limits:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from interp.models.architecture.attention import Attend, AttentionInputs, KeyValues
-from interp.models.architecture.block import Activate, Block, Residual, Step, Visitor
+from interp.models.architecture.block import Block, Residual, Step, Visitor
 
 #: The sites that this pass gives in the same shape as the bridge's hooks.
 SITES = {"resid_pre", "z", "attn_out", "resid_mid", "mlp_post", "mlp_out", "resid_post"}
@@ -28,8 +28,6 @@ class _Reader(Visitor):
         return x
 
     def step(self, name: str, layer: int, step: Step, *inputs: Tensor) -> Tensor:
-        if isinstance(step, Activate):
-            return self.site("mlp_post", layer, step(*inputs))
         if not isinstance(step, Attend) or step.cap or self.block.architecture.window(layer):
             return step(*inputs)
         q, k, v = step.keys(inputs[0]), step.keys(inputs[1]), step.heads(inputs[2])  # Queries turn as keys do.

@@ -244,7 +244,7 @@ class Model:
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # An estimate turns gradients on again.
                 yield
         finally:
             for module in training:

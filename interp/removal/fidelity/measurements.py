@@ -14,8 +14,8 @@ from interp.data.tasks.ioi import ioi
 from interp.errors import NormscopeError
 from interp.models.lens.model import Model, Tap
 from interp.patching.metrics import Score
-from interp.patching.partial_passes import PartialPassPatcher
-from interp.patching.patcher import Patches
+from interp.patching.partial_passes import PartialPasses
+from interp.patching.sites import SITES, Patches
 
 _SHORT_ROWS = 8
 
@@ -77,15 +77,13 @@ def prompts(model: Model, count: int, first_number: int) -> list[Pair]:
 
 def head_effects(model: Model, pairs: Sequence[Pair]) -> dict[str, pd.DataFrame]:
     """The logit difference, and what is lost of it when one head's output comes from the corrupt prompt: exactly."""
-    patcher, device = PartialPassPatcher(model, pairs), model.device
-    clean, corrupt = (patcher.run(patcher.embedded[name], ["z"]) for name in ("clean", "corrupt"))
+    passes, device = PartialPasses(model, pairs), model.device
+    clean, corrupt = (passes.run(passes.embedded[name], ["z"]) for name in ("clean", "corrupt"))
     score = Score("logit_difference", model.unembed, pairs, clean.final)
     base = score(clean.final, torch.arange(len(pairs), device=device))
     pair, layer, head = torch.cartesian_prod(*map(torch.arange, (len(pairs), model.n_layers, model.n_heads))).T
-    parts = torch.zeros(len(pair), model.n_layers, model.n_heads, dtype=torch.bool)
-    parts[torch.arange(len(pair)), layer, head] = True
-    patches, effects = Patches("z", pair.to(device), -torch.ones_like(pair).to(device), parts.to(device)), base[pair]
-    for rows, final in patcher.patched(clean, corrupt, patches):
+    patches, effects = Patches.of_cells(SITES["z"], pair.to(device), -1, layer.to(device), head.to(device)), base[pair]
+    for rows, final in passes.patched(clean, corrupt, patches):
         effects[rows] -= score(final, patches.pair[rows])
     numbers = torch.tensor([unit.number for unit in pairs])
     heads = {"unit": numbers[pair], "layer": layer, "head": head, "effect": effects.cpu().double()}

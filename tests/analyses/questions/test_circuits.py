@@ -236,7 +236,7 @@ def test_self_repair_on_text_reads_each_heads_top_tokens(bridge, metric):
         ("faithfulness", {"ranking": Circuit(SOME)}, "a result of analyses.edge_patching"),
         ("faithfulness", {"circuit": SOME, "sizes": 5}, "leave it out"),
         ("faithfulness", {"circuit": Circuit(SOME, Graph(2, 4, False, 8))}, "is for a model with 2 layers"),
-        ("self_repair", {"heads": [(3, 0)]}, "no head 3.0"),
+        ("self_repair", {"heads": [(3, 0)]}, "no head a3.h0"),
     ],
 )
 def test_a_bad_call_is_refused(bridge, name, options, message):
@@ -249,4 +249,4 @@ def test_a_users_hook_is_refused_and_not_ignored(bridge, name):
     model = bridge()
     with model.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x / 2)]), pytest.raises(interp.NormscopeError) as error:
         ask(name, model)
-    assert "your hook on blocks.0" in str(error.value)
+    assert "your hooks on blocks.0" in str(error.value)

@@ -161,7 +161,7 @@ def test_screening_patches_the_top_cells_and_a_weighted_sample(bridge):
 
 
 def test_estimating_alone_makes_no_patched_pass(bridge, monkeypatch):
-    monkeypatch.setattr("interp.patching.partial_passes.PartialPassPatcher.patched", None)
+    monkeypatch.setattr("interp.patching.partial_passes.PartialPasses.patched", None)
     with torch.inference_mode():
         result = analyses.patching(bridge(), SHORT, exact=False)
     assert table(result).isna().all()
@@ -265,7 +265,7 @@ def test_an_overflow_is_not_averaged_away(bridge):
         ({"pairs": [{"clean": " to", "corrupt": " a", "answer": " Mary"}]}, "no 'wrong'"),
         ({"metric": "loss"}, "for plain text"),
         ({"texts": ["a b"], "ablation": "zero"}, "not both"),
-        ({"pairs": None, "texts": ["a b"]}, "no corrupt prompt"),
+        ({"pairs": None, "texts": ["a b"], "ablation": "corrupt"}, "no corrupt prompt"),
         ({"pairs": None, "texts": ["a b"], "ablation": "mean", "metric": "log_probability"}, "has no answers"),
         ({"ablation": "mean", "direction": "both"}, "clean run only"),
         ({"pairs": [SHORT[0] | {"answer": " John"}]}, "the same token"),
@@ -281,9 +281,9 @@ def test_an_overflow_is_not_averaged_away(bridge):
         ({"screen": 3, "exact": False}, "needs an estimator and exact=True"),
         ({"together": 2}, "needs one of the sites"),
         ({"site": "z", "together": 13}, "too many"),
-        ({"site": "z", "together": [(3, 0)]}, "no head 3.0"),
+        ({"site": "z", "together": [(3, 0)]}, "no head a3.h0"),
         ({"site": "z", "together": [(0, 0), (0, 0)]}, "twice"),
-        ({"site": "z", "together": (1, 2)}, r"list of \(layer, head\)"),
+        ({"site": "z", "together": [1, 2]}, "1 is not a head"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(bridge, monkeypatch, options, message):
@@ -299,7 +299,7 @@ def test_the_command(folder, tmp_path, capsys):
     assert "share_attention" in capsys.readouterr().out
     assert {"roles", "recovery", "causes"} <= interp.load_result(tmp_path / "out").tables.keys()
     assert main([*command, "--together", "a.b"]) == 1
-    assert "such as 9.6" in capsys.readouterr().err
+    assert "is not a head" in capsys.readouterr().err
 
 
 def test_the_reports_section_skips_a_masked_model(folder):

@@ -120,7 +120,7 @@ def test_a_bad_file_is_refused(tmp_path, content, message):
         (lambda: Circuit(["a1.h0->a1.h1<q>"]), "must come before"),
         (lambda: Circuit({"input->m0": float("nan")}), "finite numbers"),
         (lambda: Circuit([], "gpt2"), "a loaded model"),
-        (lambda: Circuit.of_heads([9, 6]), r"list of \(layer, head\)"),
+        (lambda: Circuit.of_heads([9, 6]), "9 is not a head"),
         (lambda: Circuit.of_heads({(0, 0): [0.5]}), "roles' names"),
         (lambda: Circuit.top("out", 5), "a result of analyses.edge_patching"),
         (lambda: Circuit.load("missing.json"), "no circuit file"),

@@ -15,7 +15,7 @@ from interp.circuits.runs import GraphRuns
 from interp.circuits.self_repair import repair_stages
 from interp.data.pairs import Prompts
 from interp.models.lens.model import Model
-from interp.patching.partial_passes import PartialPassPatcher
+from interp.patching.partial_passes import PartialPasses
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ FROZEN = [(family, True) for family in ("gpt2", "gemma3", "olmo2")]
 def test_edges_masks_paths_and_self_repair_equal_their_definitions(bridge, family, frozen):
     model = Model(bridge(family))
     graph, pairs = Graph.of(model.architecture), Prompts(SHORT[:2], 64, None, True).tokenise(model.encoder).units
-    runs = GraphRuns(PartialPassPatcher(model, pairs, frozen=frozen), graph)
+    runs = GraphRuns(PartialPasses(model, pairs, norms="frozen" if frozen else "live"), graph)
     score, literal = runs.score("logit_difference", runs.clean.final), LiteralGraph(family, SHORT[1], frozen)
     # transformers computes RMSNorm, and these families' softmax, in float32.
     tolerance = 1e-10 if family.startswith("gpt2") else 2e-5

@@ -151,7 +151,7 @@ def test_ablating_or_keeping_heads_is_one_pass_with_them_replaced(bridge):
     for bad, message in (
         ({}, "either heads="),
         ({"heads": heads, "keep": heads}, "either"),
-        ({"heads": [(3, 0)]}, "3.0"),
+        ({"heads": [(3, 0)]}, "a3.h0"),
     ):
         with pytest.raises(interp.NormscopeError, match=message):
             analyses.ablate(model, TEXTS, **bad)

@@ -11,11 +11,11 @@ from questions import question
 
 import analyses
 import interp
-from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Model
+from interp.patching import sites as every
 from interp.patching.estimators import Experiment, PatchingSetup
-from interp.patching.partial_passes import PartialPassPatcher
-from interp.patching.patcher import Patches, parts_of
+from interp.patching.partial_passes import PartialPasses
+from interp.patching.sites import Patches
 
 KINDS = ["norms", "attention", "activation"]
 
@@ -80,7 +80,7 @@ def test_any_mixture_of_lengths_and_differences_equals_the_literal_patch(bridge,
 def experiment(model, pairs, **design):
     view = Model(model)
     units = question().options.prompts(pairs).tokenise(view.encoder).units
-    return Experiment(PartialPassPatcher(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design))
+    return Experiment(PartialPasses(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design))
 
 
 @pytest.mark.parametrize("family", tiny.CAUSAL)
@@ -93,11 +93,8 @@ def test_with_every_step_linearised_the_exact_effect_is_the_estimate(bridge, fam
     )
     for site, estimate in run.estimates("clean_to_corrupt")["gradient"].items():
         number, layer, column, part = run.differs(site).nonzero().T
-        parts = torch.zeros(
-            len(number), tiny.LAYERS, parts_of(site, Architecture(model.original_model.config)), dtype=torch.bool
-        )
-        parts[torch.arange(len(number)), layer, part] = True
-        patches, expected = Patches(site, number, column, parts), estimate[number, layer, column, part]
+        patches = Patches.of_cells(every.SITES[site], number, column, layer, part)
+        expected = estimate[number, layer, column, part]
         found = run.exact("clean_to_corrupt", patches, KINDS + ["metric"] * (metric == "kl"))
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-11)
         assert (run.exact("clean_to_corrupt", patches) - expected).abs().max() > 1e-9
@@ -230,7 +227,7 @@ def test_a_whole_residual_site_recovers_the_gap(bridge, site, gradients):
     with torch.no_grad():
         run = experiment(bridge(), SHORT[:1], sites=[site], metric="logit_difference")
     layers = torch.arange(tiny.LAYERS)
-    whole = Patches(site, 0 * layers, 0 * layers - 1, torch.eye(tiny.LAYERS, dtype=torch.bool)[..., None])
+    whole = Patches.of_cells(every.SITES[site], 0 * layers, -1, layers, 0 * layers)
     with torch.set_grad_enabled(gradients):
         effects, values = run.exact("clean_to_corrupt", whole), run.values["clean_to_corrupt"]
         # Where only the last token differs, one position is the whole site.

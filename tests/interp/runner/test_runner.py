@@ -6,13 +6,12 @@ import time
 import pandas as pd
 import pytest
 import tiny
-from questions import question
 from same import assert_same
 
 import analyses
 import interp
 from interp.results.presentation import Metric, Presentation
-from interp.runner import Probe, Question, answer, answer_all
+from interp.runner import Options, Probe, Question, answer, answer_all
 from interp.runner.resume import Store
 from interp.runner.waiting import waiting
 
@@ -34,8 +33,7 @@ class Echo(Question, Probe):
     )
 
     def __init__(self, models, **options):
-        super().__init__(question(models=models, texts=tiny.TEXTS).options, {})
-        vars(self.options).update(options)
+        super().__init__(Options(models=models, texts=tiny.TEXTS, **options), {})
         self.contexts = []
 
     def probe(self, context):
@@ -44,7 +42,10 @@ class Echo(Question, Probe):
 
     def revisit(self):
         context = self.contexts[-1]
-        row = {"frozen": float(context.frozen_norms), "chosen": context.choose("heads", lambda: len(context.label))}
+        row = {
+            "frozen": float(context.norms == "frozen"),
+            "chosen": context.choose("heads", lambda: len(context.label)),
+        }
         return [{"rows": pd.DataFrame({"unit": [unit.number for unit in context.units], **row})}]
 
     def tables(self, sample):

@@ -1,0 +1,143 @@
+"""What every analysis that intervenes shares: its specification, and its passes over each group of the input."""
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp import processes
+from interp.data.batches import Batch, Source, Unit
+from interp.errors import NormscopeError
+from interp.models.architecture.description import Architecture
+from interp.patching.groups import Grouping
+from interp.patching.metrics import MetricFunction, label_of, prompts_for, prompts_or_ioi, saved_name, scorable
+from interp.patching.passes import Passes
+from interp.patching.replacement import Replacement
+from interp.runner import Context, Options, Probe, Question, Rows
+from interp.runner.resume import key_of
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy() if tensor.dtype == torch.bool else tensor.detach().cpu().double().numpy()
+
+
+class Intervention(Options):
+    """The input, the metric and the replacement, with `norms` and `resume` as every analysis has them."""
+
+    on_text: bool
+    metric: str | MetricFunction
+    ablation: str
+
+    #: What is read if the call names no input: the sample text, or else IOI pairs.
+    reads_text_by_default: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        on_text = given["pairs"] is None and (given["texts"] is not None or cls.reads_text_by_default)
+        metric = given["metric"] or ("loss" if on_text else "logit_difference")
+        ablation = given["ablation"] or ("resample" if on_text else "corrupt")
+        return super().of(given | {"on_text": on_text, "metric": metric, "ablation": ablation})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.on_text and self.has_gap:
+            raise NormscopeError("Plain text has no corrupt prompt. Use ablation='mean', 'resample' or 'zero'.")
+        if self.on_text and self.metric not in ("loss", "kl"):
+            raise NormscopeError("Plain text has no answers, so its metric must be 'loss' or 'kl'. Or pass pairs=.")
+        if self.resume is not None and callable(self.metric):
+            raise NormscopeError("resume= takes only a named metric: a change to your function could go unnoticed.")
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether each pair has a corrupt run, so that effects can be given as shares of the gap between the two."""
+        return self.ablation == "corrupt"
+
+    @property
+    def measured(self) -> str:
+        """The metric's name in words."""
+        return label_of(self.metric)[0]
+
+    @property
+    def unit(self) -> str:
+        return label_of(self.metric)[1]
+
+    @property
+    def ioi_seed(self) -> int:
+        """The seed of the IOI pairs that are read when there is no input."""
+        return self.seed
+
+
+class InterventionQuestion(Question):
+    options: Intervention
+    sharded = True
+
+    @property
+    def own(self) -> dict[str, Any]:
+        return super().own | {"metric": saved_name(self.options.metric)}
+
+    def source(self) -> Source:
+        options = self.options
+        if options.on_text:
+            return options.corpus()
+        prompts = prompts_or_ioi(options.pairs, options.prompts, options.ioi_seed)
+        return prompts_for(prompts, options.metric, corrupt=options.has_gap)
+
+    def check(self, architecture: Architecture) -> None:
+        architecture.require_next_token(self.presentation.title)
+
+
+class _Group(Protocol):
+    pairs: Any
+
+
+Given = TypeVar("Given", bound=Intervention)
+Group = TypeVar("Group", bound=_Group)
+
+
+class InterventionProbe(Probe, Generic[Given]):
+    def __init__(self, options: Given, context: Context, sites: Collection[str]) -> None:
+        """`sites` are those at which something is replaced."""
+        self.options, self.context, self.model = options, context, context.model
+        self.units = {unit.number: unit for unit in scorable(context.units)}
+        self.replacement = Replacement(options.ablation, context.units, context.seed)
+        self.grouping = Grouping(self.model, context.units, options.metric, self.replacement, context.norms)
+        self.check_model()
+        self.replacement.measure(self.model, sites, context.batches("means"))
+
+    def check_model(self) -> None:
+        """Refuse a model whose `grouping.obstacle` the analysis cannot work round."""
+
+    def batched(self, units: list[Unit]) -> Iterable[Batch]:
+        """Override this to make the groups smaller than patching needs."""
+        return [Batch.of(units, self.model.device)] if units else []
+
+    def passes(self, stage: str = "", wanted: Callable[[Unit], bool] = lambda _: True) -> Iterator[Passes]:
+        """The passes over this process's share of the input, a group at a time."""
+        for batch in self.context.batches(stage):
+            yield from self.grouping.over(self.batched([*filter(wanted, batch.units)]))
+
+    def resumable(
+        self,
+        groups: Callable[[str, Callable[[Unit], bool]], Iterable[Group]],
+        measure: Callable[[Group], Rows],
+        stage: str = "",
+        wanted: Callable[[Unit], bool] = lambda _: True,
+        given: object = None,
+    ) -> Iterator[tuple[list[Unit], Rows]]:
+        """Each group with its measurements. Those that an interrupted run finished come first, from its journal.
+
+        `given` is whatever an earlier stage decided that `measure` reads, as JSON values.
+        """
+        journal, name, left = self.context.journal, key_of(stage, given)[:16], dict(self.units)
+        for numbers, kept in journal.read(name) if journal else ():
+            yield [left.pop(number) for number in numbers], kept
+        if (count := len(self.units) - len(left)) and processes.is_main():
+            print(f"Resuming {self.context.label}. Finished inputs reused: {count}.", file=sys.stderr)
+        for group in groups(stage, lambda unit: unit.number in left and wanted(unit)):
+            rows = measure(group)
+            if journal:
+                journal.write(name, [pair.number for pair in group.pairs], rows)
+            yield list(group.pairs), rows

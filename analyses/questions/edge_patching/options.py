@@ -1,0 +1,39 @@
+"""The options of `edge_patching`, and the combinations of them that have no meaning."""
+
+from typing import Any, Self
+
+from analyses.intervention import Intervention
+from interp.circuits.graph import split_edge
+from interp.errors import NormscopeError
+
+
+class EdgeOptions(Intervention):
+    estimator: list[str]
+    steps: int
+    exact: bool | list[str]
+    screen: int | None
+    audit: int
+    drawn: int
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        exact = given["exact"]
+        if isinstance(exact, list):
+            exact = list(dict.fromkeys("->".join(split_edge(edge)) for edge in exact))
+        elif given["screen"]:  # The screen says which edges are patched.
+            exact = False
+        return super().of(given | {"estimator": given["estimator"] or [], "exact": exact})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.screen and (self.listed or not self.estimator):
+            raise NormscopeError("screen= chooses the edges to patch by an estimate. Give an estimator, and no list.")
+        if not (self.exact or self.estimator):
+            raise NormscopeError("exact=False and estimator=None leave nothing to measure.")
+        if self.metric == "kl" and not self.has_gap and "gradient" in self.estimator:
+            raise NormscopeError("The gradient of KL from the clean run is zero there. Use estimator='integrated'.")
+
+    @property
+    def listed(self) -> list[str]:
+        """The edges that the user named."""
+        return self.exact if isinstance(self.exact, list) else []

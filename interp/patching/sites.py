@@ -1,0 +1,103 @@
+"""The places in a block at which an activation can be replaced, and which of their parts a pass replaces."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interp.models.architecture.description import Architecture
+
+Activation = Float[Tensor, "row column width"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """An activation that is replaced whole. docs/architecture.md shows how to add a site that has parts."""
+
+    name: str  # As `Block` and `Architecture.sites` know it.
+    description: str
+    #: Whether the last block can carry a change here from another position to the answer.
+    read_by_attention: bool = False
+
+    #: What tables call one part. Empty for a site that is one part.
+    part = ""
+
+    def parts(self, architecture: Architecture) -> int:
+        return 1
+
+    def by_part(self, x: Activation, architecture: Architecture) -> Float[Tensor, "row column part d"]:
+        return x.flatten(2).unflatten(2, (self.parts(architecture), -1))
+
+    def write(self, x: Activation, source: Activation, where: Bool[Tensor, "row column part"]) -> Activation:
+        """`x`, with the parts that are marked taken from `source`."""
+        shape = (*where.shape, -1)
+        return torch.where(where[..., None], source.reshape(shape), x.reshape(shape)).view(x.shape)
+
+
+@dataclass(frozen=True)
+class HeadSite(Site):
+    #: With grouped-query attention, keys and values have fewer heads than queries.
+    shared: bool = False
+    part = "head"
+
+    def parts(self, architecture: Architecture) -> int:
+        return architecture.n_kv_heads if self.shared else architecture.n_heads
+
+
+SITES = {
+    site.name: site
+    for site in (
+        Site("resid_pre", "the residual stream before each block", read_by_attention=True),
+        Site("resid_mid", "the residual stream before each MLP"),
+        Site("resid_post", "the residual stream after each block"),
+        Site("attn_out", "attention's output"),
+        Site("mlp_out", "the MLP's output"),
+        HeadSite("z", "each head's output"),
+        HeadSite("q", "each head's query"),
+        HeadSite("k", "each head's key", read_by_attention=True, shared=True),
+        HeadSite("v", "each head's value", read_by_attention=True, shared=True),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Each row is one changed pass, which replaces some parts of a site in one column, or in all (-1).
+
+    A row lists its parts, each with its layer, so it is as small for a neuron as for a head. It may repeat one.
+    """
+
+    site: Site
+    pair: Int[Tensor, " row"]
+    column: Int[Tensor, " row"]
+    layer: Int[Tensor, "row listed"]
+    part: Int[Tensor, "row listed"]
+
+    @classmethod
+    def of_cells(cls, site: Site, pair: Tensor, column: Tensor | int, layer: Tensor, part: Tensor) -> "Patches":
+        """One part in each row."""
+        return cls(site, pair, torch.zeros_like(pair) + column, layer[:, None], part[:, None])
+
+    def __getitem__(self, rows: Tensor | slice) -> "Patches":
+        return replace(self, **{name: getattr(self, name)[rows] for name in ("pair", "column", "layer", "part")})
+
+    @property
+    def first_layer(self) -> Int[Tensor, " row"]:
+        return self.layer.amin(1)
+
+    def apply(
+        self, architecture: Architecture, layer: int, source: Float[Tensor, "pair column width"], x: Tensor
+    ) -> Tensor:
+        """Patch one layer's activation `x`, which has the first of the rows and the last of the columns."""
+        rows = (self.layer[: len(x)] == layer).any(1).nonzero()[:, 0]
+        if not len(rows):
+            return x
+        chosen, columns = self[rows], torch.arange(source.shape[1], device=x.device)[-x.shape[1] :]
+        count = self.site.parts(architecture)
+        parts = rows.new_zeros(len(rows), count + 1, dtype=torch.bool)  # The last place takes other layers' parts.
+        parts = parts.scatter(1, chosen.part.where(chosen.layer == layer, count), True)[:, None, :count]
+        here = (chosen.column[:, None] == columns) | (chosen.column[:, None] < 0)
+        return x.index_copy(
+            0, rows, self.site.write(x[rows], source[chosen.pair, -x.shape[1] :], here[..., None] & parts)
+        )
