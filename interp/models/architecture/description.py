@@ -77,6 +77,7 @@ class Architecture:
         self.n_heads: int = config.num_attention_heads
         self.n_kv_heads: int = getattr(config, "num_key_value_heads", None) or self.n_heads
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
+        self.d_mlp: int = getattr(config, family.neurons_field, None) or 4 * self.d_model
         unused_positions = config.pad_token_id + 1 if family.positions_follow_padding else 0
         self.context: int = config.max_position_embeddings - unused_positions
         self.activation: str = getattr(config, family.activation_field)

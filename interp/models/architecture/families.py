@@ -49,6 +49,7 @@ class Family:
     activation_field: str = "hidden_act"
     fused_qkv: str = ""  # How one matrix lays out q, k and v, in einops's notation. Empty if each has its own.
     epsilon_field: str = "layer_norm_eps"
+    neurons_field: str = "intermediate_size"
     bias_fields: tuple[str, ...] = ()  # The configuration's switches that give every linear layer a bias.
     positions_follow_padding: bool = False  # RoBERTa numbers its positions from the padding id + 1.
     cache_argument: str = "past_key_values"  # What a block calls its key-value cache.
@@ -65,6 +66,7 @@ _GPT2 = Family(
     final_norm="transformer.ln_f",
     fused_qkv="(part head d)",
     epsilon_field="layer_norm_epsilon",
+    neurons_field="n_inner",
     activation_field="activation_function",
     assumes={"scale_attn_weights": True, "add_cross_attention": False},
 )
