@@ -63,6 +63,20 @@ class Metric:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Leading:
+    """The largest rows of a table, which a result shows before its summary, with a column for each checkpoint."""
+
+    title: str  # Says what the value and its sign mean.
+    table: str
+    #: The columns that tell one checkpoint's rows apart. "layer" with "head" or "neuron" is printed as one name, and
+    #: "sender" with "receiver" as an edge.
+    names: list[str]
+    value: str  # Rows are ranked by its largest size in any checkpoint. Its interval is shown if the table has one.
+    rows: int = 5
+    where: dict[str, list[Any]] = field(default_factory=dict)  # Only the rows that have these values.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Presentation:
     """An analysis's metrics, figures and prose."""
 
@@ -73,6 +87,7 @@ class Presentation:
     metrics: list[Metric]  # A checkpoint's own score on the task comes first.
     views: list[View]  # The main figure comes first.
     headline: list[str] = field(default_factory=list)  # The metrics that open a report.
+    leading: list[Leading] = field(default_factory=list)  # One whose table or values are missing is left out.
     components: list[Metric] = field(default_factory=list)  # Compared cell by cell between checkpoints.
     published: str = ""  # The paper's own figure, with how its protocol differs.
     #: Errors by layer, the last column of their `by`. Each is reported as the baseline's minus another checkpoint's.

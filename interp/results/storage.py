@@ -15,7 +15,7 @@ from interp.errors import NormscopeError
 from interp.files import UNFINISHED, check_writable, is_vacant, staged, sweep, updated
 from interp.results.comparison import Comparison, Measurements
 from interp.results.contents import ResultContents, stack
-from interp.results.presentation import Metric, Presentation
+from interp.results.presentation import Leading, Metric, Presentation
 from interp.results.views import KINDS, View
 
 FORMAT = 2
@@ -159,7 +159,8 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
         derived = Comparison(shared.pop("summary"), shared.pop("differences"), shared, views, index["derived"]["notes"])
         saved = index["presentation"]
         metrics = {key: [Metric(**x) for x in saved.get(key, [])] for key in ("metrics", "components", "improvements")}
-        presentation = Presentation(**saved | metrics | {"views": _read_views(saved["views"])})
+        leading = [Leading(**x) for x in saved.get("leading", [])]
+        presentation = Presentation(**saved | metrics | {"views": _read_views(saved["views"]), "leading": leading})
         return presentation, index["options"], parts, derived, index["defaults"]
     except (OSError, pa.ArrowException, KeyError, TypeError, AttributeError) as error:
         raise NormscopeError(

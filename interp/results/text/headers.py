@@ -1,7 +1,11 @@
 """Column names as words for a reader."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
+import pandas as pd
+
+from interp.components import head_name
 from interp.results.contents import ResultContents
 from interp.results.views import listed
 
@@ -18,6 +22,23 @@ def readable(column: object) -> str:
         return name
     first, *rest = name.replace("_", " ").split()
     return " ".join([_SPELLINGS.get(first, first.capitalize()), *(_SPELLINGS.get(word, word) for word in rest)])
+
+
+def row_names(table: pd.DataFrame, columns: Sequence[str]) -> tuple[str, pd.Series]:
+    """What the rows are, such as "Head", and each one's name from these columns, such as "a9.h9"."""
+    spellings = {
+        ("layer", "head"): ("Head", lambda layer, head: head_name(int(layer), int(head))),
+        ("layer", "neuron"): ("Neuron", lambda layer, neuron: f"m{layer:.0f}.n{neuron:.0f}"),
+        ("sender", "receiver"): ("Edge", "{} → {}".format),
+    }
+    parts, rest = {}, list(columns)
+    for pair, (subject, spell) in spellings.items():
+        if set(pair) <= set(rest) and table[list(pair)].notna().all(axis=None):
+            parts[subject] = list(map(spell, table[pair[0]], table[pair[1]]))
+            rest = [name for name in rest if name not in pair]
+    parts |= {readable(name): list(map(str, table[name])) for name in rest}
+    names = [", ".join(words) for words in zip(*parts.values(), strict=True)]
+    return ", ".join(parts), pd.Series(names, index=table.index, dtype=object)
 
 
 def column_titles(result: ResultContents, table: str) -> dict[str, str]:

@@ -22,6 +22,7 @@ def fragment(result: ResultContents) -> str:
     table = prose.comparison_table([result])
     return TEMPLATES.get_template("fragment.html").render(
         title=result._presentation.title,
+        leading=prose.leading_tables(result),
         table=table,
         remarks=remarks,
         has_intervals=result.summary["low"].notna().any(),

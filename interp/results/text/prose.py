@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +12,10 @@ import pandas as pd
 
 from interp.results import splits
 from interp.results.contents import ResultContents
+from interp.results.intervals import filtered
 from interp.results.marks import MARKS
 from interp.results.presentation import Metric
+from interp.results.text.headers import row_names
 
 _ROUNDING = 1e-6  # Relative, in float32.
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
@@ -51,6 +54,7 @@ class ComparisonTable:
     checkpoints: list[str]
     paired: list[str]
     lines: list[Line]
+    subject: str = "Metric"  # The header of the first column.
 
     @property
     def long(self) -> bool:
@@ -93,6 +97,29 @@ def comparison_table(
 
 def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
     return {row.checkpoint: (row.value, row.low, row.high) for row in rows.itertuples()}
+
+
+def leading_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]:
+    """The title and the largest rows of each table that the result leads with."""
+    tables = []
+    for lead in result._presentation.leading:
+        if lead.value not in result.tables.get(lead.table, ()):
+            continue
+        rows, provenance = result._drawable(filtered(result.tables[lead.table], lead.where))
+        rows = rows.dropna(subset=lead.value)
+        sizes = rows[lead.value].abs().groupby([rows[name] for name in lead.names], dropna=False).transform("max")
+        rows = rows.loc[sizes.nlargest(lead.rows * len(provenance)).index]
+        low, high = (rows.get(f"{lead.value}_{end}", math.nan) for end in ("low", "high"))
+        subject, names = row_names(rows, lead.names)
+        rows = rows.assign(value=rows[lead.value], low=low, high=high)
+        lines = [
+            Line(Metric(name, name, stats=lead.table, top=lead.value), _estimates(own), {}, {})
+            for name, own in islice(rows.groupby(names, sort=False), lead.rows)
+        ]
+        if lines:
+            labels = [label for label in provenance if any(label in line.estimates for line in lines)]
+            tables.append((lead.title, ComparisonTable(labels, [], lines, subject)))
+    return tables
 
 
 def _records(result: ResultContents, name: str) -> list[SimpleNamespace]:
@@ -160,9 +187,10 @@ def _improvement(result: ResultContents) -> list[str]:
 
 
 def _rows(table: ComparisonTable, headline: bool) -> list[list[str]]:
-    rows = [["metric", *table.checkpoints, *(f"{label} − {table.checkpoints[0]}" for label in table.paired)]]
+    subject = table.subject.lower()
+    rows = [[subject, *table.checkpoints, *(f"{label} − {table.checkpoints[0]}" for label in table.paired)]]
     if table.long:
-        rows = [["metric", "checkpoint", "value", f"minus {table.checkpoints[0]}"]]
+        rows = [[subject, "checkpoint", "value", f"minus {table.checkpoints[0]}" if table.paired else ""]]
     for line in table.lines:
         name = line.metric.title if headline else line.metric.name
         symbols = {label: MARKS[kind][0] for label, kind in line.marks.items()}
@@ -178,11 +206,18 @@ def _rows(table: ComparisonTable, headline: bool) -> list[list[str]]:
     return rows
 
 
-def as_text(results: Sequence[ResultContents], *, headline: bool = False, extra: Sequence[str] = ()) -> str:
-    table = comparison_table(results, headline=headline)
+def _printed(table: ComparisonTable, headline: bool) -> list[str]:
     rows = [[visible(cell) for cell in row] for row in _rows(table, headline)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    printed = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def as_text(results: Sequence[ResultContents], *, headline: bool = False, extra: Sequence[str] = ()) -> str:
+    printed = _printed(comparison_table(results, headline=headline), headline)
+    leading = [] if headline else [lead for result in results for lead in leading_tables(result)]
+    if leading:
+        largest = [line for title, table in leading for line in (visible(title), *_printed(table, False), "")]
+        printed = ["", *largest, *printed]
     remarks = [] if headline else [sentence for result in results for sentence in agreement(result)]
     remarks += dict.fromkeys([*(note for result in results for note in result.notes), *extra])
     wrapped = [textwrap.fill(visible(remark), 110, initial_indent="* ", subsequent_indent="  ") for remark in remarks]
