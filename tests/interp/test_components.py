@@ -7,7 +7,7 @@ from same import assert_same
 
 import analyses
 import interp
-from interp.components import parse_heads
+from interp.components import parse_components, parse_heads
 
 SPELLINGS = ["L2H1", "a2.h1", "2.1", (2, 1)]
 
@@ -22,6 +22,15 @@ def test_one_head_or_a_list_of_them(head):
 def test_anything_else_is_refused(given):
     with pytest.raises(interp.NormscopeError, match="is not a head"):
         parse_heads(given)
+
+
+def test_mlps_and_neurons_are_read_as_they_are_printed():
+    parsed = parse_components(["m3", " M0.N1457", (2, 1), "L0H3"])
+    assert [component.name for component in sorted(parsed)] == ["a0.h3", "m0.n1457", "a2.h1", "m3"]
+    assert parse_components([component.name for component in parsed]) == parse_components(parsed) == parsed
+    for given in ("m", "m0.1457", "m0.n-1", "n3"):
+        with pytest.raises(interp.NormscopeError, match="is not a head, an MLP or a neuron"):
+            parse_components(given)
 
 
 @pytest.mark.parametrize(
