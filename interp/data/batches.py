@@ -1,9 +1,12 @@
 """Tokenised sequences and batches of them. A unit is one input: a document, a packed row or a pair."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -17,19 +20,42 @@ from interp.data.encoder import Encoder
 PREVIEW = 200  # characters
 
 
+class Identity(NamedTuple):
+    """The digest of all of an input. Its first two parts are the same under any tokenizer, BOS or `max_tokens`."""
+
+    text: str  # Of the whole document, or of the clean prompt.
+    corrupt: str | None  # Of the corrupt prompt. A pair's mirror has the two the other way round.
+    rest: str  # Of the tokens, the answers, what is scored, the roles, the group and the extra columns.
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class Unit:
     """One sequence of tokens: a document, a packed row or a pair's clean prompt."""
 
     number: int
-    digest: str
+    digest: str  # Of the tokens, by which results are paired. Saved results hold it, so it must never change.
     text: str
     tokens: Int[np.ndarray, " position"]
     _: KW_ONLY
+    whole_text: str | None = field(default=None, repr=False)  # Where `text` is only its start.
     group: str | None = None  # Units of one group are not independent. None for a unit that stands alone.
     extras: Mapping[str, Label] = field(default_factory=dict)  # The other columns of the user's row.
     scored: Bool[np.ndarray, " position"] | None = None  # The tokens whose prediction counts. None for all.
     token_types: Int[np.ndarray, " position"] | None = None  # Each token's segment, in a BERT sentence pair.
+
+    @cached_property
+    def identity(self) -> Identity:
+        rest = json.dumps([self.digest, self.group, self.extras], sort_keys=True)
+        return Identity(text_digest(self.whole_text or self.text), None, text_digest(rest))
+
+    @property
+    def known_as(self) -> tuple[str, str]:
+        """`identity.text`, and then the digest in older circuit files, which knew a document by its start."""
+        return self.identity.text, text_digest(self.text)
 
 
 @dataclass(frozen=True)

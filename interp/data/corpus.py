@@ -99,7 +99,7 @@ class Corpus:
         """A document as one sequence of at most `length` tokens, and whether it was cut."""
         where, scored = f"Document {number}", None
         if sentences := segments.sentence_pair(where, document, encoder):
-            text = f" {encoder.tokenizer.sep_token} ".join(sentence[:PREVIEW] for sentence in sentences)
+            text = f" {encoder.tokenizer.sep_token} ".join(sentences)
             ids, cut = segments.encode_pair(*sentences, encoder, length)
         else:
             before, after = encoder.frame(self.bos, document.content)
@@ -115,7 +115,7 @@ class Corpus:
         if document.assistant_only:
             scored = segments.assistant_tokens(where, document, encoder)[: len(ids)]
             digest = encoder.digest(ids, np.where(scored, ids, 0).tolist())  # Never paired with the whole chat.
-        own: dict[str, Any] = {"scored": scored, "token_types": segments.token_types(ids, encoder)}
+        own: dict[str, Any] = {"whole_text": text, "scored": scored, "token_types": segments.token_types(ids, encoder)}
         tokens = np.array(ids, np.int32)
         return Unit(number, digest, text[:PREVIEW], tokens, group=document.group, extras=document.extras, **own), cut
 
@@ -138,7 +138,8 @@ class Corpus:
                 break
             row = stream[start : start + room].tolist()
             ids, text = [*before, *row, *after], encoder.tokenizer.decode(row[:50])[:PREVIEW]
-            units.append(Unit(len(units), encoder.digest(ids), text, np.array(ids, np.int32)))
+            whole = encoder.tokenizer.decode(row)
+            units.append(Unit(len(units), encoder.digest(ids), text, np.array(ids, np.int32), whole_text=whole))
             start += room
         if not units:
             raise NormscopeError(

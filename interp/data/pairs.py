@@ -5,14 +5,14 @@ import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
 
 from interp.data import roles
-from interp.data.batches import Tokenised, Unit
+from interp.data.batches import Identity, Tokenised, Unit, text_digest
 from interp.data.cells import Content
 from interp.data.columns import how_to_map, suggest
 from interp.data.encoder import Encoder
@@ -39,6 +39,13 @@ class Pair(Unit):
     wrongs: Phrases
     roles: dict[int, str] = field(default_factory=dict)  # By position.
     encoder: Encoder | None = field(default=None, repr=False, compare=False)  # To show tokens in an error.
+    corrupt_text: str | None = None
+
+    @cached_property
+    def identity(self) -> Identity:
+        text, _, rest = super().identity
+        corrupt = None if self.corrupt_text is None else text_digest(self.corrupt_text)
+        return Identity(text, corrupt, text_digest(f"{rest} {sorted(self.roles.items())}"))
 
     @property
     def answer(self) -> int:
@@ -128,7 +135,7 @@ class PairTokeniser:
         where, encoder, earlier = f"Pair {number}", self.encoder, self.problems.counts.total()
         self._require_columns(where, row)
         text, clean = self._prompt(where, row["clean"])
-        corrupt = self._prompt(where, row["corrupt"])[1] if "corrupt" in row else []
+        corrupt_text, corrupt = self._prompt(where, row["corrupt"]) if "corrupt" in row else (None, [])
         if not clean:
             return None
         if corrupt and len(corrupt) != len(clean) and (self.needs.corrupt or self.needs.aligned):
@@ -165,6 +172,7 @@ class PairTokeniser:
             wrongs,
             named,
             encoder,
+            corrupt_text,
             group=row.get("group"),
             extras={name: cell for name, cell in row.items() if name not in PAIR_COLUMNS},
         )
