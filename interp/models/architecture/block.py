@@ -172,13 +172,15 @@ class Block:
     def attention_output(self, z: Flat, visitor: Visitor) -> Residual:
         return self.norm("attention", "after", visitor.project(self.o, z), visitor)
 
-    def mlp(self, x: Residual, visitor: Visitor) -> Residual:
-        """What the MLP adds to the stream. A neuron is what its writer reads, which in a gated MLP is a product."""
+    def neurons(self, x: Residual, visitor: Visitor) -> Float[Tensor, "row position neuron"]:
+        """What the MLP's writer reads, which in a gated MLP is a product."""
         read = self.norm("mlp", "before", x, visitor)
-        neurons = visitor.step(
-            "activation", self.layer, self.activate, *(visitor.project(w, read) for w in self.mlp_readers)
-        )
-        written = visitor.project(self.mlp_writer, visitor.site("mlp_post", self.layer, neurons))
+        inputs = [visitor.project(reader, read) for reader in self.mlp_readers]
+        return visitor.site("mlp_post", self.layer, visitor.step("activation", self.layer, self.activate, *inputs))
+
+    def mlp(self, x: Residual, visitor: Visitor) -> Residual:
+        """What the MLP adds to the stream."""
+        written = visitor.project(self.mlp_writer, self.neurons(x, visitor))
         return self.norm("mlp", "after", written, visitor)
 
     def __call__(
