@@ -51,7 +51,7 @@ Ablation = Literal["corrupt", "mean", "resample", "zero"]
 AnswerMetric = Literal["logit_difference", "probability_difference", "log_probability"]
 MetricName = Literal[AnswerMetric, "kl", "loss"]
 Heads = Annotated[Any, PlainValidator(lambda x: x if x is None else parse_heads(x)), Flag(list[str])]
-Norms: TypeAlias = Literal["live", "frozen", "both"]
+Norms: TypeAlias = Literal["live", "frozen", "restored", "both", "crossed"]
 By = Annotated[str, Field(strict=True, min_length=1), "the name of one extra column of the input"] | None
 Variants: TypeAlias = AnyNumberOf[Variant]
 Plans = Annotated[
@@ -76,8 +76,10 @@ SHARED = {
 }
 #: Options that the runner acts on, for the analyses that declare them.
 RUNNER = {
-    "norms": "live runs the model as it is. frozen makes each norm of a patched or ablated run divide by the σ that it "
-    "had at that token in the untouched run. both gives each checkpoint twice, as gpt2 and gpt2 (frozen norms).",
+    "norms": "live runs the model as it is. frozen makes each norm of a changed run divide by the σ that it "
+    "had at that token in the untouched run. restored makes an LN-free model's constants follow σ(changed) / "
+    "σ(untouched). both gives a checkpoint with live norms twice, as gpt2 and gpt2 (frozen norms). crossed also gives "
+    "an LN-free one twice, and separates the norms' effect from the weights'.",
     "by": "An extra column of the input. The summary, the tables and the figures are split by its values.",
     "resume": "A folder in which to keep each finished group of inputs. The same call then goes on from them.",
 }

@@ -31,6 +31,10 @@ def _spelling(parameter: Declared) -> Flag:
     return Flag(list[kind] if any(get_origin(part) is list for part in parts) else kind)  # type: ignore[valid-type]
 
 
+def _has_own_flag(parameter: Declared) -> bool:
+    return any(isinstance(part, Flag) for part in parts_of(parameter.annotation))
+
+
 def _flag(parameter: Declared, first: bool) -> Declared:
     if flags := INPUT_FLAGS.get(parameter.name):
         return Declared(parameter.name, Declared.KEYWORD_ONLY, default=flags(), annotation=flags)
@@ -38,6 +42,10 @@ def _flag(parameter: Declared, first: bool) -> Declared:
     settings: dict[str, Any] = {key: text for key, text in (("name", flag.name), ("help", flag.help)) if text}
     settings |= {"group": "Input and output"} if parameter.name in SHARED else {}
     settings |= {"negative": ()} if default is False else {}
+    if _has_own_flag(parameter) and default not in (None, Declared.empty):
+        # Python's default need not be of the flag's type. Left out, the flag is not passed, and that default applies.
+        settings |= {"show_default": lambda _: parameter.default}
+        default = None
     if get_origin(flag.kind) is list and not first:
         settings |= {"consume_multiple": True, "json_list": False}
         default = default if default is None else [default]

@@ -1,7 +1,7 @@
 """Patching through the bridge's own blocks, for a model with the user's hooks or swapped modules."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor
 from interp.data.batches import Unit
 from interp.errors import NormscopeError
 from interp.models.architecture.block import Residual
-from interp.models.architecture.changed_norms import ChangedNorm, Key, NormMode, NormRecord, acts_on
-from interp.models.architecture.norms import Norm
+from interp.models.architecture.changed_norms import Key, NormMode, NormRecord
 from interp.models.lens.float32 import in_float32
 from interp.models.lens.model import Model, differ
+from interp.models.lens.norm_hooks import changing_norms, refuse_hooks_inside_norms
 from interp.patching.layout import Layout
 from interp.patching.metrics import Final
 from interp.patching.passes import Passes, Run
@@ -35,22 +35,6 @@ def user_hooks(model: Model) -> list[str]:
     return names
 
 
-class _NormHooks:
-    """Adds to a bridge's norm what `record.norms` changes about it. In the untouched run that is exactly zero."""
-
-    def __init__(self, norm: Norm, key: Key, record: NormRecord, rows: Tensor | slice) -> None:
-        self.norm, self.key, self.record, self.rows = norm, key, record, rows
-
-    def measure(self, _: object, __: object, x: Tensor) -> None:
-        norm = self.norm.to(x.device)
-        own = norm.squared_length(x)
-        untouched = self.record.squared.setdefault(self.key, own.detach())[self.rows]
-        self.change = ChangedNorm(norm, self.record.norms, untouched)(x) - ChangedNorm(norm, self.record.norms, own)(x)
-
-    def add(self, _: object, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0] + self.change
-
-
 class HookedPasses(Passes):
     """For prompts of one length. A hook may index positions or mix them, so every pass has all of them."""
 
@@ -61,17 +45,6 @@ class HookedPasses(Passes):
     ) -> None:
         super().__init__(model, pairs, metric, replacement, norms)
         self.width, self.first = self.layout.length, torch.zeros_like(self.layout.positions[:, 0])
-
-    @contextmanager
-    def _changing_norms(self, record: NormRecord, rows: Tensor | slice) -> Iterator[None]:
-        """The first pass to meet a norm is the untouched one, and notes in `record` what the norm read."""
-        with ExitStack() as hooks:
-            for name, norm in self.model.norms.items():
-                if acts_on(norm, self.norms):
-                    own, module = _NormHooks(norm, (name, 0), record, rows), self.model.bridge.get_submodule(name)
-                    hooks.enter_context(module.hook_in.register_forward_hook(own.measure))
-                    hooks.enter_context(module.hook_out.register_forward_pre_hook(own.add))
-            yield
 
     def _finish(self, x: Residual, start: int, rows: Tensor | slice, inputs: list[Residual] | None = None) -> Final:
         attention = self.attention.part(rows, self.width)
@@ -84,12 +57,7 @@ class HookedPasses(Passes):
 
     def check(self) -> None:
         """Patched passes have other rows than the unpatched ones, so the hooks must treat every row alike."""
-        inside = [name for name in self.model.hooked if name.endswith(("hook_scale", "hook_normalized"))]
-        if inside and self.norms != "live":
-            raise NormscopeError(
-                f"{self.norms.capitalize()} norms set each norm's scale, and so may your hook on {inside[0]}. "
-                "Remove it."
-            )
+        refuse_hooks_inside_norms(self.model, self.norms)
 
         def repeated(rows: int) -> Final:
             x = Layout(self.model, [self.pairs[0]] * rows, self.metric).embed([self.pairs[0].tokens] * rows)[0]
@@ -125,7 +93,7 @@ class HookedPasses(Passes):
         with ExitStack() as hooks:
             for key in ((site, layer) for site in wanted for layer in layers):
                 hooks.enter_context(self.model.hook(*key, partial(read, key)))
-            with self._changing_norms((untouched or run).record, slice(None)):
+            with changing_norms(self.model, (untouched or run).record):
                 run.final = self._finish(embedded.clone(), 0, slice(None), run.inputs)
         for layer in layers if indirect else ():
             run.sites["resid_mid", layer] = run.sites["resid_pre", layer] + run.sites["attn_out", layer]
@@ -147,6 +115,6 @@ class HookedPasses(Passes):
                             point, value = "attn_out", value - base.sites["resid_pre", layer]
                         patch = partial(chosen.apply, self.model.architecture, layer, value)
                         hooks.enter_context(self.model.hook(point, layer, patch))
-                    with self._changing_norms(base.record, chosen.pair):
+                    with changing_norms(self.model, base.record, chosen.pair):
                         final = self._finish(base.inputs[start][chosen.pair], start, chosen.pair)
                 yield rows, final

@@ -9,15 +9,16 @@ import pandas as pd
 
 from interp.errors import NormscopeError, check_choice
 from interp.results.contents import ResultContents
+from interp.results.crossed import SUFFIXES
 
-FROZEN = " (frozen norms)"
+FROZEN = SUFFIXES["frozen"]
 
 
 def new_labels(labels: Collection[str], names: Mapping[str, str]) -> dict[str, str]:
     """Each label's name. "gpt2 (frozen norms)" follows "gpt2" unless it has a name of its own."""
     for label in names:
         check_choice("checkpoint in names", label, labels)
-    names = {label + FROZEN: name + FROZEN for label, name in names.items()} | dict(names)
+    names = {label + end: name + end for label, name in names.items() for end in SUFFIXES.values()} | dict(names)
     chosen = {label: names.get(label, label) for label in labels}
     if len(set(chosen.values())) < len(chosen):
         raise NormscopeError(f"names gives two checkpoints the same name: {list(chosen.values())}.")

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Unpack
 
 from interp.errors import NormscopeError
 from interp.results import storage
-from interp.results.comparison import Measurements, identity
+from interp.results.comparison import Measurements
 from interp.results.contents import ResultContents
+from interp.results.crossed import identity, norms_of
 from interp.results.figures import series
 from interp.results.figures.styling import Styling
 from interp.results.text import prose, tables
@@ -183,7 +184,7 @@ def compare(*results: Result) -> Result:
     for result in results:
         if result.analysis != first.analysis:
             raise NormscopeError(f"Cannot compare a result of {first.analysis} with one of {result.analysis}.")
-        # max_docs only chooses the inputs, which are matched by their tokens. Frozen norms count as a checkpoint.
+        # max_docs only chooses the inputs, which are matched by their tokens. Changed norms count as a checkpoint.
         for key in sorted({*first.options, *result.options} - {"max_docs", "norms"}):
             if (ours := (defaults | first.options).get(key)) != (theirs := (defaults | result.options).get(key)):
                 raise NormscopeError(f"The results conflict: one has {key}={ours!r} and another {key}={theirs!r}.")
@@ -194,7 +195,7 @@ def compare(*results: Result) -> Result:
                 parts[label] = part
     options = defaults | first.options
     if len({result.options.get("norms", "live") for result in results}) > 1:
-        options["norms"] = "both"
+        options["norms"] = "crossed" if any(norms_of(x.provenance) == "restored" for x in parts.values()) else "both"
     return Result(first._presentation, options, parts, defaults=defaults)
 
 

@@ -25,7 +25,7 @@ class Options(_Frozen):
     models: Any = None
     texts: Texts | None = None
     pairs: Pairs | None = None
-    norms: Literal["live", "frozen", "both"] | None = None  # None in an analysis that does not intervene.
+    norms: Literal["live", "frozen", "restored", "both", "crossed"] | None = None  # None if nothing is changed.
     by: str | None = None
     resume: str | Path | None = None
     max_tokens: int = 512

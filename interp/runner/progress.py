@@ -9,6 +9,7 @@ from typing import Any
 from interp.errors import UnsupportedError
 from interp.models.architecture.changed_norms import NormMode
 from interp.results.comparison import Measurements, compare_checkpoints
+from interp.results.crossed import SUFFIXES
 from interp.results.result import Result, unique_label
 from interp.runner.question import Question
 from interp.runner.resume import Finished
@@ -42,9 +43,11 @@ class Progress:
     def runs(self, label: str, has_live_norms: bool, labels: Sequence[str]) -> dict[str, NormMode]:
         """The labels under which a checkpoint is run, each with what its norms do in a changed run."""
         wanted, live = self.question.options.norms, dict[str, NormMode]({label: "live"})
-        if wanted in (None, "live") or not has_live_norms:
-            return live
-        return (live if wanted == "both" else {}) | {unique_label(f"{label} (frozen norms)", labels): "frozen"}
+        other: NormMode = "frozen" if has_live_norms else "restored"
+        changed = {unique_label(label + SUFFIXES[other], labels): other}
+        if wanted == "crossed" or (wanted == "both" and has_live_norms):
+            return live | changed
+        return changed if wanted == other else live
 
     def result(self, source_options: dict[str, Any], seed: int) -> Result:
         question = self.question

@@ -20,6 +20,10 @@ from interp.removal import basis
 
 _PACKAGES = ("normscope", "transformer-lens", "transformers", "torch", "numpy")
 _version = cache(version)
+_COUNTED_TWICE = (
+    "The twin's last MLP already imitates the final norm's 1/σ, so restoring that norm counts a part of its response "
+    "twice."
+)
 
 
 def inputs_table(tokenised: Tokenised) -> pd.DataFrame:
@@ -51,6 +55,7 @@ def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -
         "revision": model.origin.revision,
         "weights_hash": model.weights_hash,
         "family": model.architecture.name,
+        "shape": [model.n_layers, model.n_heads, model.d_model],
         "norm_state": model.norm_state,
         "epsilon": max(norm.epsilon for norm in model.norms.values()),
         "recipe": twin and twin["recipe"]["name"],
@@ -78,11 +83,18 @@ def without_paths(value: Any) -> Any:
     return public_name(value) if isinstance(value, str) else value
 
 
-def algebra_marks(model: Model, norms: NormMode) -> list[dict[str, str]]:
-    """The figures that hold by algebra because this run's norms are linear, whoever made the checkpoint."""
+def of_run(record: dict[str, Any], model: Model, norms: NormMode) -> dict[str, Any]:
+    """A checkpoint's record for one run, with the figures that hold by algebra because that run's norms are linear."""
     linear = {name: is_linear(norm, norms) for name, norm in model.norms.items()}
     final, throughout = linear.get("ln_final", False), all(linear.values())
-    return [asdict(mark) for mark in (*basis.ALGEBRA * final, *basis.ALGEBRA_THROUGHOUT * throughout)]
+    marks = [asdict(mark) for mark in (*basis.ALGEBRA * final, *basis.ALGEBRA_THROUGHOUT * throughout)]
+    record = record | {"date": today(), "marks": marks} | ({} if norms == "live" else {f"{norms}_norms": True})
+    if norms == "restored" and (twin := record["twin"]):
+        kept = [mark for mark in twin.get("marks", ()) if mark["basis"] != "algebra"]
+        record["twin"] = twin | {"marks": kept}
+        if any(mark["analysis"] == "entropy_neurons" and mark["basis"] == "built in" for mark in kept):
+            record["notes"] = [*record["notes"], _COUNTED_TWICE]
+    return record
 
 
 def today() -> str:

@@ -24,7 +24,8 @@ from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.models.memory import halving_batches
 from interp.results import splits
-from interp.results.comparison import Measurements, identity
+from interp.results.comparison import Measurements
+from interp.results.crossed import identity
 from interp.results.intervals import UnitStatistics
 from interp.results.result import Result, unique_label
 from interp.runner import provenance
@@ -156,12 +157,7 @@ class _Run:
         inputs: str,
     ) -> _Probing:
         label, norms = list(runs.items())[turn]
-        marks = provenance.algebra_marks(model, norms)
-        record = (
-            record
-            | {"date": provenance.today(), "marks": marks}
-            | ({} if norms == "live" else {f"{norms}_norms": True})
-        )
+        record = provenance.of_run(record, model, norms)
         if not self._needs_twin_gap(progress):
             record.pop("input_loss", None)
         context = Context(

@@ -7,7 +7,7 @@
 The untouched run is always the model's own, bit for bit, so whatever differs from a live run is the norms' doing.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -22,6 +22,7 @@ NormMode = Literal["live", "frozen", "restored"]
 Key = tuple[str, int]  # A site or a step, and its layer.
 #: `Norm.squared_length` for each row and token. A norm on q or k may have an axis of heads before the last.
 Squared = Float[Tensor, "*tokens 1"]
+_LEAST = 1e-20
 
 
 def acts_on(norm: Norm, norms: NormMode) -> bool:
@@ -46,7 +47,10 @@ class ChangedNorm(Normalise):
         if not acts_on(self.norm, self.norms):
             return self.norm.scale_from(squared)
         scale = self.norm.scale_from(self.untouched)
-        return scale if self.norms == "frozen" else scale * (squared / self.untouched).sqrt()
+        if self.norms == "frozen":
+            return scale
+        # A vector of zeros, as a zero ablation leaves, must give the norm's bias, as it does in a live norm.
+        return scale * (squared.clamp(min=_LEAST) / self.untouched.clamp(min=_LEAST)).sqrt()
 
     def normalise(self, x: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens width"]:
         norm = self.norm
@@ -57,6 +61,13 @@ class ChangedNorm(Normalise):
 
     def __call__(self, x: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens width"]:
         return torch.addcmul(self.norm.bias, self.normalise(x), self.norm.gain)
+
+    def minus_own(self, x: Float[Tensor, "*tokens width"], squared: Squared) -> Float[Tensor, "*tokens width"]:
+        """What this adds to the checkpoint's own norm, for an `x` of this squared length. Zero if x is untouched."""
+        own = replace(self, untouched=squared)
+        if self.norm.saturates:
+            return self(x) - own(x)
+        return self.norm.centre(x) * (1 / self.scale_from(squared) - 1 / own.scale_from(squared)) * self.norm.gain
 
 
 @dataclass(frozen=True)

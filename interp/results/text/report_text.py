@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from interp.results.contents import ResultContents
+from interp.results.crossed import plain_label
 from interp.results.text import prose
 
 #: The sentence that states a main finding, by analysis and metric. `{}` takes each checkpoint's value.
@@ -38,6 +39,12 @@ _TERMS = [
         "frozen norms",
         "The unchanged model, but in a patched or ablated run each norm divides by the σ of the untouched run. What "
         "differs from the live model is then the norms' own doing.",
+    ),
+    (
+        "Restored norms",
+        "restored norms",
+        "The unchanged LN-free model, but in a changed run each former norm also divides by σ(changed) / σ(untouched). "
+        "A difference is the norms' doing only if it shows both with frozen and with restored norms.",
     ),
     ("Twin", "twin of", "A copy of a model whose norms normscope replaced, and then fitted to imitate the original."),
     (
@@ -168,10 +175,7 @@ def call(result: ResultContents) -> str:
     """The Python that makes a result again. `texts`, `pairs` or `prompt` stands for the user's own input."""
     first, arguments = next(iter(result.provenance.values())), []
     if "recipe" in first:  # The analysis read checkpoints, and did not make its own models.
-        labels = {
-            label.removesuffix(" (frozen norms)") if entry.get("frozen_norms") else label: entry["name"]
-            for label, entry in result.provenance.items()
-        }
+        labels = {plain_label(label, entry): entry["name"] for label, entry in result.provenance.items()}
         arguments.append(repr(list(labels) if list(labels) == list(labels.values()) else labels))
     source = first.get("source")
     if result.analysis == "explore":
