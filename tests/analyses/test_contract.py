@@ -1,20 +1,41 @@
 """What every analysis promises, on a tiny random model of every family."""
 
-from inspect import Parameter
+from inspect import Parameter, signature
 
 import pandas as pd
 import pytest
 import tiny
+import tiny_tasks
 import torch
-from contract import ANSWER_MASKED, PARAMETERS, ask, every_analysis, every_hookable
+from contract import (
+    ANSWER_MASKED,
+    METRICS,
+    OPTIONS,
+    PARAMETERS,
+    REQUIRED_FLAGS,
+    ask,
+    every_analysis,
+    every_hookable,
+    main_input,
+)
 from same import assert_same
 
 import interp
+from analyses.cli import COMMANDS, app, main
+from analyses.declaration import declarations
 from analyses.options import SHARED
 
 
 def hooks_on(model):
     return {name: len(point._forward_hooks) for name, point in model.hook_dict.items() if point._forward_hooks}
+
+
+def assert_has_its_metrics(summary, name, family):
+    found, wanted = list(summary["metric"]), METRICS[name].split()
+    if name == "ff_maps" and family != "gpt2":  # Its steps follow the order of the block's norms.
+        found, wanted = ([metric for metric in names if metric in SHARED_FF_METRICS] for names in (found, wanted))
+    assert found == wanted
+    assert summary["value"].notna().all()
 
 
 @every_analysis
@@ -24,7 +45,9 @@ def test_it_takes_every_shared_option_as_a_keyword(name):
 
 
 #: The families on which comparing, saving and drawing are tested too. The rest have Llama's shapes.
-IN_FULL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", *tiny.MASKED]
+IN_FULL = ["gpt2", "gpt2-ln-free", "neox", "llama", *tiny.MASKED]
+IN_FLOAT32 = ["gpt2", "gpt2-ln-free", "llama"]
+SHARED_FF_METRICS = {"change_ff", "change_ff_block", "mixing_ATB", "ff_to_skip", "sum_residual"}
 
 
 @every_analysis
@@ -35,8 +58,44 @@ def test_it_answers_whatever_the_padding(bridge, name, family):
             ask(name, bridge(family))
         return
     result = ask(name, bridge(family))
-    assert result.summary["value"].notna().all()
+    assert_has_its_metrics(result.summary, name, family)
     assert_same(result, ask(name, bridge(family), batch_size=1), 1e-4)
+
+
+@pytest.mark.slow
+@every_analysis
+@pytest.mark.parametrize("family", IN_FLOAT32)
+def test_float32_gives_the_metrics_of_float64(bridge, name, family):
+    """Only float32, which users get, takes the fused pass and the fast kernels."""
+    single, double = (ask(name, bridge(family, dtype=dtype)).summary for dtype in ("float32", "float64"))
+    assert_has_its_metrics(single, name, family)
+    pd.testing.assert_series_equal(single["value"], double["value"], rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PARAMETERS if declarations()[name].has_command])
+def test_its_subcommand_runs_with_its_defaults(folder, tmp_path, monkeypatch, capsys, name):
+    monkeypatch.chdir(tmp_path)
+    files = {"texts": [{"text": text} for text in tiny.TEXTS[:2]], "pairs": tiny.PAIRS[1:]}
+    files |= {"lambada": tiny_tasks.BENCHMARKS["lambada"], "examples": tiny_tasks.TRAIN[:4]}
+    for stem, rows in files.items():
+        pd.DataFrame(rows).to_json(f"{stem}.jsonl", orient="records", lines=True)
+    interp.Circuit(OPTIONS["faithfulness"]["circuit"]).save("circuit.json")
+    read = {"texts": ["--text", "texts.jsonl"], "pairs": ["--pairs", "pairs.jsonl"], None: []}[main_input(name)]
+    assert main([name.replace("_", "-"), str(folder()), *read, *REQUIRED_FLAGS.get(name, ())]) == 0
+    assert folder().name in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.__name__)
+def test_every_default_of_a_subcommand_is_a_value_that_its_flag_takes(command):
+    required = [flag for flag in signature(command).parameters.values() if flag.default is flag.empty]
+    words = {"preset": ["warmup"]}
+    arguments = [
+        word
+        for flag in required
+        for word in [f"--{flag.name}"] * (flag.kind is flag.KEYWORD_ONLY) + words.get(flag.name, ["x"])
+    ]
+    assert app.parse_args([command.__name__.replace("_", "-"), *arguments], exit_on_error=False)[0] is command
 
 
 @every_analysis
@@ -56,6 +115,7 @@ def test_it_answers_or_says_why_not(bridge, tmp_path, name, family):
     assert list(result.differences.columns) == [*result.summary.columns, "baseline"]
     assert set(result.summary["checkpoint"]) == {"a", "b"}
     assert set(result.differences["baseline"]) == {"a"}
+    assert_has_its_metrics(result.summary[result.summary["checkpoint"] == "a"], name, family)
     assert result.summary["value"].notna().all()
     assert all("checkpoint" in table for table in result.tables.values())
     torch.testing.assert_close(dict(models["a"].state_dict()), weights, rtol=0, atol=0)

@@ -30,6 +30,44 @@ OPTIONS = {
     "layer_finetuning": {"train": tiny_tasks.TRAIN[:8], "validation": tiny_tasks.VALIDATION, "head_only": True},
     "layer_order": {"variants": ["reverse", "looped_parallel"], "loops": [1, 2]},
 }
+#: The metrics of each analysis's summary, in order, under `OPTIONS` on one causal model. Add a new analysis here.
+METRICS = {
+    "ablate": "clean ablated effect",
+    "attention_sinks": "sink_rate sink_rate_per_query",
+    "benchmarks": "lambada lambada_perplexity plan_1_lambada plan_1_lambada_perplexity",
+    "confidence": "loss median_loss entropy ece",
+    "custom": "size",
+    "direct_effect": "logit nmae nmae_head_mean nmae_mlps",
+    "edge_patching": "gap attribution_nmae verified_nmae missed_effect",
+    "entropy_neurons": "loss total_effect frozen_effect control_effect norm_share entropy_change",
+    "explore": "loss entropy probability logit_difference",
+    "faithfulness": "model_score empty_score circuit_score faithfulness random_faithfulness",
+    "ff_maps": "change_ff change_ff_residual change_ff_norm change_ff_with_norm change_ff_block mixing_Attn-W "
+    "mixing_AttnRes-W mixing_Attn-N mixing_AttnRes-N mixing_ATB mixing_ATBLN mixing_ATBLNFF mixing_ATBLNFFRES "
+    "ff_to_skip bias_share sum_residual",
+    "first_token_norms": "first_norm_peak first_to_rest_peak",
+    "head_behaviour": "previous_token duplicate_token induction sink",
+    "layer_finetuning": "accuracy loss",
+    "layer_order": "loss reverse_loss_increase looped_parallel_loss_increase reverse_kl looped_parallel_kl "
+    "reverse_agreement looped_parallel_agreement",
+    "layer_similarity": "middle_flattened middle_per_token",
+    "logit_lens": "loss settling_depth mean_kl",
+    "norm_curves": "tanh_r2 line_r2 tanh_r2_tails line_r2_tails tanh_r2_later line_r2_later tanh_r2_tails_later "
+    "line_r2_tails_later",
+    "norm_placement": "last_gradient last_to_first",
+    "patching": "gap attribution_nmae rank_correlation top_k_recall",
+    "path_patching": "gap",
+    "score": "clean corrupt gap accuracy",
+    "self_repair": "repaired repaired_by_heads repaired_by_mlps repaired_by_norm",
+}
+#: The flags that a subcommand cannot run without, beside its model and input. `test_contract.py` writes the files.
+REQUIRED_FLAGS = {
+    "ablate": ["--heads", "a1.h1"],
+    "benchmarks": ["--tasks", "lambada=lambada.jsonl"],  # The default tasks are downloaded.
+    "explore": ["--prompt", tiny.P],
+    "faithfulness": ["--circuit", "circuit.json"],
+    "layer_finetuning": ["--train", "examples.jsonl", "--validation", "examples.jsonl"],
+}
 #: The analyses that must answer for a masked language model too. The others must refuse one.
 ANSWER_MASKED = {"attention_sinks", "custom", "ff_maps", "first_token_norms", "layer_finetuning", "layer_order"}
 ANSWER_MASKED |= {"layer_similarity", "norm_curves", "norm_placement"}
