@@ -171,9 +171,9 @@ class Score:
         if self.linear:
             return (final[:, 0] * self.linear[0][pair]).sum(-1) + self.linear[1][pair]
         if callable(self.metric):
-            return self._over_vocabulary(self._custom, final, pair)[:, 0, 0]
+            return self.over_vocabulary(self._custom, final, pair)[:, 0, 0]
         if self.metric in ("kl", "loss"):
-            values = self._over_vocabulary(self._kl if self.metric == "kl" else self._log_probabilities, final, pair)
+            values = self.over_vocabulary(self._kl if self.metric == "kl" else self._log_probabilities, final, pair)
             return values.sum((1, 2)) / self.counts[pair].clamp(min=1) * (1 if self.metric == "kl" else -1)
         sides, phrases = self.answers.sides[pair], self._phrases(final, pair)
         if self.metric == "log_probability":
@@ -184,20 +184,24 @@ class Score:
             by_side = torch.where(sides, phrases.exp(), 0).sum(-1)
         return by_side[:, 0] - by_side[:, 1]
 
+    def by_side(self, final: Final, pair: Index) -> Float[Tensor, "row side"]:
+        """log p(any answer), and log p(any wrong one)."""
+        return torch.where(self.answers.sides[pair], self._phrases(final, pair), -torch.inf).logsumexp(-1)
+
     def correct(self, final: Final, pair: Index) -> Float[Tensor, " row"]:
         """1 if the answers are likelier than the wrong ones or, with none of those, if greedy decoding gives one."""
         sides = self.answers.sides[pair]
-        right, wrong = torch.where(sides, self._phrases(final, pair), -torch.inf).logsumexp(-1).unbind(1)
+        right, wrong = self.by_side(final, pair).unbind(1)
         contrasted, correct = sides[:, 1].any(-1), right > wrong
         if not contrasted.all():
-            misses = self.answers.total(self._over_vocabulary(self._misses, final, pair), pair)
+            misses = self.answers.total(self.over_vocabulary(self._misses, final, pair), pair)
             correct = torch.where(contrasted, correct, ((misses == 0) & sides)[:, 0].any(-1))
         return correct.to(right).masked_fill(right.isnan(), torch.nan)
 
     def _phrases(self, final: Final, pair: Index) -> Float[Tensor, "row 1 phrase"]:
-        return self.answers.total(self._over_vocabulary(self._log_probabilities, final, pair), pair)
+        return self.answers.total(self.over_vocabulary(self._log_probabilities, final, pair), pair)
 
-    def _over_vocabulary(
+    def over_vocabulary(
         self, measure: Callable[[Logits, Index, Index], Tensor], final: Final, pair: Index
     ) -> Float[Tensor, "row read slot"]:
         """Unembed the columns that predict something, a few at a time, and keep only `measure(logits, pair, read)`."""
