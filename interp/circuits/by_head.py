@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.models.architecture.attention import Flat
-from interp.models.architecture.block import Block, Normalise, Step
+from interp.models.architecture.block import Block, Normalise, Step, Visitor
 from interp.models.architecture.changed_norms import ChangedNorm, ChangedPass
 
 HeadIndex = Int[Tensor, " head"]
@@ -37,24 +37,26 @@ def shared_heads(block: Block, part: str, heads: HeadIndex) -> HeadIndex:
     return heads if part == "q" else heads // (block.architecture.n_heads // block.architecture.n_kv_heads)
 
 
+def normed(block: Block, part: str, x: Flat, visitor: Visitor) -> Flat:
+    """`q`, `k` or `v` after any norm on it."""
+    return x if part == "v" else block.norm("attention", "q" if part == "q" else "k", x, visitor)
+
+
 def read_by_heads(block: Block, part: str, x: ByHead, heads: HeadIndex, visitor: ChangedPass) -> Flat:
     """Some heads' `q`, `k` or `v`, after any norm on it, each from its own copy of the stream."""
     linear, d_head, own = getattr(block, part), block.architecture.d_head, shared_heads(block, part, heads)
     visitor = _HeadsApart(visitor.record, visitor.rows, own)
     read = block.norm("attention", "before", x, visitor)
     name = None if part == "v" else block.architecture.norm_at("attention", "q" if part == "q" else "k")
-
-    def normed(y: Tensor) -> Tensor:
-        return block.norm("attention", "q" if part == "q" else "k", y, visitor) if name else y
-
     if name and len(block.norms[name].weight) > d_head:
-        whole = normed(visitor.project(linear, read)).unflatten(-1, (-1, d_head))
+        whole = normed(block, part, visitor.project(linear, read), visitor).unflatten(-1, (-1, d_head))
         y = whole[torch.arange(len(own), device=own.device), :, :, own]
     else:
         weight, bias = linear.weight.unflatten(1, (-1, d_head)).movedim(1, 0), linear.bias.view(-1, 1, d_head)
         if not len(own) == len(weight) == block.architecture.n_heads:  # Indexing copies the weights.
             weight, bias = weight[own], bias[own]
-        y = normed(torch.baddbmm(bias.to(read), read.flatten(1, 2), weight.to(read)).unflatten(1, x.shape[1:3]))
+        y = torch.baddbmm(bias.to(read), read.flatten(1, 2), weight.to(read)).unflatten(1, x.shape[1:3])
+        y = normed(block, part, y, visitor)
     return rearrange(y, "head row column d -> row column (head d)")
 
 

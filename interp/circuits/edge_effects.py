@@ -1,102 +1,101 @@
-"""The effect of replacing one edge, at every position: exactly, and by two estimates.
+"""The exact effect of replacing one edge, at every position: f(x + Δ) − f(x), where only one receiver reads the change.
 
-With Δ a sender's replacement minus its clean output, x a receiver's input and f the metric:
-
-    exact        f(x + Δ) − f(x), where only that receiver reads the change
-    gradient     Δ · ∂f/∂x in the clean run (EAP, arXiv 2310.10348)
-    integrated   Δ · the mean of ∂f/∂x at midpoints between the two prompts' embeddings (EAP-IG, arXiv 2403.17806)
-
-An exact pass starts at the receiver, where only that one head or MLP is computed again.
+Each row of a batch is one edge of one pair, and joins the batch at its receiver's layer. A few scattered edges
+therefore cost no more each than a whole sweep's.
 """
+
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.by_head import ByHead, read_by_heads, shared_heads
 from interp.circuits.graph import PARTS
-from interp.circuits.runs import GraphRuns, KnownOutputs, SplitReceivers
-from interp.models.architecture.attention import Flat
-from interp.models.architecture.block import Residual
+from interp.circuits.runs import GraphRuns
+from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
+from interp.models.architecture.block import Block, Residual
+from interp.models.architecture.changed_norms import ChangedPass
 from interp.patching.metrics import Index, Score
 
 
-def estimates(runs: GraphRuns, score: Score, estimator: str, steps: int) -> Float[Tensor, "pair edge"]:
-    graph, start, changes = runs.graph, runs.passes.embedded["clean"], runs.changes
-    points = [0.0] if estimator == "gradient" else [(step + 0.5) / steps for step in range(steps)]
-    gradients = start.new_zeros(len(graph.receivers), *start.shape)
+@dataclass
+class _OneEdgeEach(ChangedPass):
+    """Each row has one edge replaced. The rows are in order of `stream`, their entry in `Graph.streams`."""
 
-    def read(receivers: slice, x: ByHead) -> ByHead:
-        def add(gradient: ByHead) -> None:
-            gradients[receivers, :, -gradient.shape[2] :] += gradient
+    rows: Index
+    runs: GraphRuns
+    sender: Index
+    receiver: Index
+    stream: Index
 
-        x.register_hook(add)
-        return x
+    def _joining(self, layer: int) -> tuple[int, int]:
+        """The first row whose receiver is a head of this layer, and the first whose receiver is its MLP."""
+        return int((self.stream < 2 * layer).sum()), int((self.stream <= 2 * layer).sum())
 
-    for along in points:
-        with torch.enable_grad():
-            x = (start + along * changes[0]).requires_grad_()
-            visitor = SplitReceivers(runs.clean.record, slice(None), runs, range(graph.n_layers), read)
-            residual = runs.through(runs.blocks, x, visitor)
-            final = runs.final(residual, visitor)
-            gradients[-1, :, -runs.reads :] += torch.autograd.grad(final, [residual, x], score.slope(final))[0]
+    def _z(self, block: Block, rows: slice) -> Flat:
+        """The layer's z in rows whose receiver is one of its heads."""
+        runs, layer, pair = self.runs, block.layer, self.rows[rows]
+        reader, n_heads = self.receiver[rows] - runs.graph.readers_at(layer).start, runs.graph.n_heads
+        z = runs.clean.sites["z", layer][pair, runs.needed(layer)].unflatten(-1, (n_heads, -1))
+        for part in (reader // n_heads).unique().tolist():
+            own = (reader // n_heads == part).nonzero()[:, 0]
+            # Edges from one sender into several heads share the work.
+            inputs, which = (self.sender[rows][own] * len(runs.pairs) + pair[own]).unique(return_inverse=True)
+            senders, pairs, head = inputs // len(runs.pairs), inputs % len(runs.pairs), reader[own] % n_heads
+            x = runs.clean.inputs[layer][pairs] + runs.changes[senders, pairs]
+            (changed,) = runs.changed_z(block, pairs, x, PARTS[part])
+            z[own, :, head] = changed.unflatten(-1, (n_heads, -1))[which, :, head]
+        return z.flatten(2)
 
-    # Neighbouring receivers that read the same senders share one product.
-    upstream, counts = torch.tensor(graph.upstream).unique_consecutive(return_counts=True)
-    by_pair = changes.flatten(2).permute(1, 2, 0)
-    products = [
-        (own.flatten(2).transpose(0, 1) @ by_pair[:, :, :senders]).flatten(1)
-        for senders, own in zip(upstream.tolist(), gradients.split(counts.tolist()), strict=True)
-    ]
-    return torch.cat(products, 1) / len(points)
+    def attention(self, block: Block, x: Residual, inputs: AttentionInputs, past: KeyValues, last: int) -> Residual:
+        runs, (heads, mlps) = self.runs, self._joining(block.layer)
+        if heads == len(x):
+            return super().attention(block, x, inputs, past, last)
+        outputs = []
+        if heads:
+            earlier = KeyValues(*(kept[:heads] for kept in (past.keys, past.values) if kept is not None))
+            own, visitor = inputs.part(slice(heads), x.shape[1]), runs.visitor(self.rows[:heads])
+            outputs.append(block.attention(x[:heads], own, earlier, visitor, last))
+        if mlps > heads:
+            z = self._z(block, slice(heads, mlps))
+            outputs.append(block.attention_output(z, runs.visitor(self.rows[heads:mlps])))
+        clean = runs.clean.sites["attn_out", block.layer][self.rows[mlps:], runs.needed(block.layer)]
+        return torch.cat([*outputs, clean])
+
+    def mlp(self, block: Block, x: Residual) -> Residual:
+        runs, (heads, mlps), needed = self.runs, self._joining(block.layer), self.runs.needed(block.layer)
+        if mlps < len(x):
+            x = torch.cat([x[:mlps], x[mlps:] + runs.changes[self.sender[mlps:], self.rows[mlps:], needed]])
+        if heads == mlps or not runs.graph.parallel:
+            return super().mlp(block, x)
+        # A parallel block's MLP does not read its own heads, so an edge into one of them leaves it clean.
+        output, changed = runs.clean.sites["mlp_out", block.layer][self.rows, needed], self.stream != 2 * block.layer
+        if changed.any():
+            output[changed] = block.mlp(x[changed], runs.visitor(self.rows[changed]))
+        return output
 
 
-def _clean_inputs(runs: GraphRuns, layer: int) -> dict[str, Float[Tensor, "pair column head d_head"]]:
-    """A layer's q, k and v as attention takes them."""
-    block, sites, visitor = runs.blocks[layer], runs.clean.sites, runs.visitor()
-    q, k = (block.norm("attention", part, sites[part, layer], visitor) for part in ("q", "k"))
-    flat = {"q": q, "k": k, "v": sites["v", layer]}
-    return {part: x.unflatten(-1, (-1, block.architecture.d_head)) for part, x in flat.items()}
-
-
-def _changed_z(runs: GraphRuns, layer: int, pair: Index, reader: Index, x: Residual) -> Flat:
-    """A layer's z, when in each row one of its q, k and v receivers reads `x`. The rows are in order of `reader`."""
-    block, clean, start = runs.blocks[layer], _clean_inputs(runs, layer), 0
-    z = runs.clean.sites["z", layer][pair].unflatten(-1, (runs.graph.n_heads, -1))
-    readers, counts = reader.unique_consecutive(return_counts=True)
-    for number, count in zip(readers.tolist(), counts.tolist(), strict=True):
-        rows, start = slice(start, start + count), start + count
-        index, head = divmod(number, runs.graph.n_heads)
-        heads = runs.all_heads[head : head + 1]
-        inputs = {part: clean[part][:, :, shared_heads(block, part, heads)][pair[rows], :, 0] for part in PARTS}
-        inputs[PARTS[index]] = read_by_heads(block, PARTS[index], x[None, rows], heads, runs.visitor(pair[rows]))
-        z[rows, :, head] = runs.attend(block, pair[rows], heads, **inputs)
-    return z.flatten(2)
-
-
-def _final_residual(runs: GraphRuns, stream: int, pair: Index, sender: Index, receiver: Index) -> Residual:
-    """`stream` is the entry of `GraphRuns.clean_streams` that all these receivers read."""
-    (layer, is_mlp), visitor = divmod(stream, 2), runs.visitor(pair)
-    x = runs.clean_streams[stream][pair] + runs.changes[sender, pair]
-    if layer == runs.graph.n_layers:
-        return x
-    block, needed = runs.blocks[layer], runs.needed(layer)
-    if is_mlp:
-        known = runs.with_outputs(layer, pair, mlp_out=block.mlp(x[:, needed], visitor))
-    else:
-        z = _changed_z(runs, layer, pair, receiver - runs.graph.readers_at(layer).start, x)
-        known = runs.with_outputs(layer, pair, attn_out=block.attention_output(z[:, needed], visitor))
-    return runs.resume(layer, KnownOutputs(visitor.record, pair, known))
+def _final_residual(runs: GraphRuns, pair: Index, sender: Index, receiver: Index, stream: Index) -> Residual:
+    """What the logits read in each row, in the columns that the metric reads. The rows are in order of `stream`."""
+    x, read = runs.clean.inputs[0][:0], slice(-runs.reads, None)
+    for block in runs.blocks[int(stream[0]) // 2 :]:
+        rows = slice(int((stream // 2 <= block.layer).sum()))
+        if rows.stop > len(x):
+            x = torch.cat([x, runs.clean.inputs[block.layer][pair[len(x) : rows.stop]]])
+        visitor = _OneEdgeEach(runs.clean.record, pair[rows], runs, sender[rows], receiver[rows], stream[rows])
+        x = runs.through([block], x, visitor)
+    sender, pair = sender[len(x) :], pair[len(x) :]  # The edges into the logits.
+    return torch.cat([x[:, read], runs.clean_streams[-1][pair, read] + runs.changes[sender, pair, read]])
 
 
 def exact_effects(runs: GraphRuns, score: Score, pair: Index, edge: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
     """The effect of each row's edge in its pair."""
     graph, unpatched = runs.graph, score(runs.clean.final, runs.everyone)
     sender, receiver = (torch.as_tensor(ends, device=runs.device)[edge] for ends in graph.ends)
-    stream, order = torch.as_tensor(graph.streams, device=runs.device)[receiver], edge.argsort(stable=True)
+    stream = torch.as_tensor(graph.streams, device=runs.device)[receiver]
+    order = ((stream * len(graph.senders) + sender) * len(runs.pairs) + pair).argsort(stable=True)
     effects = unpatched.new_empty(len(edge))
-    for entry in stream.unique().tolist():
-        for rows in runs.batched(order[stream[order] == entry]):
-            residual = _final_residual(runs, entry, pair[rows], sender[rows], receiver[rows])
-            effects[rows] = score(runs.final(residual, runs.visitor(pair[rows])), pair[rows]) - unpatched[pair[rows]]
+    for rows in runs.batched(order):
+        residual = _final_residual(runs, pair[rows], sender[rows], receiver[rows], stream[rows])
+        effects[rows] = score(runs.final(residual, runs.visitor(pair[rows])), pair[rows]) - unpatched[pair[rows]]
     return effects

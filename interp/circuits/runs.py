@@ -1,6 +1,7 @@
 """The clean run of a group of pairs and its replacement, with the steps that every pass over the graph shares."""
 
-from collections.abc import Callable, Container, Mapping
+import copy
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.by_head import ByHead, HeadIndex, head_changes, read_by_heads, shared_heads
+from interp.circuits.by_head import ByHead, HeadIndex, head_changes, normed, read_by_heads, shared_heads
 from interp.circuits.graph import PARTS, Graph
 from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
 from interp.models.architecture.block import Block, Residual, Visitor
@@ -86,10 +87,13 @@ class GraphRuns:
     def visitor(self, pair: Index | slice = slice(None)) -> ChangedPass:
         return ChangedPass(self.clean.record, pair)
 
+    @property
+    def batch_rows(self) -> int:
+        """The most rows in a batch. Each row also copies its earlier keys, which bounds long prompts."""
+        return max(1, min(self.passes.budget // self.passes.width, 16 * self.passes.budget // self.passes.length))
+
     def batched(self, rows: Index) -> tuple[Index, ...]:
-        """Rows in batches of the group's size. Each row also copies its earlier keys, which bounds long prompts."""
-        most = max(1, min(self.passes.budget // self.passes.width, 16 * self.passes.budget // self.passes.length))
-        return rows.tensor_split(-(-len(rows) // most)) if len(rows) else ()
+        return rows.tensor_split(-(-len(rows) // self.batch_rows)) if len(rows) else ()
 
     def head_changes(self, layer: int) -> ByHead:
         """Each head's replacement minus its clean output."""
@@ -148,6 +152,26 @@ class GraphRuns:
         past = self._past(block.layer, pair, shared_heads(block, "k", heads))
         return block.attend(self.passes.attention.part(pair, self.passes.width), past)(q, k, v)
 
+    @cached_property
+    def _attended(self) -> dict[Key, Flat]:
+        """The clean run's q, k and v as attention takes them."""
+        sites = self.clean.sites
+        return {
+            (part, b.layer): normed(b, part, sites[part, b.layer], Visitor()) for b in self.blocks for part in PARTS
+        }
+
+    def changed_z(self, block: Block, pair: Index, x: Residual, parts: str) -> Iterator[Flat]:
+        """For each of `parts`, a layer's z in the `needed` columns when every head's q, k or v alone reads `x`.
+
+        A head's z depends on no other head's inputs, so this serves one edge into each of the heads.
+        """
+        layer, visitor, inputs = block.layer, self.visitor(pair), self.passes.attention.part(pair, self.passes.width)
+        read, past = block.norm("attention", "before", x, visitor), self._past(layer, pair)
+        for part in parts:
+            changed = normed(block, part, visitor.project(getattr(block, part), read), visitor)
+            q, k, v = (changed if other == part else self._attended[other, layer][pair] for other in PARTS)
+            yield block.attend(inputs, copy.copy(past))(q[:, self.needed(layer)], k, v)
+
     def through(self, blocks: list[Block], x: Residual, visitor: ChangedPass, *, whole: bool = False) -> Residual:
         """The stream after `blocks`. Unless `whole`, the model's last block gives only the columns that are read."""
         inputs = self.passes.attention.part(visitor.rows, self.passes.width)
@@ -155,12 +179,6 @@ class GraphRuns:
             last = self.reads * (block is self.blocks[-1] and not whole)
             x = block(x, inputs, self._past(block.layer, visitor.rows), visitor, last)
         return x
-
-    def with_outputs(self, layer: int, pair: Index, **changed: Residual) -> dict[Key, Residual]:
-        """The outputs that are known when a layer's `attn_out` or `mlp_out` is changed: its other one may be clean."""
-        clean = "attn_out" if "mlp_out" in changed else "mlp_out" if self.graph.parallel else None
-        known = {(site, layer): output for site, output in changed.items()}
-        return known | ({(clean, layer): self.clean.sites[clean, layer][pair, self.needed(layer)]} if clean else {})
 
     def resume(self, layer: int, visitor: ChangedPass) -> Residual:
         """The final residual of a pass that is the clean run's up to `layer`."""

@@ -47,7 +47,9 @@ def repair_stages(runs: GraphRuns, layer: int, pair: Index, head: Index) -> Iter
     normed, needed, reads = at_clean_scale(runs), runs.needed(layer), runs.reads
     for rows in runs.batched(torch.arange(len(pair), device=runs.device)):
         which, own = pair[rows], changes[head[rows], pair[rows], needed]
-        known = runs.with_outputs(layer, which, attn_out=runs.clean.sites["attn_out", layer][which, needed] + own)
+        known = {("attn_out", layer): runs.clean.sites["attn_out", layer][which, needed] + own}
+        if runs.graph.parallel:
+            known["mlp_out", layer] = runs.clean.sites["mlp_out", layer][which, needed]
         visitor = _MLPChanges(runs.clean.record, which, known, runs=runs)
         residual = runs.resume(layer, visitor)
         whole = residual - runs.clean_streams[-1][which, -reads:]

@@ -28,7 +28,8 @@ def ungrouped(family):
 
 
 class LiteralGraph:
-    def __init__(self, family, pair, frozen=False, metric=None):
+    def __init__(self, family, pair, norms="live", metric=None):
+        self.restored, self.clean_scales = norms == "restored", {}
         self.model, self.frozen, self.parallel = ungrouped(family), False, family == "neox"
         self.whole_width = family == "olmo2"  # Its norms on q and k span the heads, and each head has its own copy.
         self.tokens, corrupt = (tiny.ids(tiny.END + pair[key]) for key in ("clean", "corrupt"))
@@ -37,15 +38,18 @@ class LiteralGraph:
         with torch.no_grad():
             self.corrupt_score, self.corrupt = self.run(tokens=corrupt).item(), dict(self.outputs)
             self.clean_score, self.clean = self.run().item(), dict(self.outputs)
-        self.clean_scales, self.clean_seen, self.frozen = dict(self.scales), dict(self.seen), frozen
+        self.clean_scales, self.clean_seen, self.frozen = dict(self.scales), dict(self.seen), norms == "frozen"
 
     def _norm(self, module, arguments, output):
         x, native = arguments[0], module.original_component
         x = x - x.mean(-1, keepdim=True) if isinstance(native, torch.nn.LayerNorm) else x
         epsilon = native.eps if hasattr(native, "eps") else native.variance_epsilon
-        self.scales[module] = (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+        self.scales[module] = (x.square().mean(-1, keepdim=True) + (0 if self.restored else epsilon)).sqrt()
+        bias = 0 if getattr(native, "bias", None) is None else native.bias
+        if self.restored:
+            kept = self.scales[module] if self.frozen else self.clean_scales.get(module, self.scales[module])
+            return (output - bias) * kept / self.scales[module] + bias
         if self.frozen:
-            bias = 0 if getattr(native, "bias", None) is None else native.bias
             kept = self.clean_scales[module]
             if kept.shape != self.scales[module].shape:  # A norm on each head, whose axes attention has swapped.
                 kept = kept.transpose(1, 2)
@@ -153,6 +157,20 @@ class LiteralGraph:
 
             total = total + torch.autograd.grad(self.run(read, write), sizes)[0]
         return (total / len(points)).tolist()
+
+    def local(self, edge):
+        """The change in the receiver's branch when the edge is replaced, times the clean run's gradient there."""
+        receiver, exact = edge.split("->")[1], self.without({edge}) - self.clean_score
+        if receiver == "logits":
+            return exact
+        layer, size = int(receiver[1]), torch.zeros((), dtype=torch.float64, requires_grad=True)
+        if receiver.startswith("m"):
+            place, change = ("mlp_out", layer), self.outputs[receiver] - self.clean[receiver]
+        else:
+            place, change = ("attn_out", layer), self.seen["attn_out", layer] - self.clean_seen["attn_out", layer]
+        with torch.enable_grad():
+            value = self.run(write=lambda site, layer, x: x + size * change if (site, layer) == place else x)
+            return torch.autograd.grad(value, size)[0].item()
 
     def _replacing(self, sender, hold_heads):
         change = self.corrupt[sender] - self.clean[sender]

@@ -14,7 +14,8 @@ from analyses.questions.edge_patching import tables
 from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.sums import FoldSums
 from interp.circuits import search
-from interp.circuits.edge_effects import estimates, exact_effects
+from interp.circuits.edge_effects import exact_effects
+from interp.circuits.edge_estimates import estimates
 from interp.circuits.runs import GraphRuns
 from interp.data.batches import Unit
 from interp.patching.metrics import Score

@@ -7,7 +7,8 @@ import torch
 from literal_circuits import LiteralGraph
 from literal_patching import SHORT
 
-from interp.circuits.edge_effects import estimates, exact_effects
+from interp.circuits.edge_effects import exact_effects
+from interp.circuits.edge_estimates import estimates
 from interp.circuits.graph import Graph
 from interp.circuits.masked_pass import masked_final
 from interp.circuits.paths import path_effects
@@ -21,17 +22,17 @@ pytestmark = pytest.mark.slow
 
 EDGES = ["input->a0.h1<k>", "a0.h2->a1.h3<v>", "m0->a1.h0<q>", "a0.h1->a2.h2<k>", "m1->a2.h1<q>", "a0.h3->m1"]
 EDGES += ["input->m0", "a1.h2->m2", "a2.h0->logits", "m0->logits"]
-LIVE = [(family, False) for family in tiny.CAUSAL + tiny.VARIANTS]
-FROZEN = [(family, True) for family in ("gpt2", "gemma3", "olmo2")]
+LIVE = [(family, "live") for family in tiny.CAUSAL + tiny.VARIANTS]
+CHANGED = [(family, "frozen") for family in ("gpt2", "gemma3", "olmo2")] + [("gpt2-ln-free", "restored")]
 
 
-@pytest.mark.parametrize(("family", "frozen"), LIVE + FROZEN)
+@pytest.mark.parametrize(("family", "norms"), LIVE + CHANGED)
 @torch.no_grad()
-def test_edges_masks_paths_and_self_repair_equal_their_definitions(bridge, family, frozen):
+def test_edges_masks_paths_and_self_repair_equal_their_definitions(bridge, family, norms):
     model = Model(bridge(family))
     graph, pairs = Graph.of(model.architecture), Prompts(SHORT[:2], 64, None, True).tokenise(model.encoder).units
-    runs = GraphRuns(PartialPasses(model, pairs, norms="frozen" if frozen else "live"), graph)
-    score, literal = runs.score("logit_difference", runs.clean.final), LiteralGraph(family, SHORT[1], frozen)
+    runs = GraphRuns(PartialPasses(model, pairs, norms=norms), graph)
+    score, literal = runs.score("logit_difference", runs.clean.final), LiteralGraph(family, SHORT[1], norms)
     # transformers computes RMSNorm, and these families' softmax, in float32.
     tolerance = 1e-10 if family.startswith("gpt2") else 2e-5
 
@@ -46,13 +47,14 @@ def test_edges_masks_paths_and_self_repair_equal_their_definitions(bridge, famil
         with torch.enable_grad():
             expected = literal.estimate(EDGES, points)
         check(estimates(runs, score, estimator, 2)[1, numbers], expected)
+    check(estimates(runs, score, "local", 0)[1, numbers], [literal.local(edge) for edge in EDGES])
 
     def kept(edges):
         return score(masked_final(runs, torch.tensor(graph.mask(edges))[None]), runs.everyone)[1].item()
 
     every = np.random.default_rng(0).permutation(len(graph))
     check([kept(every)], [literal.clean_score])
-    check([kept(every[:0])], [literal.without(set(graph.names())) if frozen else literal.corrupt_score])
+    check([kept(every[:0])], [literal.without(set(graph.names())) if norms != "live" else literal.corrupt_score])
     for edges in (every[:150], np.union1d(every[:10], numbers)):
         check([kept(edges)], [literal.without(set(graph.names()) - set(graph.names(edges)))])
 

@@ -1,0 +1,51 @@
+"""A number for every edge from a few backward passes.
+
+With Δ a sender's replacement minus its clean output, x a receiver's input and f the metric:
+
+    local        the receiver's exact response to Δ, times ∂f/∂(its output); see `local_estimate`
+    gradient     Δ · ∂f/∂x in the clean run (EAP, arXiv 2310.10348)
+    integrated   Δ · the mean of ∂f/∂x at midpoints between the two prompts' embeddings (EAP-IG, arXiv 2403.17806)
+
+The first two estimate the edge's effect. The last is a score for ranking edges into circuits.
+"""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.circuits.by_head import ByHead
+from interp.circuits.local_estimate import local_estimates
+from interp.circuits.runs import GraphRuns, SplitReceivers
+from interp.patching.metrics import Score
+
+
+def estimates(runs: GraphRuns, score: Score, estimator: str, steps: int) -> Float[Tensor, "pair edge"]:
+    if estimator == "local":
+        return local_estimates(runs, score)
+    graph, start, changes = runs.graph, runs.passes.embedded["clean"], runs.changes
+    points = [0.0] if estimator == "gradient" else [(step + 0.5) / steps for step in range(steps)]
+    gradients = start.new_zeros(len(graph.receivers), *start.shape)
+
+    def read(receivers: slice, x: ByHead) -> ByHead:
+        def add(gradient: ByHead) -> None:
+            gradients[receivers, :, -gradient.shape[2] :] += gradient
+
+        x.register_hook(add)
+        return x
+
+    for along in points:
+        with torch.enable_grad():
+            x = (start + along * changes[0]).requires_grad_()
+            visitor = SplitReceivers(runs.clean.record, slice(None), runs, range(graph.n_layers), read)
+            residual = runs.through(runs.blocks, x, visitor)
+            final = runs.final(residual, visitor)
+            gradients[-1, :, -runs.reads :] += torch.autograd.grad(final, [residual, x], score.slope(final))[0]
+
+    # Neighbouring receivers that read the same senders share one product.
+    upstream, counts = torch.tensor(graph.upstream).unique_consecutive(return_counts=True)
+    by_pair = changes.flatten(2).permute(1, 2, 0)
+    products = [
+        (own.flatten(2).transpose(0, 1) @ by_pair[:, :, :senders]).flatten(1)
+        for senders, own in zip(upstream.tolist(), gradients.split(counts.tolist()), strict=True)
+    ]
+    return torch.cat(products, 1) / len(points)
