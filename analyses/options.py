@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator, Field, PlainValidator
 
-from interp.components import parse_heads
+from interp.components import parse_components, parse_heads
+from interp.data.positions import parse_places, typed_places
 from interp.layer_plans.plan import Plan, Variant
 from interp.validation import AnyNumberOf, Count, Several, Whole, as_list
 
@@ -51,6 +52,8 @@ Ablation = Literal["corrupt", "mean", "resample", "zero"]
 AnswerMetric = Literal["logit_difference", "probability_difference", "log_probability"]
 MetricName = Literal[AnswerMetric, "kl", "loss"]
 Heads = Annotated[Any, PlainValidator(lambda x: x if x is None else parse_heads(x)), Flag(list[str])]
+Components = Annotated[Any, PlainValidator(lambda x: x if x is None else parse_components(x)), Flag(list[str])]
+At = Annotated[Any, PlainValidator(parse_places), Flag(list[str], read=typed_places)]
 Norms: TypeAlias = Literal["live", "frozen", "restored", "both", "crossed"]
 By = Annotated[str, Field(strict=True, min_length=1), "the name of one extra column of the input"] | None
 Variants: TypeAlias = AnyNumberOf[Variant]
