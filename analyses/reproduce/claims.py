@@ -65,7 +65,7 @@ class Column:
         if not own or not wanted or not draws or not draws.defined[0, 0]:
             raise AbsentError
         chosen = {name: (x["shape"], x["chosen"]) for name, x in own.provenance.get("choices", {}).items()}
-        basis = (own.provenance["token_hash"], own.provenance.get("pairs_with"), chosen.get(wanted.choice))
+        basis = (own.provenance["token_hash"], own.provenance.get("pairs_with"), chosen.get(wanted.depends.choice))
         return Estimate(draws, basis, basis_of(own.provenance, result.analysis, wanted.name)[0])
 
     def table(self, part: str, name: str, **where: Any) -> pd.DataFrame:

@@ -78,7 +78,9 @@ def _summary(
             draws, name = samples[label].draw(metric), metric.name
             if draws is None:
                 continue
-            if metric.from_baseline and (origin := part.provenance["measured_from"])["identity"] != identity(baseline):
+            if metric.depends.baseline and (origin := part.provenance["measured_from"])["identity"] != identity(
+                baseline
+            ):
                 if origin["identity"] == identity(part.provenance):
                     continue
                 name = f"{name} from {origin['label']}"
@@ -182,7 +184,7 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
         unlike = _unlike_choices(part.provenance, first.provenance)
         if unlike:
             chose = f"{label} and {baseline} each chose their own {' and '.join(unlike)}"
-            if set(unlike) - {metric.choice for metric in [*presentation.metrics, *presentation.components]}:
+            if set(unlike) - {metric.depends.choice for metric in [*presentation.metrics, *presentation.components]}:
                 notes.append(f"{chose}, so they are not paired.")
                 continue
             notes.append(f"{chose}, so what depends on that choice has no difference.")
@@ -193,13 +195,13 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
             ours, theirs = _paired(part, first, shared, seed)
         same_model = identity(part.provenance) == identity(first.provenance)
         for metric in presentation.metrics:
-            wanted = {(label, metric.name), (baseline, metric.name)} <= reported and metric.choice not in unlike
+            wanted = {(label, metric.name), (baseline, metric.name)} <= reported and metric.depends.choice not in unlike
             if wanted and (a := ours.draw(metric)) and (b := theirs.draw(metric)) and a.n == b.n:
                 differences.append({**_row(label, metric.name, _difference(a, b, same_model)), "baseline": baseline})
         gains += improvement.measure(presentation, ours, theirs, label, baseline)
         for metric in presentation.components:
             a, b = ours.draw(metric), theirs.draw(metric)
-            if a is None or b is None or a.n != b.n or metric.choice in unlike:
+            if a is None or b is None or a.n != b.n or metric.depends.choice in unlike:
                 continue
             if not a.cells.equals(b.cells):
                 notes.append(f"{label} and {baseline} differ in shape, so only their overall figures are compared.")

@@ -14,16 +14,15 @@ from jaxtyping import Float, Int
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from interp.results.jackknife import Draws, Range, Replicates, critical_value
-from interp.results.presentation import Metric
+from interp.results.jackknife import Draws, Replicates, critical_value
+from interp.results.presentation import AbsoluteSums, Metric
+from interp.results.ranges import ANY, Range
 from interp.results.views import listed
 
 __all__ = ["Draws", "UnitStatistics", "filtered", "independent_groups", "ratio"]
 
 #: More groups than this are dealt into this many blocks, so that the cost stays linear in the input.
 MOST_BLOCKS = 256
-#: A statistic is taken for one that cannot be negative if it has this many rows and none is.
-_ENOUGH_TO_TELL = 16
 _MOST_ROWS_KEPT = 200_000  # In the layouts that are kept for the next metric.
 
 
@@ -59,7 +58,6 @@ class _Layout:
     cell: Int[np.ndarray, " row"]
     group: Int[np.ndarray, " row"]
     n: int
-    table: pd.DataFrame  # With the rows that the metric does not read.
 
     @property
     def blocks(self) -> int:
@@ -84,25 +82,6 @@ def _is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 
 
-def _range(metric: Metric, layout: _Layout) -> Range:
-    """What the metric declares, or else what its statistics plainly are."""
-    if metric.correlation:
-        return Range(-1, 1)
-    if metric.r_squared:
-        return Range(high=1)
-    if metric.exponentiate:
-        return Range(0, logarithmic=True)
-    tops, bottoms = ([layout.column(name) for name in listed(names)] for names in (metric.top, metric.bottom))
-    successes = len(tops) == 1 and tops[0].any() and all(_is_binary(x) and (tops[0] <= x).all() for x in tops + bottoms)
-    if metric.scale > 0 and (metric.proportion or successes):
-        return Range(0, metric.scale, proportion=True)
-    declared = metric.across == "abs" or metric.within or all(name.startswith("abs_") for name in listed(metric.top))
-    # Judged on the whole table, so that a cell has one interval in the summary and in a table of all cells.
-    whole = [layout.table[name] for name in (*listed(metric.top), *listed(metric.bottom))]
-    seen = len(layout.table) >= _ENOUGH_TO_TELL and all(x.min() >= -1e-6 * x.max() for x in whole)
-    return Range(0) if metric.scale > 0 and (declared or seen) else Range()
-
-
 def _median(layout: _Layout, values: Float[np.ndarray, " row"]) -> Replicates:
     """Woodruff's method: the share of rows below the median is left out, and the quantiles' slope scales it.
 
@@ -125,12 +104,10 @@ def _ratios(metric: Metric, layout: _Layout) -> Draws:
     bottom = np.prod([layout.sums(values) for values in bottoms], axis=0) if bottoms else layout.sums(None)
     counted = np.any([x != 0 for x in (*bottoms, *map(layout.column, listed(metric.top)))], 0) if bottoms else None
     present, cells = layout.by_block(counted) > 0, layout.cells
-    if metric.within:
-        fine = layout.rows.groupby([*metric.by, *metric.within], dropna=False).ngroup().to_numpy()
+    if isinstance(metric.across, AbsoluteSums):
+        fine = layout.rows.groupby([*metric.by, *metric.across.within], dropna=False).ngroup().to_numpy()
         owner = sparse.csr_array((np.ones(len(fine)), (layout.cell, fine))) > 0
         top, bottom = (owner @ np.abs(layout.sums(layout.column(str(metric.top)), fine)).T).T, np.abs(bottom)
-    if metric.across == "abs":
-        top, bottom = np.abs(top).sum(1, keepdims=True), bottom.sum(1, keepdims=True)
     defined, values = (bottom != 0) & ~(np.abs(bottom[0]) < metric.at_least), metric.scale * top / bottom
     if metric.across == "mean":
         values = values.sum(1, where=defined, keepdims=True) / defined.sum(1, keepdims=True)
@@ -139,10 +116,10 @@ def _ratios(metric: Metric, layout: _Layout) -> Draws:
     elif metric.across == "cell_median":
         values = np.ma.median(np.ma.array(values, mask=~defined), 1, keepdims=True).filled(np.nan)
         values[(np.isnan(top) & defined).any(1)] = np.nan
-    if metric.across:
+    if metric.across in ("mean", "max", "cell_median"):
         cells = pd.DataFrame(index=[0])
         defined, present = (np.max(cellwise, axis=1, keepdims=True) for cellwise in (defined, present))
-    support, within = present.sum(0), _range(metric, layout)
+    support, within = present.sum(0), metric.range.times(metric.scale)
     support = np.where(support == layout.blocks, layout.n, support)
     binomial = (
         within.proportion
@@ -151,7 +128,10 @@ def _ratios(metric: Metric, layout: _Layout) -> Draws:
         and pd.Index(layout.cell * layout.n + layout.group).is_unique
     )
     support = np.bincount(layout.cell) if binomial else support
-    return Draws(cells, np.exp(values) if metric.exponentiate else values, defined, layout.n, support, within, binomial)
+    geometric = metric.across == "geometric"
+    return Draws(
+        cells, np.exp(values) if geometric else values, defined, layout.n, support, within, binomial, geometric
+    )
 
 
 @dataclass(frozen=True)
@@ -204,7 +184,7 @@ class UnitStatistics:
         if metric.by and metric.across != "median":
             by_cell = rows.groupby(metric.by, dropna=False)
             cells, cell = by_cell.size().index.to_frame(index=False), by_cell.ngroup().to_numpy()
-        return _Layout(rows, cells, cell, rank[groups[place]], int(rank[-1]) + 1, self.stats[metric.stats])
+        return _Layout(rows, cells, cell, rank[groups[place]], int(rank[-1]) + 1)
 
     def draw(self, metric: Metric) -> Draws | None:
         """None if no unit has the statistics."""
@@ -217,19 +197,21 @@ class UnitStatistics:
         if (layout := self._layouts[key]) is None:
             return None
         with np.errstate(all="ignore"):
-            if metric.sampled:
-                drawn, values = pd.factorize(layout.rows[metric.sampled], sort=True)
+            if metric.depends.sampled:
+                drawn, values = pd.factorize(layout.rows[metric.depends.sampled], sort=True)
                 second = _ratios(metric, replace(layout, group=drawn, n=len(values)))
                 return replace(_ratios(metric, layout), second=second)
             if metric.across != "median":
                 return _ratios(metric, layout)
             medians = _median(layout, layout.column(str(metric.top)))
-            return Draws(layout.cells, medians, np.ones_like(medians, bool), layout.n, range=_range(metric, layout))
+            return Draws(
+                layout.cells, medians, np.ones_like(medians, bool), layout.n, range=metric.range.times(metric.scale)
+            )
 
     def table(self, stats: str, by: list[str], **columns: str | Metric) -> pd.DataFrame:
         """A row for each cell of `by`, with `name`, `name_low` and `name_high` for each column asked for.
 
-        A string asks for the mean of that statistic. `ratio` makes the other kind of request.
+        A string asks for the mean of a statistic that can take any value. `ratio` makes any other request.
         """
         cells = pd.DataFrame(columns=by)
         found: dict[str, Any] = {}
@@ -243,7 +225,7 @@ class UnitStatistics:
 
 
 def ratio(
-    top: str | list[str], bottom: str | list[str] | None = None, scale: float = 1.0, *, proportion: bool = False
+    top: str | list[str], bottom: str | list[str] | None = None, scale: float = 1.0, *, range: Range = ANY
 ) -> Metric:
     """scale · Σ top / Σ bottom, as a column of `UnitStatistics.table`."""
-    return Metric("", "", stats="", top=top, bottom=bottom, scale=scale, proportion=proportion)
+    return Metric("", "", stats="", top=top, bottom=bottom, scale=scale, range=range)

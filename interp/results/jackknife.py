@@ -14,6 +14,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from scipy.special import betaincinv, stdtrit
 
+from interp.results.ranges import ANY, Range
+
 _TAIL = 0.025
 _SMALL_SAMPLE, _SKEW = 4.0, 3.0
 _PERTURBATIONS = 200
@@ -30,17 +32,6 @@ def critical_value(n: Int[np.ndarray, "*cell"] | int, skew: Cells | float = 0.0)
 
 
 @dataclass(frozen=True)
-class Range:
-    """The values that a metric can take."""
-
-    low: float = -math.inf
-    high: float = math.inf
-    #: A share of successes, or a difference of two. A sample in which all inputs agree then proves no certainty.
-    proportion: bool = False
-    logarithmic: bool = False  # The interval is made on the logarithm, as for a perplexity.
-
-
-@dataclass(frozen=True)
 class Draws:
     """A metric in each cell. Row 0 is the estimate, and each other row leaves out one group of inputs."""
 
@@ -49,14 +40,15 @@ class Draws:
     defined: Bool[np.ndarray, "draw cell"]  # False where a denominator is zero.
     n: int  # The number of independent groups.
     support: Int[np.ndarray, " cell"] | None = None  # How many of those have data in each cell. By default all.
-    range: Range = Range()
+    range: Range = ANY
     binomial: bool = False  # Each group is one success or failure in each cell.
-    #: The same estimate with each value of `Metric.sampled` left out in turn. Its margins add in quadrature.
+    logarithmic: bool = False  # The interval is made on the logarithm, as for a perplexity.
+    #: The same estimate with each value of `Depends.sampled` left out in turn. Its margins add in quadrature.
     second: "Draws | None" = None
 
     def derived(self, values: Replicates, low: float = -math.inf, high: float = math.inf) -> "Draws":
         """Another quantity of the same cells, computed row by row from `values`, and the limits of its range."""
-        return replace(self, values=values, range=Range(low, high), binomial=False, second=None)
+        return replace(self, values=values, range=Range(low, high), binomial=False, logarithmic=False, second=None)
 
     def scaled(self, factor: float) -> "Draws":
         if factor <= 0:
@@ -99,7 +91,7 @@ class Draws:
         estimate, within = self.values[0], self.range
         if self.binomial:
             return self._exact()
-        below, above = self._margins(np.log(self.values) if within.logarithmic else self.values)
+        below, above = self._margins(np.log(self.values) if self.logarithmic else self.values)
         if self.second:  # One draw says nothing of the others, so it gives no interval.
             margins = self.second._margins(self.second.values) if self.second.n > 1 else np.nan
             below, above = np.hypot([below, above], margins)
@@ -107,10 +99,10 @@ class Draws:
             # The share of inputs that could behave otherwise, and yet be missing from a sample of this size.
             unseen = np.where(below + above < 1e-9 * within.high, within.high * (1 - _TAIL ** (1 / self._n)), 0)
             below, above = below + unseen, above + unseen
-        size = 1.0 if within.logarithmic else np.abs(estimate)
+        size = 1.0 if self.logarithmic else np.abs(estimate)
         constant = (below + above <= 1e-6 * size) & (size > 1e-9)  # It gives no measure of its own spread.
         below, above = np.where(constant, np.nan, [below, above])
-        if within.logarithmic:
+        if self.logarithmic:
             return estimate * np.exp(-below), estimate * np.exp(above)
         low = estimate - below
         if within.low == 0 and not within.proportion:  # The same margin on a logarithmic scale, which stays above 0.

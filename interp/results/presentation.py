@@ -8,16 +8,38 @@ import math
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
+from interp.results.ranges import ANY, Range
 from interp.results.views import Columns, View
+
+
+@dataclass(frozen=True)
+class AbsoluteSums:
+    """Σ |Σ top| / |ΣΣ bottom|, where the inner sums are taken in the cells of `within`."""
+
+    within: list[str]
+    at_least: float = 0  # With Σ bottom below this, the input is too small for the metric, which then has no value.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depends:
+    """What a metric's value depends on, beside the checkpoint and the input."""
+
+    baseline: bool = False  # It is a distance from the baseline, which means nothing beside another baseline.
+    choice: str = ""  # The name of a `Context.choose`.
+    sampled: str = ""  # A column whose values were drawn at random. The interval then covers that draw too.
 
 
 @dataclass(frozen=True)
 class Metric:
     """scale · Σ top / Σ bottom, over the rows of one table of per-unit statistics.
 
-    With no `bottom` the rows are counted. With `by`, there is one ratio for each cell, and `across` joins them:
-    "mean", "max", "cell_median", or "abs" for Σ |Σ top| / ΣΣ bottom. "median" is the median of `top` over all rows.
-    With `within`, each sum is taken in these finer cells first: Σ |Σ top| / |ΣΣ bottom|.
+    With no `bottom` the rows are counted. With `by`, there is one ratio for each cell. `range` holds the values that
+    the ratio can take, before `scale`. `across` makes another figure of the same rows:
+
+    - "mean", "max" and "cell_median" join the cells' ratios into one.
+    - "median" is the median of `top` over all rows.
+    - "geometric" is the ratio's exponential, which makes a mean loss a perplexity.
+    - `AbsoluteSums` keeps errors of opposite signs from cancelling.
     """
 
     name: str
@@ -27,19 +49,16 @@ class Metric:
     top: Columns
     bottom: Columns | None = None
     by: list[str] = field(default_factory=list)
-    across: Literal["mean", "max", "abs", "median", "cell_median"] | None = None
     where: dict[str, list[Any]] = field(default_factory=dict)
     scale: float = 1.0
     unit: str = ""
-    from_baseline: bool = False  # A distance from the baseline, which means nothing beside another baseline.
-    within: list[str] = field(default_factory=list)
-    exponentiate: bool = False  # Makes a mean loss a perplexity.
-    choice: str = ""  # The name of the `Context.choose` that it depends on.
-    proportion: bool = False  # A share of successes, from 0 to `scale`. Declare it, or 0 of 8 would look certain.
-    at_least: float = 0  # With Σ bottom below this, the input is too small for the metric, which then has no value.
-    sampled: str = ""  # A column whose values were drawn at random. The interval then covers that draw too.
-    correlation: bool = False  # A mean of correlations, so its interval stays between −1 and 1.
-    r_squared: bool = False  # A share of variance explained, so its interval ends at 1, and has no lower limit.
+    range: Range = ANY
+    across: Literal["mean", "max", "cell_median", "median", "geometric"] | AbsoluteSums | None = None
+    depends: Depends = Depends()
+
+    @property
+    def at_least(self) -> float:
+        return self.across.at_least if isinstance(self.across, AbsoluteSums) else 0
 
     @property
     def title(self) -> str:

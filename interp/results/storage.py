@@ -1,8 +1,9 @@
 """A result on disk: `result.json` and Parquet tables. docs/formats.md describes the format."""
 
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from interp.errors import NormscopeError
 from interp.files import UNFINISHED, check_writable, is_vacant, staged, sweep, updated
 from interp.results.comparison import Comparison, Measurements
 from interp.results.contents import ResultContents, stack
-from interp.results.presentation import Leading, Metric, Presentation
+from interp.results.migrations import METRIC_LISTS, upgraded
+from interp.results.presentation import AbsoluteSums, Depends, Leading, Metric, Presentation
+from interp.results.ranges import Range
 from interp.results.views import KINDS, View
 
-FORMAT = 2
+FORMAT = 3
 INDEX = "result.json"
 _ROWS_AT_ONCE = 100_000
 
@@ -37,7 +40,7 @@ def _index(folder: Path) -> dict[str, Any]:
             raise NormscopeError(
                 f"{folder / INDEX} has format {version}, and this normscope reads up to {FORMAT}. Upgrade it."
             )
-        if version not in (1, FORMAT) or not isinstance(index["analysis"], str) or not _files(index):
+        if version not in range(1, FORMAT + 1) or not isinstance(index["analysis"], str) or not _files(index):
             raise ValueError(f"format {version!r:.40}")
     except NormscopeError:
         raise
@@ -86,13 +89,17 @@ def _read_views(saved: list[dict[str, Any]]) -> list[View]:
     return [KINDS[view.pop("kind")](**view) for view in saved]
 
 
-def _from_format_1(index: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 gave a view the fields of every kind of view, called the presentation `layout`, and had no defaults."""
-    for holder in (index["layout"], index["derived"]):
-        for view in holder["views"]:
-            for name in view.keys() - {"kind", *(field.name for field in fields(KINDS[view["kind"]]))}:
-                del view[name]
-    return index | {"presentation": index["layout"], "defaults": {}}
+def _saved_metric(metric: Metric) -> dict[str, Any]:
+    """JSON has no infinity, so a range leaves out an end that is open."""
+    limits = {key: value for key, value in asdict(metric.range).items() if math.isfinite(value)}
+    return asdict(metric) | {"range": limits}
+
+
+def _read_metric(saved: dict[str, Any]) -> Metric:
+    parts: dict[str, Any] = {"range": Range(**saved["range"]), "depends": Depends(**saved["depends"])}
+    if isinstance(saved.get("across"), dict):
+        parts["across"] = AbsoluteSums(**saved["across"])
+    return Metric(**saved | parts)
 
 
 def _write_stacked(path: Path, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -123,6 +130,7 @@ def write(folder: Path, result: ResultContents) -> Path:
         for label, part in parts.items()
     }
     shared = {"summary": derived.summary, "differences": derived.differences, **derived.tables}
+    metrics = {key: [_saved_metric(x) for x in getattr(presentation, key)] for key in METRIC_LISTS}
     index = {
         "format": FORMAT,
         "analysis": presentation.name,
@@ -132,7 +140,7 @@ def write(folder: Path, result: ResultContents) -> Path:
             {"label": label, "provenance": part.provenance, "files": list(own[label])} for label, part in parts.items()
         ],
         "derived": {"files": list(shared), "views": _saved_views(derived.views), "notes": derived.notes},
-        "presentation": asdict(presentation) | {"views": _saved_views(presentation.views)},
+        "presentation": asdict(presentation) | metrics | {"views": _saved_views(presentation.views)},
     }
     with updated(folder, INDEX, replaced) if folder.exists() else staged(folder) as scratch:
         scratch.mkdir(exist_ok=True)
@@ -147,7 +155,7 @@ def write(folder: Path, result: ResultContents) -> Path:
 def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurements], Comparison, dict[str, Any]]:
     index = _index(folder)
     try:
-        index = _from_format_1(index) if index["format"] == 1 else index
+        index = upgraded(index)
         frames = {Path(file).stem: pd.read_parquet(folder / file) for file in _files(index) - {INDEX}}
         parts = {}
         for entry in index["checkpoints"]:
@@ -158,7 +166,7 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
         views = _read_views(index["derived"]["views"])
         derived = Comparison(shared.pop("summary"), shared.pop("differences"), shared, views, index["derived"]["notes"])
         saved = index["presentation"]
-        metrics = {key: [Metric(**x) for x in saved.get(key, [])] for key in ("metrics", "components", "improvements")}
+        metrics = {key: [_read_metric(x) for x in saved.get(key, [])] for key in METRIC_LISTS}
         leading = [Leading(**x) for x in saved.get("leading", [])]
         presentation = Presentation(**saved | metrics | {"views": _read_views(saved["views"]), "leading": leading})
         return presentation, index["options"], parts, derived, index["defaults"]

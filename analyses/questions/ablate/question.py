@@ -14,6 +14,7 @@ from interp.models.architecture.description import Architecture
 from interp.patching.metrics import Score
 from interp.patching.passes import Passes
 from interp.patching.sites import SITES, Patches
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Points, Scatter
@@ -63,7 +64,11 @@ class Ablate(InterventionQuestion):
         labels = {name: f"{run}: {measured}" for name, run in options.runs.items()} | {
             "effect": f"Change in {measured}"
         }
-        metrics = [Metric(name, x, stats="runs", top=name, bottom="tokens", unit=unit) for name, x in labels.items()]
+        limits = dict.fromkeys(options.runs, ranges.of_score(options.metric)) | {"effect": ranges.ANY}
+        metrics = [
+            Metric(name, x, stats="runs", top=name, bottom="tokens", unit=unit, range=limits[name])
+            for name, x in labels.items()
+        ]
         if options.keeps:
             label = "Share of all heads' effect that these keep"
             metrics.append(Metric("faithfulness", label, stats="runs", top="kept", bottom="of_all_heads"))
@@ -129,7 +134,8 @@ class _Ablated(InterventionProbe[AblateOptions]):
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         runs, sums = self.options.runs, sample.restrict(sample["runs"])
         each = sums[["unit"]].join(sums[[*runs, "effect"]].div(sums["tokens"], axis=0))
-        means = pd.concat([sample.table("runs", [], score=ratio(run, "tokens")).assign(run=run) for run in runs])
+        scores = {run: ratio(run, "tokens", range=ranges.of_score(self.options.metric)) for run in runs}
+        means = pd.concat([sample.table("runs", [], score=scores[run]).assign(run=run) for run in runs])
         means = means.assign(order=means["run"].map(list(runs).index), label=means["run"].map(runs))
         inputs = {"documents": each.assign(tokens=sums["tokens"].astype(int))}
         return {"runs": means.sort_values("order", ignore_index=True)} | (

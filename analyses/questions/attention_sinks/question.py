@@ -10,13 +10,14 @@ from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.models.lens.model import Activations, Tap
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines
 from interp.runner import Context, Options, Probe, Question, Rows
 
 _THRESHOLDS = [step / 20 for step in range(20)]
-_RATES = {name: ratio(name, proportion=True) for name in ("sink_rate", "sink_rate_per_query")}
+_RATES = {name: ratio(name, range=ranges.PROPORTION) for name in ("sink_rate", "sink_rate_per_query")}
 #: Query 0 attends only to itself. In a document of T tokens that alone gives every head a mean of 1/T.
 _LONG_ENOUGH = {"long_enough": [True]}
 _LABELS = {
@@ -45,19 +46,31 @@ class AttentionSinks(Question):
             reading="A high rate means that many heads rest on the first token; it falls as documents get longer, so "
             "compare rates only at one length.",
             metrics=[
-                Metric("sink_rate", "Sink rate", stats="heads", top="sink_rate", where=_LONG_ENOUGH, proportion=True),
+                Metric(
+                    "sink_rate",
+                    "Sink rate",
+                    stats="heads",
+                    top="sink_rate",
+                    where=_LONG_ENOUGH,
+                    range=ranges.PROPORTION,
+                ),
                 Metric(
                     "sink_rate_per_query",
                     "Sink rate per query",
                     stats="heads",
                     top="sink_rate_per_query",
-                    proportion=True,
+                    range=ranges.PROPORTION,
                 ),
             ],
             headline=["sink_rate"],
             components=[
                 Metric(
-                    "attention", "Heads' attention to position 0", stats="heads", top="attention", by=["layer", "head"]
+                    "attention",
+                    "Heads' attention to position 0",
+                    stats="heads",
+                    top="attention",
+                    by=["layer", "head"],
+                    range=ranges.ZERO_TO_ONE,
                 )
             ],
             labels=_LABELS,
@@ -130,9 +143,10 @@ class _Sinks(Probe):
         }
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
+        attention = ratio("attention", range=ranges.ZERO_TO_ONE)
         rates = _RATES | {"sink_rate": replace(_RATES["sink_rate"], where=_LONG_ENOUGH)}
         return {
-            "heads": sample.table("heads", ["layer", "head"], attention="attention", **rates),
-            "layers": sample.table("heads", ["layer"], attention="attention", **rates),
+            "heads": sample.table("heads", ["layer", "head"], attention=attention, **rates),
+            "layers": sample.table("heads", ["layer"], attention=attention, **rates),
             "thresholds": sample.table("thresholds", ["threshold"], **_RATES),
         }

@@ -14,6 +14,7 @@ from interp.data.batches import Source
 from interp.data.tasks.benchmarks import DEFINITIONS, Suite, task_sources
 from interp.errors import UnsupportedError
 from interp.models.architecture.description import Architecture
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Points
@@ -21,8 +22,8 @@ from interp.runner import Context, Probe, Question, Rows
 from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, SweepOptions, case_table, views
 
 _MARGIN = 0.05  # The least lead over chance that is divided by.
-_SCORE = Metric("score", "", stats="items", top="score", proportion=True)
-_PERPLEXITY = Metric("perplexity", "", stats="lambada", top="loss", exponentiate=True)
+_SCORE = Metric("score", "", stats="items", top="score", range=ranges.PROPORTION)
+_PERPLEXITY = Metric("perplexity", "", stats="lambada", top="loss", across="geometric", range=ranges.NON_NEGATIVE)
 _NORMALISED = Metric("normalised", "", stats="normalised", top="lead", bottom="unmodified_lead")
 _MEDIAN = replace(_NORMALISED, by=["task"], across="cell_median")
 

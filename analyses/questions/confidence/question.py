@@ -15,8 +15,9 @@ from interp.measures.distributions import LogProbs, entropy, jsd, kl
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.readout import Readout
 from interp.models.lens.model import Activations, Tap
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
-from interp.results.presentation import Metric, Presentation
+from interp.results.presentation import AbsoluteSums, Depends, Metric, Presentation
 from interp.results.views import Lines, Scatter
 from interp.runner import Context, Probe, Question, Rows
 from interp.runner.provenance import some
@@ -46,18 +47,35 @@ class Confidence(Question):
             reading="Read the loss first, since every other difference may only reflect a worse model; points below "
             "the diagonal mean overconfidence.",
             metrics=[
-                Metric("loss", "Loss", stats="totals", top="loss", bottom="count", unit="nats"),
-                Metric("median_loss", "Median loss", stats="tokens", top="loss", across="median", unit="nats"),
-                Metric("entropy", "Entropy", stats="totals", top="entropy", bottom="count", unit="nats"),
+                Metric(
+                    "loss", "Loss", stats="totals", top="loss", bottom="count", unit="nats", range=ranges.NON_NEGATIVE
+                ),
+                Metric(
+                    "median_loss",
+                    "Median loss",
+                    stats="tokens",
+                    top="loss",
+                    across="median",
+                    unit="nats",
+                    range=ranges.NON_NEGATIVE,
+                ),
+                Metric(
+                    "entropy",
+                    "Entropy",
+                    stats="totals",
+                    top="entropy",
+                    bottom="count",
+                    unit="nats",
+                    range=ranges.NON_NEGATIVE,
+                ),
                 Metric(
                     "ece",
                     "Calibration error, ECE",
                     stats="bins",
                     top="excess",
                     bottom="count",
-                    by=["bin"],
-                    across="abs",
-                    at_least=_BINS,
+                    across=AbsoluteSums(["bin"], at_least=_BINS),
+                    range=ranges.NON_NEGATIVE,
                 ),
                 Metric(
                     "kl",
@@ -66,7 +84,8 @@ class Confidence(Question):
                     top="kl",
                     bottom="count",
                     unit="nats",
-                    from_baseline=True,
+                    depends=Depends(baseline=True),
+                    range=ranges.NON_NEGATIVE,
                 ),
                 Metric(
                     "jsd",
@@ -75,7 +94,8 @@ class Confidence(Question):
                     top="jsd",
                     bottom="count",
                     unit="nats",
-                    from_baseline=True,
+                    depends=Depends(baseline=True),
+                    range=ranges.NON_NEGATIVE,
                 ),
             ],
             headline=["loss", "entropy", "ece", "kl"],
@@ -217,8 +237,8 @@ class _Confidence(Probe):
         calibration = sample.table(
             "bins",
             ["bin"],
-            confidence=ratio("confidence", "count", proportion=True),
-            accuracy=ratio("correct", "count", proportion=True),
+            confidence=ratio("confidence", "count", range=ranges.PROPORTION),
+            accuracy=ratio("correct", "count", range=ranges.PROPORTION),
         )
         calibration["count"] = sample["bins"].groupby("bin")["count"].sum().astype(int)
 

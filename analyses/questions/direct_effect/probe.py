@@ -16,10 +16,11 @@ from interp.models.architecture.block import Block
 from interp.models.lens.model import Activations, Tap
 from interp.models.lens.packed_blocks import blocks_of
 from interp.models.placement import rounding
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
-NMAE = ratio("abs_error", "abs_effect", 100)
+NMAE = ratio("abs_error", "abs_effect", 100, range=ranges.NON_NEGATIVE)
 HEADS = ["layer", "head"]
 _PARTS = ["embedding", "heads", "mlps", "bias"]
 _MOST_KEPT = 2**24  # Entries of W_O, over all layers.

@@ -1,6 +1,7 @@
 """How `direct_effect` is measured and presented."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from interp.data.pairs import Pair, Prompts
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.patching.metrics import has_wrong
+from interp.results import ranges
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Scatter
 from interp.runner import Context, Options, Probe, Question
@@ -53,7 +55,7 @@ class DirectEffect(Question):
     @property
     def presentation(self) -> Presentation:
         def nmae(name: str, label: str, stats: str, **rest: Any) -> Metric:
-            return Metric(name, label, stats=stats, top=NMAE.top, bottom=NMAE.bottom, scale=100, unit="%", **rest)
+            return replace(NMAE, name=name, label=label, stats=stats, unit="%", **rest)
 
         whose = "answer" if self.on_pairs else f"{self.target} token"
         score = [Metric("logit", f"Logit of the {whose}", stats="totals", top="logit", bottom="count")]
@@ -61,7 +63,12 @@ class DirectEffect(Question):
             score = [
                 Metric("logit_difference", "Logit difference", stats="totals", top="logit", bottom="count"),
                 Metric(
-                    "accuracy", "Answer above wrong", stats="totals", top="positive", bottom="count", proportion=True
+                    "accuracy",
+                    "Answer above wrong",
+                    stats="totals",
+                    top="positive",
+                    bottom="count",
+                    range=ranges.PROPORTION,
                 ),
             ]
         labels = {

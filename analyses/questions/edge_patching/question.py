@@ -7,7 +7,8 @@ from analyses.graph_question import GraphQuestion
 from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.probe import EdgeProbe
 from interp.circuits.graph import Graph
-from interp.results.presentation import Metric, Presentation
+from interp.results import ranges
+from interp.results.presentation import Depends, Metric, Presentation
 from interp.results.views import CircuitDiagram, Points, Scatter, View
 from interp.runner import Context, Probe
 
@@ -38,14 +39,28 @@ class EdgePatching(GraphQuestion):
             of: dict[str, Any] = {"stats": "errors", "where": {"estimator": [name]}, "scale": 100, "unit": "%"}
             scope = ", sampled" if screen else ", listed edges" * bool(self.options.listed)
             label = f"Attribution error ({title}), NMAE{scope}"
-            yield Metric(f"attribution_nmae{suffix}", label, top="abs_error", bottom="abs_exact", **of)
-            of["choice"] = "screen"
+            yield Metric(
+                f"attribution_nmae{suffix}", label, top="abs_error", bottom="abs_exact", range=ranges.NON_NEGATIVE, **of
+            )
+            of["depends"] = Depends(choice="screen")
             if screen:
                 label = f"Error in the verified edges alone ({title}), NMAE"
-                yield Metric(f"verified_nmae{suffix}", label, top="verified_error", bottom="verified_exact", **of)
+                yield Metric(
+                    f"verified_nmae{suffix}",
+                    label,
+                    top="verified_error",
+                    bottom="verified_exact",
+                    range=ranges.NON_NEGATIVE,
+                    **of,
+                )
             if screen and not index:
                 yield Metric(
-                    "missed_effect", "Effect outside the verified edges", top="missed", bottom="abs_exact", **of
+                    "missed_effect",
+                    "Effect outside the verified edges",
+                    top="missed",
+                    bottom="abs_exact",
+                    range=ranges.NON_NEGATIVE,
+                    **of,
                 )
 
     def _views(self) -> Iterator[View]:

@@ -11,6 +11,7 @@ from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.sums import FoldSums
 from interp.circuits import search
 from interp.circuits.graph import Graph
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 
 _LARGEST, _SCATTERED = 20, 1000
@@ -27,10 +28,10 @@ def _means(name: str, sums: Float[np.ndarray, "fold edge"], counts: Int[np.ndarr
 
 
 def _errors(sample: UnitStatistics, screened: bool) -> pd.DataFrame:
-    columns = {"nmae": ratio("abs_error", "abs_exact", 100)}
+    columns = {"nmae": ratio("abs_error", "abs_exact", 100, range=ranges.NON_NEGATIVE)}
     if screened:
-        columns["verified_nmae"] = ratio("verified_error", "verified_exact", 100)
-        columns["missed_effect"] = ratio("missed", "abs_exact", 100)
+        columns["verified_nmae"] = ratio("verified_error", "verified_exact", 100, range=ranges.NON_NEGATIVE)
+        columns["missed_effect"] = ratio("missed", "abs_exact", 100, range=ranges.NON_NEGATIVE)
     return sample.table("errors", ["estimator"], **columns)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from analyses.questions.entropy_neurons.ablations import Ablations
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
-from interp.results.presentation import Metric, Presentation
+from interp.results import ranges
+from interp.results.presentation import Depends, Metric, Presentation
 from interp.results.views import Lines, Points, Scatter
 from interp.runner import Context, Options, Probe, Question
 
@@ -53,7 +54,15 @@ class EntropyNeurons(Question):
             reading="An effect on the loss that vanishes when the scale is frozen runs through the norm, and random "
             "neurons show what an ordinary one does.",
             metrics=[
-                Metric("loss", "Loss, unablated", stats="totals", top="loss", bottom="count", unit="nats"),
+                Metric(
+                    "loss",
+                    "Loss, unablated",
+                    stats="totals",
+                    top="loss",
+                    bottom="count",
+                    unit="nats",
+                    range=ranges.NON_NEGATIVE,
+                ),
                 effect("total_effect", "Entropy neurons' effect on the loss", "total_effect"),
                 effect("frozen_effect", "The same with the scale frozen", "frozen_effect"),
                 effect(
@@ -61,8 +70,7 @@ class EntropyNeurons(Question):
                     "Random neurons' effect on the loss",
                     "total_effect",
                     "random",
-                    choice="controls",
-                    sampled="neuron",
+                    depends=Depends(choice="controls", sampled="neuron"),
                 ),
                 Metric(
                     "norm_share",

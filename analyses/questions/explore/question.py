@@ -7,6 +7,7 @@ from analyses.questions.explore.probe import PromptProbe
 from interp.data.batches import Source
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
+from interp.results import ranges
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Bars, Heatmap, Lines, View
 from interp.runner import Context, Options, Probe, Question
@@ -88,12 +89,37 @@ class Explore(Question):
     @property
     def presentation(self) -> Presentation:
         metrics = [
-            Metric("loss", "Mean loss over the prompt", stats="prompt", top="loss", bottom="predicted", unit="nats"),
-            Metric("entropy", "Entropy of the last prediction", stats="prompt", top="entropy", unit="nats"),
+            Metric(
+                "loss",
+                "Mean loss over the prompt",
+                stats="prompt",
+                top="loss",
+                bottom="predicted",
+                unit="nats",
+                range=ranges.NON_NEGATIVE,
+            ),
+            Metric(
+                "entropy",
+                "Entropy of the last prediction",
+                stats="prompt",
+                top="entropy",
+                unit="nats",
+                range=ranges.NON_NEGATIVE,
+            ),
         ]
         if self.options.answer is not None:
             label = f"Probability of {self.options.answer!r}"
-            metrics.append(Metric("probability", label, stats="prompt", top="probability", scale=100, unit="%"))
+            metrics.append(
+                Metric(
+                    "probability",
+                    label,
+                    stats="prompt",
+                    top="probability",
+                    scale=100,
+                    unit="%",
+                    range=ranges.ZERO_TO_ONE,
+                )
+            )
         if self.options.wrong is not None:
             label = f"Logit of {self.options.answer!r} minus {self.options.wrong!r}"
             metrics.append(Metric("logit_difference", label, stats="prompt", top="logit_difference"))

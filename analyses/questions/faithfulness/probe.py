@@ -14,6 +14,7 @@ from interp.circuits.runs import GraphRuns
 from interp.circuits.scores import EdgeScores, prompt_hash
 from interp.data.batches import Unit
 from interp.errors import NormscopeError, UnsupportedError
+from interp.results import ranges
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Rows
@@ -100,7 +101,8 @@ class FaithfulnessProbe(GraphProbe[FaithfulnessOptions]):
         keys = ["method", "share", "size"]
         rows = [(own.method, own.share, own.size, len(own.edges(None)), own.stability) for own in self.candidates]
         circuits = pd.DataFrame(rows, columns=[*keys, "edges", "stability"]).drop_duplicates(keys)
-        curve = circuits.merge(sample.table("curve", keys, faithfulness=ratio("kept", "span"), score="score"))
+        score = ratio("score", range=ranges.of_score(self.options.metric))
+        curve = circuits.merge(sample.table("curve", keys, faithfulness=ratio("kept", "span"), score=score))
         tables = {"pairs": sample["pairs"].rename(columns={"unit": "pair"})}
         if self.options.circuit is not None:
             return tables | {"curve": curve.assign(order=range(len(curve)))}

@@ -10,7 +10,8 @@ from analyses.questions.faithfulness.options import FaithfulnessOptions
 from analyses.questions.faithfulness.probe import FaithfulnessProbe
 from interp.circuits.graph import Graph
 from interp.circuits.scores import EdgeScores
-from interp.results.presentation import Metric, Presentation
+from interp.results import ranges
+from interp.results.presentation import AbsoluteSums, Metric, Presentation
 from interp.results.views import Bars, Lines, View
 from interp.runner import Context, Probe
 
@@ -48,12 +49,11 @@ class Faithfulness(GraphQuestion):
         def faithful(name: str, label: str, **where: list[Any]) -> Metric:
             return Metric(name, label, stats="curve", top="kept", bottom="span", where=where)
 
-        yield Metric("model_score", "Score with all edges", stats="pairs", top="model_score", unit=self.options.unit)
-        yield Metric("empty_score", "Score with no edges", stats="pairs", top="empty_score", unit=self.options.unit)
+        score: dict[str, Any] = {"stats": "pairs", "unit": options.unit, "range": ranges.of_score(options.metric)}
+        yield Metric("model_score", "Score with all edges", top="model_score", **score)
+        yield Metric("empty_score", "Score with no edges", top="empty_score", **score)
         if options.circuit is not None:
-            yield Metric(
-                "circuit_score", "Score of the circuit", stats="pairs", top="circuit_score", unit=self.options.unit
-            )
+            yield Metric("circuit_score", "Score of the circuit", top="circuit_score", **score)
             yield faithful("faithfulness", "Faithfulness", method=[CIRCUIT])
             if options.random:
                 yield faithful("random_faithfulness", "Faithfulness of random circuits", method=[RANDOM])
@@ -62,7 +62,15 @@ class Faithfulness(GraphQuestion):
                 yield faithful(f"faithfulness_{size}", f"Faithfulness at {size:,} edges", method=[BY_SIZE], size=[size])
         else:
             area: dict[str, Any] = {"stats": "curve", "bottom": "span_part"}
-            yield Metric("cmd", "CMD (0 is best)", top="missed", within=["share"], where={"method": [BY_SIZE]}, **area)
+            yield Metric(
+                "cmd",
+                "CMD (0 is best)",
+                top="missed",
+                across=AbsoluteSums(["share"]),
+                where={"method": [BY_SIZE]},
+                range=ranges.NON_NEGATIVE,
+                **area,
+            )
             yield Metric("cpr", "CPR", top="area", where={"method": [BY_SIGN]}, **area)
 
     def _views(self) -> Iterator[View]:

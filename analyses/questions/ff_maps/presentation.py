@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from analyses.questions.ff_maps import scopes
+from interp.results import ranges
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Columns, Lines, Ranking, TokenMaps, View
 
@@ -103,7 +104,9 @@ def _views(categories: list[str]) -> list[View]:
 
 def presentation(by_layer: bool, categories: list[str]) -> Presentation:
     changes = [
-        Metric(name, label, stats="changes", top="change", bottom="count", where={"step": [step]})
+        Metric(
+            name, label, stats="changes", top="change", bottom="count", where={"step": [step]}, range=ranges.Range(0, 2)
+        )
         for step, (name, label) in _CHANGES.items()
     ]
     percent: dict[str, Any] = {"bottom": "count", "scale": 100, "unit": "%"}
@@ -114,6 +117,7 @@ def presentation(by_layer: bool, categories: list[str]) -> Presentation:
             stats="mixing",
             top="ratio",
             where={"scope": [scope]},
+            range=ranges.ZERO_TO_ONE,
             **percent,
         )
         for scope in scopes.ALL
@@ -137,12 +141,14 @@ def presentation(by_layer: bool, categories: list[str]) -> Presentation:
                 bottom="skip",
                 by=["layer"],
                 across="mean",
+                range=ranges.NON_NEGATIVE,
             ),
             Metric(
                 "bias_share",
                 "Bias part's share of the layer's output",
                 stats="biases",
                 top="share",
+                range=ranges.ZERO_TO_ONE,
                 **percent,
                 **output,
             ),
@@ -152,6 +158,7 @@ def presentation(by_layer: bool, categories: list[str]) -> Presentation:
                 stats="sums",
                 top="residual",
                 bottom="count",
+                range=ranges.NON_NEGATIVE,
                 **output,
             ),
         ],

@@ -23,6 +23,7 @@ from interp.measures.ranks import dot, standard_ranks
 from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length, ordinary_dimensions
 from interp.models.lens.block_activations import block_activations
 from interp.models.placement import rounding
+from interp.results import ranges
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
@@ -162,11 +163,11 @@ class Maps(Probe):
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         by_scope = ["layer", "scope"]
-        every = sample.table("changes", ["layer", "step"], change=ratio("change", "count"))
+        every = sample.table("changes", ["layer", "step"], change=ratio("change", "count", range=ranges.Range(0, 2)))
         ends = pd.DataFrame([(step, *pair) for step, pair in self.steps.items()], columns=["step", "before", "after"])
-        mixing = sample.table("mixing", by_scope, mixing_ratio=ratio("ratio", "count", 100))
+        mixing = sample.table("mixing", by_scope, mixing_ratio=ratio("ratio", "count", 100, range=ranges.ZERO_TO_ONE))
         extremes = 100 * sample["mixing"].groupby(by_scope).agg({"min": "min", "max": "max"})
-        biases = sample.table("biases", by_scope, bias_share=ratio("share", "count", 100))
+        biases = sample.table("biases", by_scope, bias_share=ratio("share", "count", 100, range=ranges.ZERO_TO_ONE))
         largest = keeping_nan(sample["sums"].groupby(by_scope)["largest"], "max").rename("largest_residual")
         whole = len(sample.hashes) == len(self.context.units)  # A level of by= would only repeat the kept maps.
         tables = (self.kept.tables() if whole else {}) | {
@@ -198,8 +199,13 @@ class Maps(Probe):
                 "dropped": (ordinary_dimensions(norm) == 0).cpu().numpy(),
             }
             dimensions.append(pd.DataFrame({"layer": layer} | columns))
-        lengths = {"ff_norm": ratio("ff", "count"), "skip_norm": ratio("skip", "count")}
-        table = sample.table("cancellation", ["layer"], **lengths, ff_to_skip=ratio("ff", "skip"))
+        lengths = {
+            "ff_norm": ratio("ff", "count", range=ranges.NON_NEGATIVE),
+            "skip_norm": ratio("skip", "count", range=ranges.NON_NEGATIVE),
+        }
+        table = sample.table(
+            "cancellation", ["layer"], **lengths, ff_to_skip=ratio("ff", "skip", range=ranges.NON_NEGATIVE)
+        )
         with np.errstate(invalid="ignore", divide="ignore"):
             table["gain_correlation"] = [
                 rows["ff_output"].corr(rows["gain"], min_periods=len(rows)) for rows in dimensions

@@ -6,6 +6,7 @@ import torch
 from interp.data.batches import Batch
 from interp.models.architecture.families import Place
 from interp.models.lens.model import Activations, Model, Tap
+from interp.results import ranges
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
@@ -38,7 +39,15 @@ class FirstTokenNorms(Question):
     def presentation(self) -> Presentation:
         def peak(name: str, label: str, top: list[str], bottom: list[str]) -> Metric:
             return Metric(
-                name, label, stats="sites", top=top, bottom=bottom, by=["index"], across="max", where=_AFTER_SUBLAYERS
+                name,
+                label,
+                stats="sites",
+                top=top,
+                bottom=bottom,
+                by=["index"],
+                across="max",
+                where=_AFTER_SUBLAYERS,
+                range=ranges.NON_NEGATIVE,
             )
 
         def view(column: str, title: str, kinds: list[str]) -> View:
@@ -81,6 +90,7 @@ class FirstTokenNorms(Question):
                     top="first_norm",
                     by=["index"],
                     where=_AFTER_SUBLAYERS,
+                    range=ranges.NON_NEGATIVE,
                 )
             ],
             labels=_LABELS,
@@ -172,9 +182,11 @@ class _Norms(Probe):
             sums = keeping_nan(sample["sites"].groupby("index"), "sum", numeric_only=True)
             if not sums[f"{group}_count"].any():
                 continue
-            names = ("norm", "growth", "cosine")
+            names = {"norm": ranges.NON_NEGATIVE, "growth": ranges.NON_NEGATIVE, "cosine": ranges.MINUS_ONE_TO_ONE}
             table = sample.table(
-                "sites", ["index"], **{name: ratio(f"{group}_{name}", f"{group}_count") for name in names}
+                "sites",
+                ["index"],
+                **{name: ratio(f"{group}_{name}", f"{group}_count", range=names[name]) for name in names},
             )
             for name in names:
                 variance = sums[f"{group}_{name}_squared"] / sums[f"{group}_count"] - table[name] ** 2
@@ -182,7 +194,11 @@ class _Norms(Probe):
             table.loc[0, table.columns.str.startswith(("growth", "cosine"))] = float("nan")  # No site comes before.
             tables.append(self.sites.assign(positions=label).merge(table))
             if self.inner:
-                table = sample.table("branches", ["layer", "site"], length=ratio(f"{group}_length", f"{group}_count"))
+                table = sample.table(
+                    "branches",
+                    ["layer", "site"],
+                    length=ratio(f"{group}_length", f"{group}_count", range=ranges.NON_NEGATIVE),
+                )
                 branches.append(table.assign(positions=label))
         found = {"sites": tables, "branches": branches}
         return {name: pd.concat(parts, ignore_index=True) for name, parts in found.items() if parts}

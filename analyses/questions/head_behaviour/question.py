@@ -15,7 +15,8 @@ from interp.data.tasks.induction import induction
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Tap
-from interp.results.intervals import UnitStatistics
+from interp.results import ranges
+from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap
 from interp.runner import Context, Options, Probe, Question, Rows
@@ -79,11 +80,15 @@ class HeadBehaviour(Question):
             reading=f"A head takes the label of its strongest score above {self.options.threshold:g}, and is a sink "
             "only if it has no other.",
             metrics=[
-                Metric(name, f"Strongest head's score: {words}", top=name, across="max", **heads)
+                Metric(
+                    name, f"Strongest head's score: {words}", top=name, across="max", range=ranges.ZERO_TO_ONE, **heads
+                )
                 for name, words in _SCORES.items()
             ],
             headline=["induction"],
-            components=[Metric("induction", "Heads' induction score", top="induction", **heads)],
+            components=[
+                Metric("induction", "Heads' induction score", top="induction", range=ranges.ZERO_TO_ONE, **heads)
+            ],
             labels={name: words.capitalize() for name, words in _SCORES.items()} | {"value": "Mean attention"},
             views=[
                 Heatmap(
@@ -140,7 +145,9 @@ class _Scores(Probe):
         return {"heads": batch.frame(heads, dict(zip(_SCORES, scores.unbind(-1), strict=True)))}
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        heads = sample.table("heads", ["layer", "head"], **{name: name for name in _SCORES})
+        heads = sample.table(
+            "heads", ["layer", "head"], **{name: ratio(name, range=ranges.ZERO_TO_ONE) for name in _SCORES}
+        )
         patterns = heads[[name for name in _SCORES if name != "sink"]].fillna(0)
         fallback = np.where(heads["sink"] > self.threshold, "sink", "")
         labels = patterns.idxmax(axis=1).map(_SCORES).where(patterns.max(axis=1) > self.threshold, fallback)

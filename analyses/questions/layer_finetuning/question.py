@@ -18,12 +18,14 @@ from interp.data.tasks.glue import LabelledTask
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.models.placement import is_spread
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Context, Probe, Question, Rows
 from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, SweepOptions, case_table, views
 from interp.training.classify import Schedule, fine_tuned_outputs
 
+_RANGES = {"accuracy": ranges.PROPORTION, "loss": ranges.NON_NEGATIVE}
 _WIDE = 128  # Below this width, a garbage collection takes longer than the training and frees little.
 
 
@@ -71,7 +73,7 @@ class LayerFinetuning(Question):
                 stats="examples",
                 top=name,
                 where=group.where,
-                proportion=name == "accuracy",
+                range=_RANGES[name],
             )
             for name, title in self.scores.items()
             for prefix, group in groups
@@ -152,7 +154,7 @@ class _Finetuning(Probe):
         return draws[0].derived(values, -1, 1).table("correlation", "correlation_low", "correlation_high")
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        names = {name: ratio(name, proportion=name == "accuracy") for name in self.question.scores}
+        names = {name: ratio(name, range=_RANGES[name]) for name in self.question.scores}
         scores = sample.table("examples", ["case"], **names)
         if len(self.task.classes) <= 2:
             scores = scores.merge(self._correlation(sample))

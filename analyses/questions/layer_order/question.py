@@ -12,6 +12,7 @@ from interp.data.batches import Batch
 from interp.layer_plans.running import finals, log_probs, masking_notes, require_head, scored_tokens, spans
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.kernels import FastProducts
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Context, Probe, Question, Rows
@@ -19,7 +20,12 @@ from interp.runner.plan_sweep import UNMODIFIED, Sweep, SweepOptions, case_table
 from interp.runner.provenance import some
 
 _EXPLODED = 100  # nats a token. A uniform guess over GPT-2's vocabulary costs 10.8.
-_SCORES = ("loss", "loss_increase", "kl", "agreement")
+_SCORES = {
+    "loss": ranges.NON_NEGATIVE,
+    "loss_increase": ranges.ANY,
+    "kl": ranges.NON_NEGATIVE,
+    "agreement": ranges.PROPORTION,
+}
 
 
 class LayerOrder(Question):
@@ -38,7 +44,14 @@ class LayerOrder(Question):
     def presentation(self) -> Presentation:
         metrics = [
             Metric(
-                "loss", "Unmodified loss", stats="plans", top="loss", bottom="count", where={"case": [0]}, unit="nats"
+                "loss",
+                "Unmodified loss",
+                stats="plans",
+                top="loss",
+                bottom="count",
+                where={"case": [0]},
+                unit="nats",
+                range=ranges.NON_NEGATIVE,
             )
         ]
         for column, title, unit in (
@@ -55,7 +68,7 @@ class LayerOrder(Question):
                     bottom="count",
                     where=g.where,
                     unit=unit,
-                    proportion=column == "agreement",
+                    range=_SCORES[column],
                 )
                 for g in self.sweep.groups
             ]
@@ -82,7 +95,7 @@ class LayerOrder(Question):
                     bottom="count",
                     by=["change"],
                     where=changed,
-                    proportion=True,
+                    range=ranges.PROPORTION,
                 )
             ],
             views=views(scores, log=["loss"]),
@@ -156,7 +169,7 @@ class _Order(Probe):
             yield rows
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        scores = {name: ratio(name, "count", proportion=name == "agreement") for name in _SCORES}
+        scores = {name: ratio(name, "count", range=limits) for name, limits in _SCORES.items()}
         table = case_table(self.context, self.cases, sample.table("plans", ["case"], **scores), "loss")
         changes = sample.table("plans", ["change"], **scores)
         if exploded := [f"({change})" for change in changes["change"][changes["loss"] > _EXPLODED]]:

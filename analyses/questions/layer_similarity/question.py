@@ -14,6 +14,7 @@ from interp.layer_plans.plan import Plan
 from interp.layer_plans.running import overflowed, states
 from interp.layer_plans.steps import steps_of
 from interp.models.architecture.description import Architecture
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines
@@ -50,6 +51,7 @@ class LayerSimilarity(Question):
                 top=name,
                 bottom=count,
                 where={"middle": [True]},
+                range=ranges.MINUS_ONE_TO_ONE,
             )
 
         caveat = "A twin's recipe takes the huge first-token vector out."
@@ -169,11 +171,19 @@ class _Similarity(Probe):
         return table.assign(flattened=means[0], per_token=means[1], verdict=verdict)
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        half = sample.table("cosines", ["step", "other"], flattened="flattened", per_token=ratio("per_token", "rest"))
+        half = sample.table(
+            "cosines",
+            ["step", "other"],
+            flattened=ratio("flattened", range=ranges.MINUS_ONE_TO_ONE),
+            per_token=ratio("per_token", "rest", range=ranges.MINUS_ONE_TO_ONE),
+        )
         mirrored = half[half["step"] < half["other"]].rename(columns={"step": "other", "other": "step"})
         cosines = pd.concat([half, mirrored]).sort_values(["step", "other"], ignore_index=True)
         variance = sample.table(
-            "variance", ["step"], variance="variance", variance_rest=ratio("variance_rest", "has_rest")
+            "variance",
+            ["step"],
+            variance=ratio("variance", range=ranges.NON_NEGATIVE),
+            variance_rest=ratio("variance_rest", "has_rest", range=ranges.NON_NEGATIVE),
         )
         variance.insert(1, "layers", ["embedding", *map(str, self.plan)])
         if len(lost := variance["step"][variance["variance"].isna()]):

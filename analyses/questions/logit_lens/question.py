@@ -12,6 +12,7 @@ from interp.data.batches import Batch, Source
 from interp.data.pairs import Phrases
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines
@@ -26,6 +27,10 @@ _LABELS = {
     "kl": "KL from the final prediction (nats)",
     "logit_difference": "Logit of answer minus wrong",
 }
+
+
+def _range(name: str) -> ranges.Range:
+    return ranges.ANY if name == "logit_difference" else ranges.NON_NEGATIVE
 
 
 class LogitLens(Question):
@@ -46,7 +51,7 @@ class LogitLens(Question):
     @property
     def presentation(self) -> Presentation:
         def mean(name: str, label: str, unit: str = "") -> Metric:
-            return Metric(name, label, stats="totals", top=name, bottom="count", unit=unit)
+            return Metric(name, label, stats="totals", top=name, bottom="count", unit=unit, range=_range(name))
 
         views = [
             Lines(name="loss", table="depths", title="The loss if the model ended at each depth", x="depth", y="loss"),
@@ -158,8 +163,8 @@ class _Lens(Probe):
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         names = [name for name in _LABELS if name != "depth" and name in sample["depths"]]
-        columns = {name: ratio(name, "count") for name in names}
-        columns |= {name: ratio(name, "count", 100, proportion=True) for name in _PERCENT}
+        columns = {name: ratio(name, "count", range=_range(name)) for name in names}
+        columns |= {name: ratio(name, "count", 100, range=ranges.PROPORTION) for name in _PERCENT}
         depths = sample.table("depths", ["depth"], **columns)
         last = depths.index[-1]  # It agrees with itself on any input.
         depths.loc[last, ["agreement_low", "agreement_high"]] = depths.loc[last, "agreement"]

@@ -15,6 +15,7 @@ from interp.data.batches import Unit
 from interp.errors import UnsupportedError
 from interp.measures.norm_curves import Cloud, Fits, bin_of
 from interp.models.architecture.norms import Norm
+from interp.results import ranges
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
@@ -185,11 +186,12 @@ class Curves(Probe):
         }
         fits = fits.join(pd.DataFrame(more), on=by).assign(positions_named=fits["positions"].map(_NAMED))
         scores = pd.concat(
-            sample.table("squares", by, r2=ratio(curve + part, "total" + part)).assign(curve=curve, tails=bool(part))
+            sample.table("squares", by, r2=ratio(curve + part, "total" + part, range=ranges.AT_MOST_ONE)).assign(
+                curve=curve, tails=bool(part)
+            )
             for part in ("", "_tails")
             for curve in ("tanh", "line")
         )
-        scores["r2_high"] = scores["r2_high"].clip(upper=1)
         scores["positions_named"] = scores["positions"].map(_NAMED)
         scores = scores.merge(places)[[*places, *scores.columns.drop("index")]]
         scores["share_of_depth"] = scores["depth"] / places["depth"].max()

@@ -1,6 +1,7 @@
 """How `norm_curves` is measured and presented."""
 
 from analyses.questions.norm_curves.probe import Curves
+from interp.results import ranges
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines, NormCloud, Scatter, View
 from interp.runner import Context, Options, Probe, Question
@@ -33,7 +34,7 @@ class NormCurves(Question):
                 bottom="total" + part,
                 by=["index"],
                 across="mean",
-                r_squared=True,
+                range=ranges.AT_MOST_ONE,
                 where={"positions": [positions]},
             )
             for group, positions, without in (("", "all", ""), ("_later", "later", ", without position 0"))

@@ -20,6 +20,7 @@ from interp.errors import NormscopeError
 from interp.layer_plans import running
 from interp.models.architecture.norms import precise
 from interp.models.toy.transformer import MLP_MATRICES
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines
@@ -53,9 +54,15 @@ class LayerGradients(Question):
                     stats="ends",
                     top="last",
                     bottom="count",
+                    range=ranges.NON_NEGATIVE,
                 ),
                 Metric(
-                    "last_to_first", "Last layer's gradient ÷ the first's", stats="ends", top="last", bottom="first"
+                    "last_to_first",
+                    "Last layer's gradient ÷ the first's",
+                    stats="ends",
+                    top="last",
+                    bottom="first",
+                    range=ranges.NON_NEGATIVE,
                 ),
             ],
             headline=["last_to_first"],
@@ -135,7 +142,9 @@ class _Gradients(Probe):
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         tables = [
-            sample.table("layers", ["layer"], gradient=ratio(matrix, "count")).assign(matrix=name)
+            sample.table("layers", ["layer"], gradient=ratio(matrix, "count", range=ranges.NON_NEGATIVE)).assign(
+                matrix=name
+            )
             for matrix, name in MLP_MATRICES.items()
         ]
         return {"gradients": pd.concat(tables, ignore_index=True)}

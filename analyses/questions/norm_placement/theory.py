@@ -13,7 +13,9 @@ from interp.errors import NormscopeError
 from interp.loading.checkpoints import pick_device
 from interp.measures.initialisation import measure, untrained
 from interp.models.toy.transformer import MLP_MATRICES
+from interp.results import ranges
 from interp.results.comparison import Measurements
+from interp.results.intervals import ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
 from interp.results.views import Lines, Scatter, View
@@ -35,6 +37,10 @@ _LABELS = {
 }
 
 
+def _size(name: str) -> Metric:
+    return ratio(name, range=ranges.NON_NEGATIVE)
+
+
 def _presentation(depths: list[int]) -> Presentation:
     deepest = {"depth": depths[-1:]}
     last = deepest | {"blocks": depths[-1:]}
@@ -51,18 +57,61 @@ def _presentation(depths: list[int]) -> Presentation:
         "large gradients at any depth, which is why it needs warm-up.",
         metrics=[
             Metric("gradient_slope", "Log-log slope of the last gradient against depth", stats="slopes", top="slope"),
-            Metric("last_gradient", "Last layer's gradient", stats="layers", top="mlp_out", where=last),
-            Metric("last_to_first", "Last layer's gradient ÷ the first's", stats="slopes", top="last", bottom="first"),
             Metric(
-                "last_squared_norm", "‖x‖² ÷ d after the last block", stats="layers", top="squared_norm", where=last
+                "last_gradient",
+                "Last layer's gradient",
+                stats="layers",
+                top="mlp_out",
+                where=last,
+                range=ranges.NON_NEGATIVE,
             ),
-            Metric("mean_squared_norm", "‖x‖² ÷ d over all blocks", stats="layers", top="squared_norm", where=deepest),
             Metric(
-                "jacobian_ratio", "Jacobian's norm ÷ (√d ÷ ‖x‖)", stats="jacobians", top="jacobian", bottom="predicted"
+                "last_to_first",
+                "Last layer's gradient ÷ the first's",
+                stats="slopes",
+                top="last",
+                bottom="first",
+                range=ranges.NON_NEGATIVE,
             ),
-            Metric("relu_squared_norm", "‖ReLU output‖² ÷ its width", stats="layers", top="relu", where=deepest),
             Metric(
-                "above_mean", "Share of tokens over 1.1 times the mean ‖x‖²", stats="layers", top="above", where=last
+                "last_squared_norm",
+                "‖x‖² ÷ d after the last block",
+                stats="layers",
+                top="squared_norm",
+                where=last,
+                range=ranges.NON_NEGATIVE,
+            ),
+            Metric(
+                "mean_squared_norm",
+                "‖x‖² ÷ d over all blocks",
+                stats="layers",
+                top="squared_norm",
+                where=deepest,
+                range=ranges.NON_NEGATIVE,
+            ),
+            Metric(
+                "jacobian_ratio",
+                "Jacobian's norm ÷ (√d ÷ ‖x‖)",
+                stats="jacobians",
+                top="jacobian",
+                bottom="predicted",
+                range=ranges.NON_NEGATIVE,
+            ),
+            Metric(
+                "relu_squared_norm",
+                "‖ReLU output‖² ÷ its width",
+                stats="layers",
+                top="relu",
+                where=deepest,
+                range=ranges.NON_NEGATIVE,
+            ),
+            Metric(
+                "above_mean",
+                "Share of tokens over 1.1 times the mean ‖x‖²",
+                stats="layers",
+                top="above",
+                where=last,
+                range=ranges.ZERO_TO_ONE,
             ),
         ],
         headline=["gradient_slope", "last_to_first"],
@@ -122,17 +171,20 @@ def _part(label: str, layers: pd.DataFrame, seeded: SeededExperiment, options: d
     sample = seeded.sample({"layers": layers, "last": last, "jacobians": jacobians, "slopes": slopes.reset_index()})
 
     by, placement = ["depth", "blocks"], _PLACEMENTS[label]
-    hidden = sample.table("layers", by, squared_norm="squared_norm")
+    hidden = sample.table("layers", by, squared_norm=_size("squared_norm"))
     band = {"lower": 1 + hidden["blocks"] / 2, "upper": 1 + 3 * hidden["blocks"] / 2}
-    depths = sample.table("last", ["depth"], gradient="mlp_out")
+    depths = sample.table("last", ["depth"], gradient=_size("mlp_out"))
     shape = depths["depth"] ** _SLOPES[placement]  # The theorem gives no constant, so the line is put through the data.
     gradients = pd.concat(
-        [sample.table("layers", by, gradient=matrix).assign(matrix=name) for matrix, name in MLP_MATRICES.items()]
+        [
+            sample.table("layers", by, gradient=_size(matrix)).assign(matrix=name)
+            for matrix, name in MLP_MATRICES.items()
+        ]
     )
     tables = {
         "depths": depths.assign(theory=shape * np.exp(np.log(depths["gradient"] / shape).mean())),
         "layers": hidden.assign(**band if placement == "pre" else {"lower": 1.5, "upper": np.nan}),
-        "jacobians": sample.table("jacobians", ["blocks"], jacobian="jacobian", predicted="predicted"),
+        "jacobians": sample.table("jacobians", ["blocks"], jacobian=_size("jacobian"), predicted=_size("predicted")),
         "gradients": gradients.assign(layer=gradients.pop("blocks") - 1).reset_index(drop=True),
     }
     notes = [] if options["init"] == "paper" else ["The predictions assume init='paper', so they need not hold."]

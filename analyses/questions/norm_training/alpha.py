@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
@@ -25,16 +26,29 @@ _PRESENTATION = Presentation(
     reading="If α stands in for a norm's 1/σ, the two correlations are near 1. Paths and final values are for each "
     "size's best initial α.",
     metrics=[
-        Metric("loss", "Test loss at the best initial α", stats="runs", top="loss", where=_BEST, unit="nats"),
-        Metric("best_alpha", "Best initial α", stats="runs", top="initial", where=_BEST),
+        Metric(
+            "loss",
+            "Test loss at the best initial α",
+            stats="runs",
+            top="loss",
+            where=_BEST,
+            unit="nats",
+            range=ranges.NON_NEGATIVE,
+        ),
+        Metric("best_alpha", "Best initial α", stats="runs", top="initial", where=_BEST, range=ranges.NON_NEGATIVE),
         Metric(
             "path_correlation",
             "Correlation of α with 1/std over steps, mean of sites",
             stats="agreement",
             top="over_steps",
+            range=ranges.MINUS_ONE_TO_ONE,
         ),
         Metric(
-            "final_correlation", "Correlation of final α with 1/std over sites", stats="agreement", top="over_sites"
+            "final_correlation",
+            "Correlation of final α with 1/std over sites",
+            stats="agreement",
+            top="over_sites",
+            range=ranges.MINUS_ONE_TO_ONE,
         ),
     ],
     headline=["loss", "final_correlation"],

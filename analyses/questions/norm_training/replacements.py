@@ -4,6 +4,7 @@ import pandas as pd
 
 from analyses.questions.norm_training.presets import REPLACEMENTS
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
@@ -18,7 +19,16 @@ _PRESENTATION = Presentation(
     "rate.",
     reading="A difference counts only if its interval is clear of zero, and holds only for this size and length of "
     "training.",
-    metrics=[Metric("loss", "Test loss at the best learning rate", stats="runs", top="loss", unit="nats")],
+    metrics=[
+        Metric(
+            "loss",
+            "Test loss at the best learning rate",
+            stats="runs",
+            top="loss",
+            unit="nats",
+            range=ranges.NON_NEGATIVE,
+        )
+    ],
     headline=["loss"],
     labels=_LABELS,
     views=[

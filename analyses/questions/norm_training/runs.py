@@ -13,7 +13,9 @@ import torch
 from analyses.questions.norm_training.presets import Experiment, Job
 from interp.data.training_text import TrainingText
 from interp.files import shortest_spelling
+from interp.results import ranges
 from interp.results.comparison import Measurements
+from interp.results.intervals import ratio
 from interp.runner.seeds import SeededExperiment
 from interp.training.scratch import Trial, run_trial
 
@@ -112,7 +114,8 @@ class Runs:
     def means(self, rows: pd.DataFrame, by: list[str], *columns: str) -> pd.DataFrame:
         """Means over seeds, with intervals. A mean that would hide a diverged run is left empty, and it is counted."""
         finite = rows.assign(**{name: rows[name].where(np.isfinite(rows[name])) for name in columns})
-        table = self.seeded.sample({"rows": finite}).table("rows", by, **{name: name for name in columns})
+        means = {name: ratio(name, range=ranges.ANY if name == "alpha" else ranges.NON_NEGATIVE) for name in columns}
+        table = self.seeded.sample({"rows": finite}).table("rows", by, **means)
         counts = rows.groupby(by)[[name for name in ("diverged", "failed") if name in rows]].sum()
         return table.join(counts.assign(seeds=rows.groupby(by).size()), on=by)
 

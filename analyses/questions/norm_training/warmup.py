@@ -4,6 +4,7 @@ import pandas as pd
 
 from analyses.questions.norm_training.runs import LABELS, Runs, chosen
 from interp.models.toy.transformer import MLP_MATRICES
+from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.presentation import Metric, Presentation
 from interp.results.result import Result
@@ -34,6 +35,7 @@ def _presentation(settings: list[tuple[str, int]]) -> Presentation:
             where={"optimizer": [optimizer], "warmup": [steps], **where},
             scale=scale,
             unit=unit,
+            range=ranges.PROPORTION if column == "failed" else ranges.NON_NEGATIVE,
         )
         for column, label, where, scale, unit in (
             ("loss", "Test loss at the best rate", {"best": [True]}, 1, "nats"),

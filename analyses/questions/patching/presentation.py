@@ -8,7 +8,8 @@ from typing import Any
 from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import AGREEMENT, SERIES
 from interp.patching.sites import SITES
-from interp.results.presentation import Metric, Presentation
+from interp.results import ranges
+from interp.results.presentation import AbsoluteSums, Depends, Metric, Presentation
 from interp.results.views import Heatmap, Lines, Points, Scatter, View
 
 _ESTIMATORS = {"gradient": "gradient", "integrated": "integrated gradients", "relp": "RelP", "atp_star": "AtP*"}
@@ -35,16 +36,35 @@ def _error_metrics(options: PatchingOptions) -> Iterator[Metric]:
         of: dict[str, Any] = {"stats": "sites", "where": {"estimator": [name]}}
         percent: dict[str, Any] = of | {"scale": 100, "unit": "%"}
         label = f"Attribution error ({title}), NMAE{', sampled' if options.screen else ''}"
-        yield Metric(f"attribution_nmae{suffix}", label, top="abs_error", bottom="abs_exact", **percent)
+        yield Metric(
+            f"attribution_nmae{suffix}",
+            label,
+            top="abs_error",
+            bottom="abs_exact",
+            range=ranges.NON_NEGATIVE,
+            **percent,
+        )
         if options.is_complete:
             for column, label in {"rank_correlation": "Rank correlation", "top_k_recall": "Top-k recall"}.items():
                 yield replace(AGREEMENT[column], name=column + suffix, label=f"{label} ({title})", **of)
         elif not index:
             label = "Error in the verified cells alone, NMAE"
-            screened: dict[str, Any] = percent | {"choice": "screened cells"}
-            yield Metric("verified_nmae", label, top="verified_error", bottom="verified_exact", **screened)
+            screened: dict[str, Any] = percent | {"depends": Depends(choice="screened cells")}
             yield Metric(
-                "missed_effect", "Effect outside the verified cells", top="missed", bottom="abs_exact", **screened
+                "verified_nmae",
+                label,
+                top="verified_error",
+                bottom="verified_exact",
+                range=ranges.NON_NEGATIVE,
+                **screened,
+            )
+            yield Metric(
+                "missed_effect",
+                "Effect outside the verified cells",
+                top="missed",
+                bottom="abs_exact",
+                range=ranges.NON_NEGATIVE,
+                **screened,
             )
     for cause in [*options.cause_names, "interaction"] if options.cause_names else ():
         label, where = f"Share of the gradient's error: {cause}", {"cause": [cause]}
@@ -147,10 +167,25 @@ def _improvements(options: PatchingOptions) -> list[Metric]:
     by, unit, cell = [*SERIES, "layer"], "share of the gap", ["group", "position", "head"]
     return [
         Metric(
-            "per_pair", "Error of each pair", stats="layers", top="normalised_error", bottom="usable", by=by, unit=unit
+            "per_pair",
+            "Error of each pair",
+            stats="layers",
+            top="normalised_error",
+            bottom="usable",
+            by=by,
+            unit=unit,
+            range=ranges.NON_NEGATIVE,
         ),
         Metric(
-            "mean_first", "Error of the mean", stats="cells", top="error", bottom="span", by=by, unit=unit, within=cell
+            "mean_first",
+            "Error of the mean",
+            stats="cells",
+            top="error",
+            bottom="span",
+            by=by,
+            unit=unit,
+            across=AbsoluteSums(cell),
+            range=ranges.NON_NEGATIVE,
         ),
     ]
 
@@ -163,13 +198,23 @@ def presentation_of(options: PatchingOptions) -> Presentation:
         metrics = [Metric("gap", f"Clean minus corrupt {measured}", stats="pairs", top="gap", where=first, unit=unit)]
     else:
         top = "total" if setup.on_text else "clean"
-        metrics = [Metric("clean", f"Unablated {measured}", stats="pairs", top=top, bottom=tokens, unit=unit)]
+        metrics = [
+            Metric(
+                "clean",
+                f"Unablated {measured}",
+                stats="pairs",
+                top=top,
+                bottom=tokens,
+                unit=unit,
+                range=ranges.of_score(setup.metric),
+            )
+        ]
     if options.has_errors:
         metrics += _error_metrics(options)
     if options.together:
         k = options.together if isinstance(options.together, int) else len(options.together)
         last: dict[str, list[Any]] = {"site": options.head_sites[:1], "method": ["exact"], "k": [k], **first}
-        of: dict[str, Any] = {"stats": "recovery", "where": last, "choice": "top heads"}
+        of: dict[str, Any] = {"stats": "recovery", "where": last, "depends": Depends(choice="top heads")}
         if options.has_gap:
             label = f"Share of the gap from {k} heads together"
             metrics.append(Metric("recovery", label, top="recovery", bottom="usable", **of))

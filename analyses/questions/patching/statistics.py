@@ -1,20 +1,20 @@
 """From the effect in every cell to each pair's statistics, which add up over pairs. NaN is never dropped."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.options import PatchingOptions
+from interp.results import ranges
 from interp.results.intervals import ratio
 
 SERIES = ["site", "direction", "estimator"]
 PLACE = ["layer", "position", "head"]
 #: How well an estimate orders a pair's cells, as means over the pairs that have an order.
 AGREEMENT = {
-    "rank_correlation": replace(ratio("rank_correlation", "ranked"), correlation=True),
-    "top_k_recall": ratio("top_k_recall", "ranked", proportion=True),
+    "rank_correlation": ratio("rank_correlation", "ranked", range=ranges.MINUS_ONE_TO_ONE),
+    "top_k_recall": ratio("top_k_recall", "ranked", range=ranges.PROPORTION),
 }
 
 

@@ -15,6 +15,7 @@ from analyses.questions.patching.statistics import (
     head_names,
     normalised,
 )
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context
 
@@ -94,10 +95,10 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment,
 
 
 def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.DataFrame]:
-    columns = {"nmae": ratio("abs_error", "abs_exact", 100)}
+    columns = {"nmae": ratio("abs_error", "abs_exact", 100, range=ranges.NON_NEGATIVE)}
     if options.is_complete:
         columns |= AGREEMENT
-    per_gap = ratio("normalised_error", "usable")
+    per_gap = ratio("normalised_error", "usable", range=ranges.NON_NEGATIVE)
     tables = {
         "errors": sample.table("sites", SERIES, **columns),
         "layers": sample.table("layers", [*SERIES, "layer"], **columns, normalised_error=per_gap),
@@ -106,8 +107,8 @@ def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.Da
         tables["screening"] = sample.table(
             "sites",
             SERIES,
-            verified_nmae=ratio("verified_error", "verified_exact", 100),
-            missed_effect=ratio("missed", "abs_exact", 100),
+            verified_nmae=ratio("verified_error", "verified_exact", 100, range=ranges.NON_NEGATIVE),
+            missed_effect=ratio("missed", "abs_exact", 100, range=ranges.NON_NEGATIVE),
         )
     if options.cause_names:
         keys = ["site", "direction", "cause"]

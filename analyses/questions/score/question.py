@@ -15,7 +15,8 @@ from interp.models.architecture.readout import logit_rows
 from interp.patching.groups import Grouping
 from interp.patching.metrics import MetricFunction, Score, has_wrong, label_of, prompts_for, prompts_or_ioi, saved_name
 from interp.patching.replacement import Replacement
-from interp.results.intervals import UnitStatistics
+from interp.results import ranges
+from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Lines, Points
 from interp.runner import Context, Options, Probe, Question, Rows
@@ -57,10 +58,30 @@ class TaskScore(Question):
             reading="An intervention explains a task only if the checkpoint can do it, and if the corrupt prompts "
             "score clearly lower than the clean ones.",
             metrics=[
-                Metric("clean", f"Clean {measured}", stats="clean", top="value", unit=unit),
-                Metric("corrupt", f"Corrupt {measured}", stats="corrupt", top="value", unit=unit),
+                Metric(
+                    "clean",
+                    f"Clean {measured}",
+                    stats="clean",
+                    top="value",
+                    unit=unit,
+                    range=ranges.of_score(self.metric),
+                ),
+                Metric(
+                    "corrupt",
+                    f"Corrupt {measured}",
+                    stats="corrupt",
+                    top="value",
+                    unit=unit,
+                    range=ranges.of_score(self.metric),
+                ),
                 Metric("gap", "Clean minus corrupt", stats="corrupt", top="gap", unit=unit),
-                Metric("accuracy", "Clean prompts answered correctly", stats="clean", top="correct", proportion=True),
+                Metric(
+                    "accuracy",
+                    "Clean prompts answered correctly",
+                    stats="clean",
+                    top="correct",
+                    range=ranges.PROPORTION,
+                ),
             ],
             headline=["clean", "accuracy"],
             labels={"score": title, "clean": title, "order": "Prompts", "percentile": "Clean prompts, worst first (%)"},
@@ -121,7 +142,9 @@ class _Scores(Probe):
         pairs["correct"] = pairs["correct"] == 1
         columns = ["unit", "prompt", "clean", "corrupt", "gap", "correct", "prediction", "prediction_probability"]
         means = [
-            sample.table(name, [], score="value").assign(prompts=name) for name in _PROMPTS if name in sample.stats
+            sample.table(name, [], score=ratio("value", range=ranges.of_score(self.metric))).assign(prompts=name)
+            for name in _PROMPTS
+            if name in sample.stats
         ]
         scores = pd.concat(means, ignore_index=True).dropna(subset="score")
         ordered = pairs["clean"].sort_values(ignore_index=True).to_frame()

@@ -11,6 +11,7 @@ from interp.data.encoder import Encoder
 from interp.models.lens.model import Model
 from interp.removal.fidelity import measurements, probes
 from interp.removal.training_run import TrainingRun
+from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics
@@ -30,31 +31,80 @@ _LABELS = {
     "loss": "Training loss (nats)",
     "gradient_norm": "Gradient norm",
 }
-_BY_POSITION = [Metric(name, "", stats="tokens", top=name, by=["bin"]) for name in ("gap", "kl", "agree")]
+_RANGES = {"gap": ranges.ANY, "kl": ranges.NON_NEGATIVE, "agree": ranges.PROPORTION.times(100)}
+_BY_POSITION = [Metric(name, "", stats="tokens", top=name, by=["bin"], range=x) for name, x in _RANGES.items()]
 
 
 def _presentation(short: int, long: int, subject: str) -> Presentation:
     def at(length: int) -> list[Metric]:
         where: dict[str, Any] = {"where": {"length": [length]}, "unit": "nats"}
         return [
-            Metric(f"loss_{length}", f"Loss on rows of {length:,}", stats="tokens", top="loss", **where),
-            Metric(f"kl_{length}", f"KL from the original on rows of {length:,}", stats="tokens", top="kl", **where),
+            Metric(
+                f"loss_{length}",
+                f"Loss on rows of {length:,}",
+                stats="tokens",
+                top="loss",
+                range=ranges.NON_NEGATIVE,
+                **where,
+            ),
+            Metric(
+                f"kl_{length}",
+                f"KL from the original on rows of {length:,}",
+                stats="tokens",
+                top="kl",
+                range=ranges.NON_NEGATIVE,
+                **where,
+            ),
         ]
 
     metrics = [
         *at(short),
         *at(long),
-        Metric("entropy", "Entropy", stats="tokens", top="entropy", unit="nats"),
-        Metric("top1_agreement", "Same top token as the original", stats="tokens", top="agree", unit="%"),
+        Metric("entropy", "Entropy", stats="tokens", top="entropy", unit="nats", range=ranges.NON_NEGATIVE),
+        Metric(
+            "top1_agreement",
+            "Same top token as the original",
+            stats="tokens",
+            top="agree",
+            unit="%",
+            range=_RANGES["agree"],
+        ),
         Metric("ioi_logit_diff", "IOI logit difference", stats="ioi", top="logit_diff"),
         *(
-            Metric(f"{name}_loss", title, stats="probes", top="loss", where={"probe": [name]}, unit="nats")
+            Metric(
+                f"{name}_loss",
+                title,
+                stats="probes",
+                top="loss",
+                where={"probe": [name]},
+                unit="nats",
+                range=ranges.NON_NEGATIVE,
+            )
             for name, title in probes.LOSSES.items()
         ),
-        Metric("sample_kl", "KL on the bundled sample", stats="probes", top="kl", where=_ON_SAMPLE, unit="nats"),
-        Metric("greater_than", "Greater-than's probability difference", stats="years", top="difference"),
         Metric(
-            "first_token_ratio", "First token's peak norm ÷ the others' there", stats="peak", top="first", bottom="rest"
+            "sample_kl",
+            "KL on the bundled sample",
+            stats="probes",
+            top="kl",
+            where=_ON_SAMPLE,
+            unit="nats",
+            range=ranges.NON_NEGATIVE,
+        ),
+        Metric(
+            "greater_than",
+            "Greater-than's probability difference",
+            stats="years",
+            top="difference",
+            range=ranges.MINUS_ONE_TO_ONE,
+        ),
+        Metric(
+            "first_token_ratio",
+            "First token's peak norm ÷ the others' there",
+            stats="peak",
+            top="first",
+            bottom="rest",
+            range=ranges.NON_NEGATIVE,
         ),
     ]
     title = "Distance from the original, by position"
@@ -166,7 +216,14 @@ def training_curve(histories: Mapping[str, History], models: Mapping[str, Model]
         measures="The loss of each step: the KL from the original, or the next-token loss in the paper's method.",
         reading="Each step has its own text, so read the trend. The fidelity card has the held-out figures.",
         metrics=[
-            Metric("final_loss", "Mean loss over the last tenth of the steps", stats="last", top="loss", unit="nats")
+            Metric(
+                "final_loss",
+                "Mean loss over the last tenth of the steps",
+                stats="last",
+                top="loss",
+                unit="nats",
+                range=ranges.NON_NEGATIVE,
+            )
         ],
         labels=_LABELS,
         views=[

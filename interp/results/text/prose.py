@@ -73,7 +73,7 @@ def _lines(result: ResultContents, headline: bool, overall: bool) -> Iterator[Li
         if headline and name not in result._presentation.headline:
             continue
         metric = replace(metrics[stem], name=name, label=name) if origin else metrics[stem]
-        paired = differences[(differences["metric"] == name) & (not metric.from_baseline)]
+        paired = differences[(differences["metric"] == name) & (not metric.depends.baseline)]
         marks = {row.checkpoint: row.basis for row in marked if row.metric == name}
         if by is None:
             yield Line(metric, _estimates(rows), _estimates(paired), marks)

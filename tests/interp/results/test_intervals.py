@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import analyses
 import interp
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric
 
@@ -70,14 +71,14 @@ def test_with_many_inputs_the_interval_is_students():
 @pytest.mark.parametrize("p", [0.05, 0.5, 0.9])
 def test_proportions_and_their_differences_are_covered(p, n):
     a, b = np.random.default_rng(n).random((2, n, TRIALS))
-    ours, theirs = (draw(hits.astype(float), proportion=True) for hits in (a < p, (a < p) & (b < 0.8)))
+    ours, theirs = (draw(hits.astype(float), range=ranges.PROPORTION) for hits in (a < p, (a < p) & (b < 0.8)))
     assert min(coverage(ours, p), coverage(ours.minus(theirs), 0.2 * p)) >= 0.93
 
 
 def test_eight_of_eight_and_none_of_eight_are_not_certain():
     exact = scipy.stats.binomtest(8, 8).proportion_ci()
-    assert np.ravel(draw(np.ones((8, 1))).estimates()) == pytest.approx([1, exact.low, 1])
-    assert np.ravel(draw(np.zeros((8, 1)), proportion=True).estimates()) == pytest.approx([0, 0, 1 - exact.low])
+    assert np.ravel(draw(np.ones((8, 1)), range=ranges.PROPORTION).estimates()) == pytest.approx([1, exact.low, 1])
+    assert np.ravel(draw(np.zeros((8, 1)), range=ranges.PROPORTION).estimates()) == pytest.approx([0, 0, 1 - exact.low])
     assert np.isnan(draw(np.full((8, 1), 0.9)).estimates()[1:]).all()
 
 

@@ -190,6 +190,6 @@ def test_a_damaged_or_later_result_is_named(tmp_path):
     (folder / "heads.parquet").unlink()
     with pytest.raises(interp.NormscopeError, match=r"damaged.*heads\.parquet"):
         interp.load_result(folder)
-    (folder / "result.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(interp.NormscopeError, match="format 3"):
+    (folder / "result.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(interp.NormscopeError, match="format 99"):
         interp.load_result(folder)

@@ -10,7 +10,7 @@ from same import assert_same
 
 import analyses
 import interp
-from interp.results.presentation import Metric, Presentation
+from interp.results.presentation import Depends, Metric, Presentation
 from interp.runner import Options, Probe, Question, answer, answer_all
 from interp.runner.resume import Store
 from interp.runner.waiting import waiting
@@ -27,7 +27,7 @@ class Echo(Question, Probe):
         reading="",
         metrics=[
             Metric("frozen", "Frozen", stats="rows", top="frozen"),
-            Metric("chosen", "Chosen", stats="rows", top="chosen", choice="heads"),
+            Metric("chosen", "Chosen", stats="rows", top="chosen", depends=Depends(choice="heads")),
         ],
         views=[],
     )
