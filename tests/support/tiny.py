@@ -14,8 +14,8 @@ END = "<|endoftext|>"
 CAUSAL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", "qwen2"]
 MASKED = ["bert", "roberta"]
 FAMILIES = CAUSAL + MASKED
-#: Variations on Llama's block. They are kept apart so that they do not multiply every test that takes a family.
-VARIANTS = ["llama-head-dim", "mistral", "qwen3", "gemma2", "gemma3", "olmo2"]
+#: Variations on those blocks. They are kept apart so that they do not multiply every test that takes a family.
+VARIANTS = ["llama-head-dim", "mistral", "qwen3", "gemma2", "gemma3", "olmo2", "neo"]
 
 P = "When Mary and John went to the store, John gave a drink to"
 TEXTS = [
@@ -86,8 +86,11 @@ def config(family, **changes):
     layer_types = (layer_types * 9)[: changes.get("num_hidden_layers", LAYERS)]
     angles = {"sliding_attention": 10.0, "full_attention": 1000.0}
     angles = {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in angles.items()}
+    local = [[["local" if "sliding" in kind else "global" for kind in layer_types], 1]]
+    neo = wide | {"num_layers": len(layer_types), "attention_types": local, "window_size": 3}
     kind, own = {
         "gpt2": (transformers.GPT2Config, {}),
+        "neo": (transformers.GPTNeoConfig, neo),
         "neox": (transformers.GPTNeoXConfig, wide),
         "neox-sequential": (transformers.GPTNeoXConfig, wide | {"use_parallel_residual": False}),
         "llama": (transformers.LlamaConfig, wide | {"num_key_value_heads": 2}),

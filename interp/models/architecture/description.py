@@ -123,13 +123,15 @@ class Architecture:
     def score_scale(self, layer: int) -> float:
         """The factor on a layer's attention scores."""
         scale = getattr(self.config, self.family.score_scale_field, self.d_head) ** -0.5
+        scale = scale if self.family.scales_scores else 1.0
         return scale / (layer + 1 if getattr(self.config, "scale_attn_by_inverse_layer_idx", False) else 1)
 
     def window(self, layer: int) -> int | None:
         """How many of the latest tokens a query sees in this layer, or None for all of them."""
-        windows = self.family.windows
-        slides = "sliding" in self.config.layer_types[layer] if windows == "by layer type" else windows == "all"
-        return self.config.sliding_window if slides else None
+        family, slides = self.family, self.family.windows == "all"
+        if family.windows == "by layer type":
+            slides = getattr(self.config, family.layer_types_field)[layer] in ("sliding_attention", "local")
+        return getattr(self.config, family.window_field) if slides else None
 
     def rotary_index(self, layer: int) -> int:
         """Which set of rotary angles a layer uses, in the order of `rotary_types`."""

@@ -30,6 +30,7 @@ class Family:
     attention: Branch
     mlp: Branch
     #: Paths in the transformers model, by which norm removal finds what it rewrites. The token embedding comes first.
+    #: A family without them has no twins.
     embeddings: tuple[str, ...] = ()
     blocks: str = ""
     final_norm: str = ""
@@ -38,6 +39,10 @@ class Family:
     rotary_by_layer_type: bool = False  # Whether each of the configuration's `layer_types` has its own rotary angles.
     #: Which layers have the configuration's `sliding_window`.
     windows: Literal["none", "all", "by layer type"] = "none"
+    window_field: str = "sliding_window"
+    layer_types_field: str = "layer_types"
+    masks_by_column: bool = False  # Whether attention has a `bias` buffer, a mask of its own that ignores positions.
+    scales_scores: bool = True  # Whether attention's scores are divided by a root at all.
     gain_offset: float = 0.0  # What a norm adds to its stored weight to get its gain.
     scales_embedding: bool = False  # By √d_model.
     needs_bos: bool = False  # Whether its predictions are poor on text that does not start with BOS.
@@ -69,6 +74,20 @@ _GPT2 = Family(
     neurons_field="n_inner",
     activation_field="activation_function",
     assumes={"scale_attn_weights": True, "add_cross_attention": False},
+)
+_NEO_QKV = tuple(f"attn.attention.{part}_proj" for part in "qkv")
+_NEO = Family(
+    name="GPT-Neo",
+    attention=Branch("attn", {"before": "ln_1"}, _NEO_QKV, "attn.attention.out_proj"),
+    mlp=_GPT2.mlp,
+    windows="by layer type",
+    window_field="window_size",
+    layer_types_field="attention_layers",
+    masks_by_column=True,
+    scales_scores=False,
+    epsilon_field="layer_norm_epsilon",
+    activation_field="activation_function",
+    cache_argument="layer_past",
 )
 _NEOX = Family(
     name="GPT-NeoX",
@@ -140,6 +159,7 @@ _BERT = Family(
 )
 FAMILIES = {
     "gpt2": _GPT2,
+    "gpt_neo": _NEO,
     "gpt_neox": _NEOX,
     "llama": _LLAMA,
     "mistral": replace(_LLAMA, name="Mistral", windows="all", bias_fields=()),

@@ -4,6 +4,8 @@ TransformerLens cannot: `start_at_layer` still runs every block, and reordering 
 The bridge's own blocks are called here, so the user's hooks fire wherever a block runs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +18,17 @@ from interp.models.architecture.description import Architecture
 from interp.models.architecture.linear import soft_cap
 from interp.models.lens.bridge import TransformerBridge
 from interp.models.module_hooks import call_to
+
+
+@contextmanager
+def _without_own_mask(attention: Any, keys: int) -> Iterator[None]:
+    """The runner's mask is complete. A module's own would count a window in columns, where phrases share a row."""
+    own = attention.bias
+    attention.bias = own.new_ones(()).expand(1, 1, keys, keys)
+    try:
+        yield
+    finally:
+        attention.bias = own
 
 
 class BlockRunner:
@@ -57,7 +70,9 @@ class BlockRunner:
             options["position_embeddings"] = tuple(inputs.rotary)
         if past is not None:
             options[self.architecture.family.cache_argument] = past
-        output = self.bridge.blocks[layer](residual, **options)
+        block, masks = self.bridge.blocks[layer], self.architecture.family.masks_by_column
+        with _without_own_mask(block.attn.original_component, mask.shape[-1]) if masks else nullcontext():
+            output = block(residual, **options)
         return (output[0] if isinstance(output, tuple) else output).to(residual.device)  # A device_map may move it.
 
     def logits(self, residual: Residual) -> Float[Tensor, "row position vocab"]:

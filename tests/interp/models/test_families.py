@@ -1,4 +1,4 @@
-"""Each variation on Llama's block, run from its description, against plain transformers in float64."""
+"""Each variation on GPT-2's or Llama's block, run from its description, against plain transformers in float64."""
 
 import numpy as np
 import pytest
@@ -151,3 +151,12 @@ def test_large_gains_after_a_branch_are_not_taken_for_the_ln_free_format(tmp_pat
     module = tiny.plain("gemma3")
     module.model.layers[2].post_feedforward_layernorm.weight.data.fill_(3000)
     assert Model(interp.load(tiny.save(module, tmp_path))).norm_state == "live"
+
+
+def test_gpt_neos_window_counts_positions_where_phrases_share_a_row(folder):
+    """With a hook, the model's own blocks run, and they have a mask of their own."""
+    model, pair = interp.load(folder("neo"), dtype="float64"), {"clean": tiny.P, "answer": [" Anna", " the river rose"]}
+    expected = analyses.score(model, [pair], metric="log_probability").summary
+    model.add_hook("blocks.0.hook_mlp_out", lambda tensor, hook: None)
+    found = analyses.score(model, [pair], metric="log_probability").summary
+    np.testing.assert_allclose(found["value"], expected["value"], rtol=1e-5)
