@@ -15,7 +15,7 @@ CAUSAL = ["gpt2", "gpt2-ln-free", "neox", "neox-sequential", "llama", "qwen2"]
 MASKED = ["bert", "roberta"]
 FAMILIES = CAUSAL + MASKED
 #: Variations on those blocks. They are kept apart so that they do not multiply every test that takes a family.
-VARIANTS = ["llama-head-dim", "mistral", "qwen3", "gemma2", "gemma3", "olmo2", "neo"]
+VARIANTS = ["llama-head-dim", "mistral", "qwen3", "gemma2", "gemma3", "olmo2", "neo", "granite4"]
 
 P = "When Mary and John went to the store, John gave a drink to"
 TEXTS = [
@@ -88,6 +88,10 @@ def config(family, **changes):
     angles = {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in angles.items()}
     local = [[["local" if "sliding" in kind else "global" for kind in layer_types], 1]]
     neo = wide | {"num_layers": len(layer_types), "attention_types": local, "window_size": 3}
+    granite = wide | {"num_key_value_heads": 2, "attention_bias": True, "attention_multiplier": 0.2}
+    granite |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.7}
+    dense = {"num_local_experts": 0, "shared_intermediate_size": 40, "layer_types": ["attention"] * len(layer_types)}
+    dense |= {"position_embedding_type": "rope", "mamba_n_heads": 4}
     kind, own = {
         "gpt2": (transformers.GPT2Config, {}),
         "neo": (transformers.GPTNeoConfig, neo),
@@ -101,6 +105,8 @@ def config(family, **changes):
         "gemma2": (transformers.Gemma2Config, gemma | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}),
         "gemma3": (transformers.Gemma3TextConfig, gemma | {"layer_types": layer_types, "rope_parameters": angles}),
         "olmo2": (transformers.Olmo2Config, wide | {"num_key_value_heads": 2, "attention_bias": True}),
+        "granite": (transformers.GraniteConfig, granite | {"mlp_bias": True}),
+        "granite4": (transformers.GraniteMoeHybridConfig, granite | dense),
         "bert": (transformers.BertConfig, wide | {"pad_token_id": 1}),
         "roberta": (transformers.RobertaConfig, wide | {"pad_token_id": 1, "type_vocab_size": 1}),
     }[family.removesuffix("-ln-free")]

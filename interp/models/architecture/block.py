@@ -88,7 +88,7 @@ class Visitor:
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """One layer's weights as they are stored: nothing is folded or centred."""
+    """One layer's weights. No norm is folded in, but `o` and `mlp_writer` include `Architecture.branch_scale`."""
 
     architecture: Architecture
     layer: int
@@ -103,7 +103,7 @@ class Block:
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        """Attention's output matrix as stored. A norm may follow it: `head_outputs` gives what reaches the stream."""
+        """Attention's output matrix. A norm may follow it: `head_outputs` gives what reaches the stream."""
         return precise(self.o.weight).unflatten(0, (self.architecture.n_heads, -1))
 
     def head_outputs(self, z: Z) -> Float[Tensor, "*tokens head d_model"]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from interp.errors import NormscopeError, UnsupportedError
-from interp.models.architecture.families import Place, family_named
+from interp.models.architecture.families import Family, Place, family_named
 
 #: The attribute in which a configuration says how a model in one of normscope's formats departs from its family.
 CHANGES = "normscope_custom"
@@ -35,6 +35,8 @@ _NORMED_OUTPUT_HOOKS = {
     "mlp_unnormed": "ln2_post.hook_in",
     "mlp_out": "ln2_post.hook_out",
 }
+#: Where a constant multiplies each branch's output, these follow it.
+_SCALED_HOOKS = {"attn_out": "hook_attn_out", "mlp_out": "hook_mlp_out"}
 #: Each norm that a block can have, in the order of the computation: its name in the bridge, its branch and place, and
 #: the share of the block that is complete at its input. The shares inside a branch only put those norms in order.
 _BLOCK_NORMS: list[tuple[str, str, Place, float]] = [
@@ -49,22 +51,33 @@ _BLOCK_NORMS: list[tuple[str, str, Place, float]] = [
 ]
 
 
+def _check_supported(family: Family, config: Any) -> None:
+    for name, value in family.assumes.items():
+        if (getattr(config, name, value) or None) != (value or None):
+            raise NormscopeError(
+                f"This {family.name} model has {name}={getattr(config, name)}. Only {name}={value} is supported: with "
+                "any other value the numbers would be wrong."
+            )
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := sorted(kinds - {"attention", "full_attention", "sliding_attention"}):
+        raise NormscopeError(
+            f"This {family.name} model has layers of the type {others[0]!r}. Only models with softmax attention in "
+            "every layer are supported, and none with Mamba layers."
+        )
+
+
 class Architecture:
     """A model's traits and sizes, known before any weights are read. Analyses ask for traits, never for a name."""
 
     def __init__(self, config: Any) -> None:
         family, changes = family_named(config.model_type), getattr(config, CHANGES, None) or {}
-        for name, value in family.assumes.items():
-            if (getattr(config, name, value) or None) != (value or None):
-                raise NormscopeError(
-                    f"This {family.name} model has {name}={getattr(config, name)}, "
-                    "which TransformerLens does not reproduce, so its numbers would be wrong."
-                )
+        _check_supported(family, config)
         if not changes.get("norm_first", True):  # A small transformer whose norms were moved onto the sums.
             attention, mlp = (replace(x, norms={"sum": x.norms["before"]}) for x in (family.attention, family.mlp))
             family = replace(family, attention=attention, mlp=mlp)
         self.config, self.family, self.name, self.own_format = config, family, family.name, bool(changes)
-        self.causal, self.rotary, self.gated = not family.masked_head, family.rotary, len(family.mlp.readers) > 1
+        self.causal, self.gated = not family.masked_head, len(family.mlp.readers) > 1
+        self.rotary = family.rotary and getattr(config, "position_embedding_type", "rope") == "rope"
         #: Whether the stream itself is normalised after each branch, so that it is no sum of the branches' outputs.
         self.post_norm = "sum" in family.mlp.norms
         #: Whether each branch's output is normalised before it joins the stream, so that heads and neurons interact.
@@ -81,7 +94,12 @@ class Architecture:
         unused_positions = config.pad_token_id + 1 if family.positions_follow_padding else 0
         self.context: int = config.max_position_embeddings - unused_positions
         self.activation: str = getattr(config, family.activation_field)
-        self.embedding_scale: float = self.d_model**0.5 if family.scales_embedding else 1.0
+        #: Constant factors on the token embedding, on what each branch adds to the stream, and on the logits. `Block`
+        #: and `Model.unembed` carry the last two in their weights.
+        root = self.d_model**0.5 if family.scales_embedding else 1.0
+        self.embedding_scale: float = root * getattr(config, family.embedding_factor_field, 1.0)
+        self.branch_scale: float = getattr(config, family.branch_factor_field, 1.0)
+        self.logit_scale: float = 1 / getattr(config, family.logit_divisor_field, 1.0)
         #: A soft cap c turns x into c·tanh(x/c). None is no cap.
         self.score_cap: float | None = getattr(config, family.score_cap_field, None)
         self.logit_cap: float | None = getattr(config, family.logit_cap_field, None)
@@ -90,6 +108,8 @@ class Architecture:
         self.ln_free: bool = getattr(config, family.epsilon_field) > CONSTANT_ABOVE
         #: For each site that the model has, its hook. A parallel block has no residual between its two branches.
         self.sites = _HOOKS | (_POST_NORM_HOOKS if self.post_norm else {})
+        if family.branch_factor_field:
+            self.sites |= _SCALED_HOOKS | {"mlp_post": f"{family.bridge_mlp}.out.hook_in"}
         if self.normed_outputs:
             self.sites |= _NORMED_OUTPUT_HOOKS | ({"resid_mid": "ln2.hook_in"} if "before" in family.mlp.norms else {})
         self.sites = {site: hook for site, hook in self.sites.items() if not (self.parallel and site == "resid_mid")}
@@ -106,6 +126,8 @@ class Architecture:
             "norm_on_q_and_k": self.normed_qk,
             "window": next(filter(None, map(self.window, range(self.n_layers))), None),
             "embedding_scale": self.embedding_scale != 1 and round(self.embedding_scale, 3),
+            "branch_scale": self.branch_scale != 1 and self.branch_scale,
+            "logit_scale": self.logit_scale != 1 and self.logit_scale,
             "score_cap": self.score_cap,
             "logit_cap": self.logit_cap,
         }
@@ -123,7 +145,7 @@ class Architecture:
     def score_scale(self, layer: int) -> float:
         """The factor on a layer's attention scores."""
         scale = getattr(self.config, self.family.score_scale_field, self.d_head) ** -0.5
-        scale = scale if self.family.scales_scores else 1.0
+        scale = scale if self.family.scales_scores else getattr(self.config, self.family.score_factor_field, 1.0)
         return scale / (layer + 1 if getattr(self.config, "scale_attn_by_inverse_layer_idx", False) else 1)
 
     def window(self, layer: int) -> int | None:

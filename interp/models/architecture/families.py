@@ -51,6 +51,13 @@ class Family:
     score_scale_field: str = ""
     score_cap_field: str = ""
     logit_cap_field: str = ""
+    #: The configuration's fields for constant factors on the embedding, on what each branch adds to the stream and on
+    #: attention's scores, and for a constant that divides the logits.
+    embedding_factor_field: str = ""
+    branch_factor_field: str = ""
+    score_factor_field: str = ""
+    logit_divisor_field: str = ""
+    bridge_mlp: str = "mlp"  # What the bridge's block calls its MLP.
     activation_field: str = "hidden_act"
     fused_qkv: str = ""  # How one matrix lays out q, k and v, in einops's notation. Empty if each has its own.
     epsilon_field: str = "layer_norm_eps"
@@ -58,7 +65,7 @@ class Family:
     bias_fields: tuple[str, ...] = ()  # The configuration's switches that give every linear layer a bias.
     positions_follow_padding: bool = False  # RoBERTa numbers its positions from the padding id + 1.
     cache_argument: str = "past_key_values"  # What a block calls its key-value cache.
-    #: Configuration values that TransformerLens assumes. It computes something else for any other value.
+    #: Configuration values that this entry, or TransformerLens, assumes. A model with any other value is refused.
     assumes: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -148,6 +155,29 @@ _GEMMA3 = replace(
     score_cap_field="",
     assumes={**_GEMMA2.assumes, "attn_logit_softcapping": None},  # transformers ignores it, and the bridge applies it.
 )
+_GRANITE = replace(
+    _LLAMA,
+    name="Granite",
+    embeddings=(),
+    scales_scores=False,
+    embedding_factor_field="embedding_multiplier",
+    branch_factor_field="residual_multiplier",
+    score_factor_field="attention_multiplier",
+    logit_divisor_field="logits_scaling",
+)
+_GRANITE4 = replace(
+    _GRANITE,
+    mlp=replace(
+        _LLAMA.mlp,
+        module="shared_mlp",
+        readers=("shared_mlp.input_linear",) * 2,  # One matrix holds both.
+        writer="shared_mlp.output_linear",
+        activation="shared_mlp.activation",
+    ),
+    bridge_mlp="shared_mlp",
+    neurons_field="shared_intermediate_size",
+    assumes={"num_local_experts": 0},
+)
 _BERT_QKV = tuple(f"attention.self.{part}" for part in ("query", "key", "value"))
 _BERT_ACTIVATION = "intermediate.intermediate_act_fn"
 _BERT = Family(
@@ -168,6 +198,8 @@ FAMILIES = {
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA3,
     "olmo2": _OLMO2,
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE4,
     "bert": _BERT,
     "roberta": replace(_BERT, name="RoBERTa", positions_follow_padding=True, masked_head="lm_head"),
 }

@@ -71,3 +71,23 @@ class LinearMap:
         if x.dtype.itemsize > self.weight.dtype.itemsize:
             return LinearMap.__call__(self, x)
         return kernels.linear(x, self.weight.T, self.bias)
+
+
+class ScaledMap(LinearMap):
+    """A linear map times a constant. `weight` is made in float32 at least each time it is read, and is never kept."""
+
+    stored: LinearMap
+    factor: float
+
+    def __init__(self, stored: LinearMap, factor: float) -> None:
+        vars(self).update(stored=stored, factor=factor, bias=precise(stored.bias) * factor)
+
+    @property
+    def weight(self) -> Float[Tensor, "inputs outputs"]:  # type: ignore[override]
+        return precise(self.stored.weight) * self.factor
+
+    def __call__(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
+        return self.stored(x) * self.factor
+
+    def without_gradient(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:
+        return self.stored.without_gradient(x).mul_(self.factor)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from interp.errors import UnsupportedError
 from interp.models.architecture import kernels
-from interp.models.architecture.linear import LinearMap, column_slices, soft_cap
+from interp.models.architecture.description import Architecture
+from interp.models.architecture.linear import LinearMap, ScaledMap, column_slices, soft_cap
 from interp.models.architecture.norms import Norm, precise
 
 _LARGEST_FOLDED = 2**26  # Entries of an unembedding, up to which a folded float32 copy is made for speed.
@@ -21,6 +22,12 @@ class Unembed(LinearMap):
     """From the final norm's output to the logits. `weight` and `bias` give them as they are before any soft cap."""
 
     cap: float | None = None
+
+    @classmethod
+    def scaled(cls, head: LinearMap, architecture: Architecture) -> "Unembed":
+        """A model's head with its cap. A constant factor on the logits goes into a copy of the weights."""
+        head = head if architecture.logit_scale == 1 else ScaledMap(head, architecture.logit_scale)
+        return cls(head.weight, head.bias, architecture.logit_cap)
 
     def __call__(self, x: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape vocab"]:
         return soft_cap(super().__call__(x), self.cap)

@@ -86,6 +86,11 @@ def _check_weight_files(folder: Path, name: str) -> None:
         )
 
 
+def _stock_config(folder: Path, model_type: str | None) -> Any:
+    family_named(model_type)
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
 def read_config(folder: Path, name: str) -> Any:
     if (folder / "adapter_config.json").exists():
         raise NormscopeError(
@@ -105,10 +110,9 @@ def read_config(folder: Path, name: str) -> Any:
         config.name_or_path = str(folder)
         Architecture(config)
         return config
-    family_named(stored.get("model_type"))
+    config = _stock_config(folder, stored.get("model_type"))
     if stored.get("quantization_config"):
         raise NormscopeError(f"{name} is quantised. The analyses need its floating-point weights.")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     family = Architecture(config).family
     if any(fake_norms.stored_scales(weight_files(folder), name).values()):
         setattr(config, family.epsilon_field, fake_norms.EPSILON)
@@ -116,11 +120,11 @@ def read_config(folder: Path, name: str) -> Any:
 
 
 def check_architecture(folder: Path) -> None:
-    """Refuse an unknown family, from config.json alone. normscope's own formats are checked when they are read."""
+    """Refuse an unsupported model, from config.json alone. normscope's own formats are checked when they are read."""
     if (folder / "config.json").exists():
         model_type = _read_json(folder / "config.json").get("model_type")
         if not str(model_type).startswith("normscope"):
-            family_named(model_type)
+            Architecture(_stock_config(folder, model_type))
 
 
 def check_tokenizer(tokenizer: Any, name: str) -> None:

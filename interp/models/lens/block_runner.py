@@ -81,4 +81,5 @@ class BlockRunner:
             logits = self.bridge.unembed(self.bridge.ln_final(residual))
         else:
             logits = self.bridge.original_model.get_submodule(self.architecture.family.masked_head)(residual)
+        logits = logits if self.architecture.logit_scale == 1 else logits * self.architecture.logit_scale
         return soft_cap(logits, self.architecture.logit_cap).to(residual.device)

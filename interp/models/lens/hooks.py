@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ def hooked(point: Any, function: Hook, device: torch.device | None = None) -> It
 
 def _is_users(hook: object) -> bool:
     """The libraries install hooks of their own, as the bridge does in every BERT block."""
+    hook = hook.func if isinstance(hook, partial) else hook
     return not str(getattr(hook, "__module__", "")).startswith(("transformer_lens.", "transformers.", "interp."))
 
 

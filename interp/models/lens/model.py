@@ -17,7 +17,7 @@ from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.attention import KeyValues
 from interp.models.architecture.block import Activate, Block, Normalise, Visitor
 from interp.models.architecture.description import CHANGES, Architecture
-from interp.models.architecture.linear import LinearMap
+from interp.models.architecture.linear import LinearMap, ScaledMap
 from interp.models.architecture.norms import Norm, precise
 from interp.models.architecture.readout import Readout, Unembed
 from interp.models.formats.checkpoint import check_tokenizer
@@ -140,7 +140,8 @@ class Model:
                 "or left them on disk. Load the model on one device, in bfloat16 if that makes it fit."
             )
         block, prefix = self.bridge.blocks[layer], f"blocks.{layer}."
-        names = [*(f"attn.{name}" for name in "qkvo"), *["mlp.gate"] * self.architecture.gated, "mlp.in", "mlp.out"]
+        mlp, in_mlp = self.architecture.family.bridge_mlp, ["gate"] * self.architecture.gated + ["in", "out"]
+        names = [*(f"attn.{name}" for name in "qkvo"), *(f"{mlp}.{name}" for name in in_mlp)]
         try:
             q, k, v, o, *readers, writer = (LinearMap.of(block.get_submodule(x).original_component) for x in names)
             activate = Activate(attrgetter(self.architecture.family.mlp.activation)(block.original_component))
@@ -149,6 +150,8 @@ class Model:
                 f"This analysis reads the blocks' weights itself, and a module of layer {layer} has been replaced "
                 f"({error}). Load the model afresh, and make your change in the weights or with a hook."
             ) from None
+        if (factor := self.architecture.branch_scale) != 1:
+            o, writer = ScaledMap(o, factor), ScaledMap(writer, factor)
         norms = {name.removeprefix(prefix): norm for name, norm in self.norms.items() if name.startswith(prefix)}
         weights: dict[str, Any] = {"q": q, "k": k, "v": v, "o": o, "mlp_readers": readers, "mlp_writer": writer}
         return Block(architecture=self.architecture, layer=layer, norms=norms, activate=activate, **weights)
@@ -214,7 +217,7 @@ class Model:
             raise UnsupportedError(f"{self.origin.name} {NO_HEAD}.")
         head = self.bridge.unembed.original_component
         weight, bias = (resident(head, name).detach().to(self.device) for name in ("weight", "bias"))
-        unembed = Unembed(weight.T, bias, self.architecture.logit_cap)
+        unembed = Unembed.scaled(LinearMap(weight.T, bias), self.architecture)
         if "unembed" not in self._verdicts:
             residual, logits = self._own_pass
             self._require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
@@ -257,7 +260,8 @@ class Model:
     @contextmanager
     def around_matrix(self, layer: int, matrix: str, before: Hook, after: Hook) -> Iterator[None]:
         """Call hooks on the input and the output of an MLP's `mlp_in` or `mlp_out`."""
-        linear = self.bridge.blocks[layer].mlp.get_submodule(matrix.removeprefix("mlp_"))
+        mlp = self.bridge.blocks[layer].get_submodule(self.architecture.family.bridge_mlp)
+        linear = mlp.get_submodule(matrix.removeprefix("mlp_"))
         with hooked(linear.hook_in, before, self.device), hooked(linear.hook_out, after, self.device):
             yield
 

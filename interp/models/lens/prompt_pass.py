@@ -52,8 +52,7 @@ def run_prompt(model: Model, tokens: Int[Tensor, " position"]) -> PromptPass:
                 hooks.enter_context(model.hook(site, layer, reader(site)))
         own = precise(model.bridge(tokens[None], use_cache=False, logits_to_keep=1)[0, -1])
 
-    head = LinearMap.of(model.bridge.unembed.original_component)
-    unembed = Unembed(head.weight, head.bias, model.architecture.logit_cap)
+    unembed = Unembed.scaled(LinearMap.of(model.bridge.unembed.original_component), model.architecture)
     described = unembed(Normalise(model.final_norm)(seen["resid_post"][-1][-1]))
     if differ(own - own.mean(), described - described.mean(), model.dtype):
         raise UnsupportedError(

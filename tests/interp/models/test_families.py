@@ -42,7 +42,7 @@ def close(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=3e-5)
 
 
-@pytest.mark.parametrize("family", tiny.VARIANTS)
+@pytest.mark.parametrize("family", [*tiny.VARIANTS, "granite"])
 @torch.no_grad()
 def test_the_description_gives_the_logits_of_transformers(bridge, family):
     model, expected = Model(bridge(family)), tiny.plain(family).double()(TOKENS).logits
@@ -55,7 +55,7 @@ def test_the_description_gives_the_logits_of_transformers(bridge, family):
     assert [*seen.norms, "ln_final"] == list(model.norms)
 
 
-@pytest.mark.parametrize("family", tiny.VARIANTS)
+@pytest.mark.parametrize("family", [*tiny.VARIANTS, "granite"])
 @torch.no_grad()
 def test_each_site_is_the_same_tensor_in_the_description_and_the_bridge(bridge, family):
     model = Model(bridge(family))
@@ -64,7 +64,7 @@ def test_each_site_is_the_same_tensor_in_the_description_and_the_bridge(bridge, 
         close(cache[f"blocks.{layer}.{model.architecture.sites[site]}"].flatten(2), x)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2", "olmo2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2", "olmo2", "granite", "granite4"])
 @torch.no_grad()
 def test_the_parts_of_the_stream_add_up_to_the_logit(bridge, family):
     model = Model(bridge(family))
@@ -160,3 +160,21 @@ def test_gpt_neos_window_counts_positions_where_phrases_share_a_row(folder):
     model.add_hook("blocks.0.hook_mlp_out", lambda tensor, hook: None)
     found = analyses.score(model, [pair], metric="log_probability").summary
     np.testing.assert_allclose(found["value"], expected["value"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"num_local_experts": 2}, "num_local_experts=2"),
+        ({"layer_types": ["attention", "mamba", "attention"]}, "Mamba"),
+    ],
+)
+def test_a_granite_with_experts_or_mamba_is_refused_from_its_configuration_alone(tmp_path, change, cause):
+    tiny.config("granite4", **change).save_pretrained(tmp_path)
+    with pytest.raises(interp.NormscopeError, match=cause):
+        interp.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_granite_may_have_no_positions(bridge):
+    assert Model(bridge("granite4", position_embedding_type="nope")).blocks_match
