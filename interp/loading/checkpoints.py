@@ -21,6 +21,7 @@ from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.norms import check_ln_free_dtype
 from interp.models.formats import checkpoint
+from interp.models.formats.text_models import text_model
 from interp.models.lens.bridge import NO_HEAD, Origin, TransformerBridge, boot
 from interp.models.lens.model import encoder_for
 from interp.removal.twin import Original, check_removable
@@ -164,6 +165,7 @@ def in_memory(
     model: PreTrainedModel, *, device: Device, dtype: DType, tokenizer: Any, share_weights: bool = False
 ) -> InMemory:
     """Check a transformers model, and find the tokenizer that lies where the model was loaded from."""
+    model = text_model(model)
     check_object(model)
     if tokenizer is None:
         source = Name(model.name_or_path, getattr(model.config, "_commit_hash", None))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from interp.errors import NormscopeError
 from interp.models.architecture.description import CHANGES, Architecture
 from interp.models.architecture.families import family_named
 from interp.models.architecture.norms import Norm, is_norm
-from interp.models.formats import converted, fake_norms, toy_as_gpt2, toy_files
+from interp.models.formats import converted, fake_norms, text_models, toy_as_gpt2, toy_files
 
 #: The file in which a twin says what it was made from.
 MANIFEST = "normscope.json"
@@ -87,8 +88,9 @@ def _check_weight_files(folder: Path, name: str) -> None:
 
 
 def _stock_config(folder: Path, model_type: str | None) -> Any:
-    family_named(model_type)
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if model_type not in text_models.MULTIMODAL:
+        family_named(model_type)
+    return text_models.text_config(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
 
 def read_config(folder: Path, name: str) -> Any:
@@ -201,6 +203,7 @@ def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple
 
 def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device_map: Any) -> tuple[Any, bool]:
     """The model, and whether the checkpoint held all of its head's weights."""
+    is_part = _read_json(folder / "config.json").get("model_type") in text_models.MULTIMODAL
     try:
         with quiet():
             module, report = model_class(config).from_pretrained(
@@ -208,6 +211,7 @@ def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device
                 config=config,
                 dtype=dtype,
                 device_map=device_map,
+                key_mapping=text_models.KEY_MAPPING if is_part else None,
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -256,4 +260,4 @@ def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device
 
 def _is_extra_layer(key: str, config: Any) -> bool:
     numbers = [int(part) for part in key.split(".") if part.isdigit()]
-    return bool(numbers) and numbers[0] >= config.num_hidden_layers and "classifier" not in key
+    return bool(numbers) and numbers[0] >= config.num_hidden_layers and not re.search("classifier|vision_tower", key)

@@ -9,10 +9,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import PreTrainedModel
 
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import fuse_activations, model_class, quiet, read_manifest
+from interp.models.formats.text_models import MULTIMODAL
 from interp.models.lens.activation_cache import apply_gain_in_caches
 from interp.models.lens.replaced_norms import call_replaced_norms
 from interp.models.placement import is_spread, resident, rounding
@@ -37,7 +39,15 @@ class Origin:
 def origin_of(bridge: TransformerBridge) -> Origin:
     if _ATTRIBUTE in vars(bridge):
         return vars(bridge)[_ATTRIBUTE]
-    config = bridge.original_model.config
+    inner = getattr(bridge, "original_model", None)
+    if not isinstance(inner, PreTrainedModel):
+        raise NormscopeError(
+            "This bridge wraps no transformers model: it comes from boot_native, or from another of TransformerLens's "
+            "sources. The analyses need a checkpoint in transformers' format, opened by interp.load."
+        )
+    config = inner.config
+    if config.model_type in MULTIMODAL:
+        raise NormscopeError("This bridge holds a vision tower. Open the checkpoint's text model with interp.load.")
     twin = read_manifest(Path(config.name_or_path)) if config.name_or_path else None
     return Origin(bridge.cfg.model_name, getattr(config, "_commit_hash", None), Architecture(config).has_head, twin)
 

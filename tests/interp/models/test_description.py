@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from transformer_lens.model_bridge import TransformerBridge
 
 import analyses
 import interp
@@ -57,3 +58,11 @@ def test_the_users_hooks_never_see_the_check(folder):
     model.add_hook("blocks.1.hook_mlp_out", lambda tensor, hook: lengths.append(tensor.shape[1]))
     analyses.confidence(model, [tiny.P])
     assert lengths == [tiny.ids(tiny.P).shape[1]]
+
+
+def test_a_native_transformer_lens_model_is_refused():
+    sizes = {"d_model": 8, "d_head": 4, "n_heads": 2, "n_layers": 1, "n_ctx": 8, "d_vocab": 10, "act_fn": "gelu"}
+    native = TransformerBridge.boot_native(sizes)
+    for call in (interp.describe, analyses.confidence):
+        with pytest.raises(interp.NormscopeError, match="boot_native"):
+            call(native)
