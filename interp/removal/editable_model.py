@@ -44,6 +44,11 @@ def check_editable(architecture: Architecture) -> None:
             f"Cannot remove the norms of this {architecture.name} model: some {where}, and the recipes replace only "
             'norms that matrices read. To see what its norms do, pass norms="both" to an analysis that intervenes.'
         )
+    if not architecture.family.embeddings:
+        raise UnsupportedError(
+            f"Cannot remove the norms of this {architecture.name} model: the recipes do not cover its family. To see "
+            'what its norms do, pass norms="both" to an analysis that intervenes.'
+        )
 
 
 class EditableModel:

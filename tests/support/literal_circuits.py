@@ -68,7 +68,8 @@ class LiteralGraph:
     def run(self, read=lambda receiver, x: x, write=lambda site, layer, x: x, tokens=None):
         """`read` gives what a receiver reads in place of the stream, and `write` what a site holds."""
         self.outputs, self.scales, self.seen, self.nested = {}, {}, {}, False
-        seen = self.seen
+        seen, factor = self.seen, getattr(self.model.original_model.config, "residual_multiplier", 1)
+        mlp = "shared_mlp" if "shared_mlp" in self.model.blocks[0]._modules else "mlp"
 
         def by_head(layer, block, part, y):
             d_head, heads = y[0, 0].numel() // tiny.HEADS, []
@@ -89,20 +90,20 @@ class LiteralGraph:
             return x
 
         def attn_out(layer, block, x):
-            heads = torch.einsum("bphd,hdm->hbpm", seen["z", layer], block.attn.W_O)
+            heads = torch.einsum("bphd,hdm->hbpm", seen["z", layer], block.attn.W_O) * factor
             if "ln1_post" in block._modules:  # An RMSNorm multiplies each channel by one number.
                 heads = heads + (0 if block.attn.o.bias is None else block.attn.o.bias / tiny.HEADS)
                 heads = heads * x / heads.sum(0)
             self.outputs |= {f"a{layer}.h{head}": own for head, own in enumerate(heads)}
-            seen["attn_out", layer] = write("attn_out", layer, x)
-            return seen["attn_out", layer]
+            seen["attn_out", layer] = write("attn_out", layer, x * factor)
+            return seen["attn_out", layer] / factor
 
         def mlp_out(layer, block, y):
             x = seen["pre", layer] + (0 if self.parallel else seen["attn_out", layer])
             own = read(f"m{layer}", x)
-            y = y if own is x else self._call(block, ["ln2", "mlp", "ln2_post"], own)
-            self.outputs[f"m{layer}"] = y = write("mlp_out", layer, y)
-            return y
+            y = y if own is x else self._call(block, ["ln2", mlp, "ln2_post"], own)
+            self.outputs[f"m{layer}"] = y = write("mlp_out", layer, y * factor)
+            return y / factor
 
         def last(layer, block, x):
             seen["last"] = x
@@ -127,7 +128,7 @@ class LiteralGraph:
                     at(block.attn.get_submodule(name), by_head, layer, block, part)
                 at(block.attn.o.hook_in, z, layer, block)
                 at(block.ln1_post if after else block.attn.hook_out, attn_out, layer, block)
-                at(block.ln2_post if after else block.mlp.hook_out, mlp_out, layer, block)
+                at(block.ln2_post if after else block._modules[mlp].hook_out, mlp_out, layer, block)
             at(block.hook_out, last, layer, block)
             return self.metric(self.model(self.tokens if tokens is None else tokens)[0])
 

@@ -13,7 +13,8 @@ STEPS = [2, [0, 1], 1, 0]
 
 def literal_logits(plain, tokens):
     """Each of transformers' blocks is called with the mask and the angles that it gets in the model's own pass."""
-    blocks, calls = plain.model.layers, {}
+    body, calls = plain.base_model, {}
+    blocks, norm = (body.h, body.ln_f) if hasattr(body, "h") else (body.layers, body.norm)
     with ExitStack() as hooks:
         for block in blocks:
             keep = block.register_forward_pre_hook(lambda at, *call: calls.update({at: call}), with_kwargs=True)
@@ -22,8 +23,9 @@ def literal_logits(plain, tokens):
     x = calls[blocks[0]][0][0]
     for step in STEPS:
         group = [blocks[layer] for layer in (step if isinstance(step, list) else [step])]
-        x = torch.stack([block(x, **calls[block][1]) for block in group]).mean(0)
-    with plain.model.norm.register_forward_pre_hook(lambda *_: (x,)):
+        outputs = [block(x, **calls[block][1]) for block in group]
+        x = torch.stack([y[0] if isinstance(y, tuple) else y for y in outputs]).mean(0)
+    with norm.register_forward_pre_hook(lambda *_: (x,)):
         return plain(tokens, use_cache=False).logits
 
 

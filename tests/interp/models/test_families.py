@@ -178,3 +178,9 @@ def test_a_granite_with_experts_or_mamba_is_refused_from_its_configuration_alone
 @pytest.mark.slow
 def test_a_granite_may_have_no_positions(bridge):
     assert Model(bridge("granite4", position_embedding_type="nope")).blocks_match
+
+
+@pytest.mark.parametrize("family", ["neo", "granite", "granite4"])
+def test_a_twin_of_a_family_that_the_recipes_do_not_cover_is_refused(folder, family):
+    with pytest.raises(interp.NormscopeError, match="do not cover its family"):
+        interp.load(f"{folder(family)}:ln-free")
