@@ -47,12 +47,14 @@ class Encoder:
         """The tokens of `text` where it follows `before`. Alone, SentencePiece would give it a word-start mark.
 
         If the two merge, as " 17" and "00" do, the tokens are those that follow a character with which it does not.
+        Of a text that is longer than the context, only enough is tokenised to tell that.
         """
         for start in (before, *_ANCHORS):
-            head, whole = self.encode(start), self.encode(start + text)
+            head = self.encode(start)
+            whole = self.encode(start + text, len(head) + self.context)
             if head and whole[: len(head)] == head and len(whole) > len(head):
                 return whole[len(head) :]
-        return self.encode(text)
+        return self.encode(text, self.context)
 
     def chat(self, messages: Messages, *, reply: bool = False) -> str:
         """Messages in the tokenizer's chat template. With `reply`, up to where the assistant's next token goes."""

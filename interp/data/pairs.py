@@ -26,6 +26,7 @@ __all__ = ["Needs", "Pair", "Pairs", "Phrases", "Prompts", "read_pairs"]
 Phrases = tuple[tuple[int, ...], ...]
 
 _UNALIGNED = "Prompts of different lengths"
+_TOO_LONG = "An answer that is too long"
 _LAST_WORD = re.compile(r"\s?\S*\s*\Z")
 _LONGEST_WORD = 64  # characters
 
@@ -147,6 +148,10 @@ class PairTokeniser:
             )
         last_word = re.findall(_LAST_WORD, text[-_LONGEST_WORD:])[0]
         answers, wrongs = (self._phrases(where, name, row, last_word) for name in ("answer", "wrong"))
+        longest = max(len(clean), len(corrupt)) + max(map(len, answers + wrongs), default=0)
+        if self.needs.answer and longest - 1 > encoder.context:  # The answer's last token is predicted, and not read.
+            message = f"{where} and its answer do not fit in the context of {encoder.context} tokens."
+            self.problems.add(_TOO_LONG, message)
         if shared := sorted(set(answers) & set(wrongs)):
             message = f"{where}: answer and wrong are the same token{'s' * (len(shared[0]) > 1)}"
             self.problems.add("An answer that is also wrong", f"{message}, {encoder.pieces(shared[0])}.")
@@ -214,10 +219,10 @@ class PairTokeniser:
         """The tokens of the answers under `name`, where they follow a prompt that ends in `last_word`."""
         given = row.get(name, row.get(f"{name}_id", []))
         answers = given if isinstance(given, list) else [given]
-        if any(isinstance(answer, str) and len(answer) > 64 * self.encoder.context for answer in answers):
-            self.problems.add("An answer that is too long", f"{where}: {name} is longer than the model's context.")
-            return ()
         found = {(x,) if isinstance(x, int) else self.continuation(last_word, x): x for x in answers}
+        if any(len(ids) > self.encoder.context for ids in found):
+            self.problems.add(_TOO_LONG, f"{where}: {name} is longer than the model's context.")
+            return ()
         # A phrase that starts with another adds nothing to "any of these", and would be counted twice.
         phrases = tuple(ids for ids in found if not any(ids[:end] in found for end in range(1, len(ids))))
         with self.problems.noting("An answer that the model cannot read"):

@@ -5,6 +5,7 @@ answer phrase. Each sees only the prompt and its own phrase's earlier tokens, so
 A metric reads the last `reads` columns: the prompt's last token and the tail, or every token of a document.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,7 @@ Phrase = tuple[int, ...]
 
 #: The metrics that are made from the log-probabilities of a pair's answers.
 ANSWER_METRICS = ("logit_difference", "probability_difference", "log_probability")
+_EMBEDDED_AT_ONCE = 8192  # tokens
 
 
 def tail_of(unit: Unit, metric: object) -> list[Phrase]:
@@ -46,16 +48,15 @@ class Layout:
         columns = torch.arange(self.length)
         positions = columns + torch.tensor([[len(unit.tokens) - self.prompt] for unit in units])
         hidden = (columns > columns[:, None]) | (positions[:, None] < 0) | (columns >= self.prompt)
-        #: For each column, which of the sequences in `embed` has its token.
-        self._sequence = torch.arange(len(units))[:, None].repeat(1, self.length)
-        sequences = len(units)
+        #: For each position in a text, the row, the column and the phrase's start of each tail token that has it.
+        self._tail_tokens: dict[int, list[tuple[int, int, Phrase]]] = defaultdict(list)
         for row, (unit, tail) in enumerate(zip(units, self.tails, strict=True)):
             positions[row, self.prompt :] = len(unit.tokens) - 1  # Unused columns repeat the last token.
             column = {start: self.prompt + index for index, start in enumerate(tail)}
             for start, at in column.items():
-                positions[row, at], self._sequence[row, at] = len(unit.tokens) + len(start) - 1, sequences
+                positions[row, at] = position = len(unit.tokens) + len(start) - 1
+                self._tail_tokens[position].append((row, at, start))
                 hidden[row, at, [column[start[:end]] for end in range(1, len(start) + 1)]] = False
-                sequences += 1
             if positions[row].max() >= model.encoder.context:
                 raise NormscopeError(
                     f"Pair {unit.number} and its answer do not fit in the context of {model.encoder.context} tokens."
@@ -66,10 +67,22 @@ class Layout:
 
     def embed(self, prompts: Sequence[Tokens]) -> tuple[Residual, AttentionInputs]:
         """What the first block reads, in float32 at least. `prompts` has each row's clean or corrupt tokens."""
-        rows = zip(prompts, self.tails, strict=True)
-        continued = [np.append(prompt, start) for prompt, tail in rows for start in tail]
-        runner, positions = self.model.runner, self.positions.clamp(min=0)
+        positions, tokens = self.positions.clamp(min=0), pad(prompts, self.model.device)
+        # Padded to the answers' last position, so that there are rotary angles for it.
+        tokens = torch.nn.functional.pad(tokens, (0, max([self.prompt - 1, *self._tail_tokens]) + 1 - tokens.shape[1]))
         with in_float32(self.model.bridge):
-            x, inputs = runner.embed(pad([*prompts, *continued], self.model.device))
+            x, inputs = self.model.runner.embed(tokens)
+            x = x[torch.arange(len(x), device=x.device)[:, None], positions]
+            hooked = self._tail_tokens and self.model.hooked  # A hook may count positions, and so gets whole texts.
+            for position in self._tail_tokens:
+                self._embed_tail(x, prompts, position, 0 if hooked else position)
         rotary = [angles[0, positions] for angles in inputs.rotary]
-        return x[self._sequence.to(x.device), positions], AttentionInputs(self.hidden, rotary, self.positions)
+        return x, AttentionInputs(self.hidden, rotary, self.positions)
+
+    def _embed_tail(self, x: Residual, prompts: Sequence[Tokens], position: int, skipped: int) -> None:
+        """Write the tail's tokens at one position into `x`. The first `skipped` tokens of their texts are not run."""
+        found, size = self._tail_tokens[position], max(1, _EMBEDDED_AT_ONCE // (position + 1 - skipped))
+        for first in range(0, len(found), size):
+            rows, columns, starts = map(list, zip(*found[first : first + size], strict=True))
+            texts = [np.append(prompts[row], start)[skipped:] for row, start in zip(rows, starts, strict=True)]
+            x[rows, columns] = self.model.runner.embed(pad(texts, self.model.device), start=skipped)[0][:, -1]
