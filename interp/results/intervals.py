@@ -1,4 +1,4 @@
-"""Metrics with their 95% intervals, from each input's statistics. `jackknife` has the method.
+"""Metrics with their 95% intervals, from each input's statistics. `jackknife` and `bootstrap` have the method.
 
 Inputs that are not independent form one group: those that the user or a task grouped, and identical ones. The same
 groups are left out of every sum, so a ratio's parts move together, and so do two checkpoints.
@@ -14,15 +14,17 @@ from jaxtyping import Float, Int
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from interp.results.jackknife import Draws, Replicates, critical_value
+from interp.results.bootstrap import student
+from interp.results.jackknife import Cells, Draws, Replicates, standard_error
 from interp.results.presentation import AbsoluteSums, Metric
 from interp.results.ranges import ANY, Range
 from interp.results.views import listed
 
-__all__ = ["Draws", "UnitStatistics", "filtered", "independent_groups", "ratio"]
+__all__ = ["Draws", "UnitStatistics", "filtered", "independent_groups", "mean_intervals", "ratio"]
 
 #: More groups than this are dealt into this many blocks, so that the cost stays linear in the input.
 MOST_BLOCKS = 256
+_CELLS_AT_ONCE = 2048
 _MOST_ROWS_KEPT = 200_000  # In the layouts that are kept for the next metric.
 
 
@@ -49,6 +51,11 @@ def independent_groups(units: pd.DataFrame) -> pd.Series:
     return pd.Series(group, units["unit"].to_numpy())
 
 
+def _leaving_out(blocks: Float[np.ndarray, "block cell"]) -> Replicates:
+    total = blocks.sum(0, dtype=float)
+    return np.vstack([total, total - blocks])
+
+
 @dataclass(frozen=True)
 class _Layout:
     """The rows of one table of statistics that a metric reads, each with its cell and its block of groups."""
@@ -73,13 +80,18 @@ class _Layout:
 
     def sums(self, values: np.ndarray | None, cell: np.ndarray | None = None) -> Replicates:
         """Each cell's sum, and then its sum without each block. With no `values`, the rows are counted."""
-        blocks = self.by_block(values, cell)
-        total = blocks.sum(0, dtype=float)
-        return np.vstack([total, total - blocks])
+        return _leaving_out(self.by_block(values, cell))
 
 
 def _is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1)).all())
+
+
+def _quantiles(ordered: Float[np.ndarray, " row"], *shares: float) -> Float[np.ndarray, " share"]:
+    """Interpolated between neighbours. A value that is not finite counts only where it is one of them."""
+    places = np.array(shares) * (len(ordered) - 1)
+    before, after = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+    return np.where(before == after, before, before + (places % 1) * (after - before))
 
 
 def _median(layout: _Layout, values: Float[np.ndarray, " row"]) -> Replicates:
@@ -88,14 +100,39 @@ def _median(layout: _Layout, values: Float[np.ndarray, " row"]) -> Replicates:
     NaN sorts last, so a row that overflowed counts as a very large value and is not dropped.
     """
     ordered = np.sort(values)
-    median = ordered[[(len(values) - 1) // 2, len(values) // 2]].mean()
-    share = layout.sums((values < median) + 0.5 * (values == median)) / layout.sums(None)
+    first, median, third = _quantiles(ordered, 0.25, 0.5, 0.75)
+    # A row passes from below to above over the usual gap between neighbours, so rounding cannot move a tie across.
+    gap = (third - first) / len(values)
+    distance = (median - values) / gap if 0 < gap < np.inf else np.sign(median - values)
+    share = layout.sums(np.nan_to_num((0.5 + distance).clip(0, 1))) / layout.sums(None)
     influence = np.nan_to_num(share[0] - share)
-    reach = min(0.5, float(critical_value(layout.blocks) * np.linalg.norm(influence)))
-    low, high = ordered[np.rint((0.5 + np.array([-reach, reach])) * (len(values) - 1)).astype(int)]
+    reach = min(0.5, float(student(layout.blocks) * standard_error(influence, layout.blocks)[0]))
+    low, high = _quantiles(ordered, 0.5 - reach, 0.5 + reach)
     replicates = median + influence * ((high - low) / (2 * reach) if reach else 0.0)
     replicates[0] = median
     return replicates
+
+
+def mean_intervals(
+    sums: Float[np.ndarray, "group cell"],
+    counts: Float[np.ndarray, "group cell"] | Float[np.ndarray, " group"],
+    range: Range = ANY,
+) -> tuple[Cells, Cells, Cells]:
+    """Each cell's Σ sums / Σ counts and the ends of its interval, as `UnitStatistics.table` would give them.
+
+    A row holds one independent group, or a fold of whole groups. One whose count is 0 is ignored.
+    """
+    counts = np.broadcast_to(counts.reshape(len(sums), -1), sums.shape)
+    found = np.empty((3, sums.shape[1]))
+    for start in np.arange(0, sums.shape[1], _CELLS_AT_ONCE):
+        cells = slice(start, start + _CELLS_AT_ONCE)
+        top, bottom = (_leaving_out(x[:, cells]) for x in (sums, counts))
+        with np.errstate(all="ignore"):
+            values, support = top / bottom, np.count_nonzero(counts[:, cells], axis=0)
+            weights = counts[:, cells] / bottom[0]
+        draws = Draws(pd.DataFrame(), values, bottom != 0, len(sums), support, range, weights=weights)
+        found[:, cells] = draws.estimates()
+    return found[0], found[1], found[2]
 
 
 def _ratios(metric: Metric, layout: _Layout) -> Draws:
@@ -128,10 +165,10 @@ def _ratios(metric: Metric, layout: _Layout) -> Draws:
         and pd.Index(layout.cell * layout.n + layout.group).is_unique
     )
     support = np.bincount(layout.cell) if binomial else support
-    geometric = metric.across == "geometric"
-    return Draws(
-        cells, np.exp(values) if geometric else values, defined, layout.n, support, within, binomial, geometric
-    )
+    draws = Draws(cells, values, defined, layout.n, support, within, binomial)
+    if metric.across in (None, "geometric") and len(listed(metric.top)) == 1 and len(bottoms) <= 1:
+        draws = replace(draws, weights=layout.by_block(bottoms[0] if bottoms else None) / bottom[0])
+    return replace(draws, values=np.exp(values), logarithmic=True) if metric.across == "geometric" else draws
 
 
 @dataclass(frozen=True)
@@ -170,6 +207,11 @@ class UnitStatistics:
         fewer = replace(self, hashes=self.hashes[kept], groups=None if self.groups is None else self.groups[kept])
         return fewer.with_stats({name: fewer.restrict(table) for name, table in self.stats.items()})
 
+    def _group_numbers(self, place: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
+        """The groups of the units at these places in `hashes`, numbered without gaps."""
+        groups = pd.factorize(self.hashes, sort=True)[0] if self.groups is None else self.groups.to_numpy()
+        return (np.cumsum(np.bincount(groups[place]) > 0) - 1)[groups[place]]
+
     def _layout(self, metric: Metric) -> _Layout | None:
         rows = self.stats[metric.stats]  # A result that was saved before a column was added is not filtered by it.
         rows = filtered(rows, {column: values for column, values in metric.where.items() if column in rows})
@@ -178,13 +220,12 @@ class UnitStatistics:
             rows, place = rows[place >= 0], place[place >= 0]
         if rows.empty:
             return None
-        groups = pd.factorize(self.hashes, sort=True)[0] if self.groups is None else self.groups.to_numpy()
-        rank = np.cumsum(np.bincount(groups[place]) > 0) - 1
+        group = self._group_numbers(place)
         cells, cell = pd.DataFrame(index=[0]), np.zeros(len(rows), int)
         if metric.by and metric.across != "median":
             by_cell = rows.groupby(metric.by, dropna=False)
             cells, cell = by_cell.size().index.to_frame(index=False), by_cell.ngroup().to_numpy()
-        return _Layout(rows, cells, cell, rank[groups[place]], int(rank[-1]) + 1)
+        return _Layout(rows, cells, cell, group, int(group.max()) + 1)
 
     def draw(self, metric: Metric) -> Draws | None:
         """None if no unit has the statistics."""
@@ -200,13 +241,33 @@ class UnitStatistics:
             if metric.depends.sampled:
                 drawn, values = pd.factorize(layout.rows[metric.depends.sampled], sort=True)
                 second = _ratios(metric, replace(layout, group=drawn, n=len(values)))
-                return replace(_ratios(metric, layout), second=second)
+                return replace(_ratios(metric, layout), second=second) if metric.depends.inputs else second
             if metric.across != "median":
                 return _ratios(metric, layout)
             medians = _median(layout, layout.column(str(metric.top)))
             return Draws(
                 layout.cells, medians, np.ones_like(medians, bool), layout.n, range=metric.range.times(metric.scale)
             )
+
+    def dense_means(
+        self,
+        units: Int[np.ndarray, " row"],
+        values: Float[np.ndarray, "row cell"],
+        weights: Float[np.ndarray, " row"] | None = None,
+        range: Range = ANY,
+    ) -> tuple[Cells, Cells, Cells]:
+        """Each cell's weighted mean and the ends of its interval, for more cells than a tidy table holds well.
+
+        `units` numbers the rows. Those of units outside this sample are ignored.
+        """
+        place = self.hashes.index.get_indexer(pd.Index(units))
+        rows = np.flatnonzero(place >= 0)
+        blocks = self._group_numbers(place[rows]) % MOST_BLOCKS
+        weights = np.ones(len(units)) if weights is None else weights
+        sums = np.zeros((blocks.max(initial=0) + 1, values.shape[1]))
+        for block, row in zip(blocks, rows, strict=True):
+            sums[block] += weights[row] * values[row].astype(float)
+        return mean_intervals(sums, np.bincount(blocks, weights[rows], len(sums)), range)
 
     def table(self, stats: str, by: list[str], **columns: str | Metric) -> pd.DataFrame:
         """A row for each cell of `by`, with `name`, `name_low` and `name_high` for each column asked for.

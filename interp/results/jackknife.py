@@ -1,8 +1,7 @@
-"""95% intervals from leave-one-group-out estimates (the jackknife).
+"""Estimates with each group of inputs left out in turn (the jackknife), and the 95% intervals that follow from them.
 
-The interval is Student's t on the jackknife's standard error, widened for skewed data in two ways: on the side of the
-sample's own skew, by a multiple of the first Cornish-Fisher term; and on both sides by 4/n, because a small sample from
-a long-tailed population often shows no skew. `test_intervals.py` measures the coverage that these constants give.
+The jackknife gives any metric's standard error, and each group's influence on it. `bootstrap` says how
+many standard errors the interval reaches on each side.
 """
 
 import math
@@ -12,23 +11,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
-from scipy.special import betaincinv, stdtrit
+from scipy.special import betaincinv
 
+from interp.results import bootstrap
+from interp.results.bootstrap import TAIL, student
 from interp.results.ranges import ANY, Range
 
-_TAIL = 0.025
-_SMALL_SAMPLE, _SKEW = 4.0, 3.0
 _PERTURBATIONS = 200
 
 Cells = Float[np.ndarray, " cell"]
 Replicates = Float[np.ndarray, "draw cell"]
 
 
-def critical_value(n: Int[np.ndarray, "*cell"] | int, skew: Cells | float = 0.0) -> Cells:
-    """How many standard errors the interval reaches. `skew` is the estimate's own, towards that side."""
-    t, small = stdtrit(np.maximum(n, 2) - 1, 1 - _TAIL), np.maximum(n, 4)
-    capped = stdtrit(small - 1, 1 - _TAIL)  # Below four groups, t alone is already vast.
-    return t + capped * _SMALL_SAMPLE / small + _SKEW * (2 * capped**2 + 1) / 6 * np.maximum(skew, 0)
+def standard_error(influence: Float[np.ndarray, "group cell"], groups: Int[np.ndarray, "*cell"] | int) -> Cells:
+    return np.sqrt(np.square(influence).sum(0) * (groups - 1) / groups)
 
 
 @dataclass(frozen=True)
@@ -45,70 +41,72 @@ class Draws:
     logarithmic: bool = False  # The interval is made on the logarithm, as for a perplexity.
     #: The same estimate with each value of `Depends.sampled` left out in turn. Its margins add in quadrature.
     second: "Draws | None" = None
+    #: For a plain ratio of sums, each group's share of the denominator.
+    weights: Float[np.ndarray, "group cell"] | None = None
 
     def derived(self, values: Replicates, low: float = -math.inf, high: float = math.inf) -> "Draws":
         """Another quantity of the same cells, computed row by row from `values`, and the limits of its range."""
-        return replace(self, values=values, range=Range(low, high), binomial=False, logarithmic=False, second=None)
+        return Draws(self.cells, values, self.defined, self.n, self.support, Range(low, high))
 
     def scaled(self, factor: float) -> "Draws":
-        if factor <= 0:
-            plain = self.derived(self.values * factor)
-        else:
-            within = replace(self.range, low=self.range.low * factor, high=self.range.high * factor)
-            plain = replace(self, values=self.values * factor, range=within)
-        return replace(plain, second=self.second and self.second.scaled(factor))
+        plain = self.derived(self.values * factor)
+        if factor > 0:
+            plain = replace(plain, range=self.range.times(factor), binomial=self.binomial, logarithmic=self.logarithmic)
+        weights = self.weights if plain.logarithmic == self.logarithmic else None
+        return replace(plain, second=self.second and self.second.scaled(factor), weights=weights)
 
     def minus(self, other: "Draws") -> "Draws":
         """The paired difference. Both must be of the same groups."""
-        shares = self.range.proportion and other.range.proportion
-        within = Range(-other.range.high, self.range.high, proportion=True) if shares else Range()
+        within = self.range.minus(other.range)
         with np.errstate(invalid="ignore"):
             values = self.values - other.values
         support = np.minimum(self._n, other._n)
         second = self.second and other.second and self.second.minus(other.second)
-        return Draws(self.cells, values, self.defined & other.defined, self.n, support, within, second=second)
+        difference = Draws(self.cells, values, self.defined & other.defined, self.n, support, within, second=second)
+        if self.weights is None or other.weights is None or self.logarithmic:
+            return difference
+        # Two ratios with one denominator differ by a ratio. Any other difference is resampled as a mean.
+        shared = (self.weights == other.weights).all(0)
+        return replace(difference, weights=np.where(shared, self.weights, 1 / len(self.weights)))
 
     @property
     def _n(self) -> Int[np.ndarray, " cell"]:
         return np.full(self.values.shape[1], self.n) if self.support is None else self.support
 
-    def _margins(self, values: Replicates) -> tuple[Cells, Cells]:
-        influence = values[0] - values[1:]
-        squares = influence * influence
-        total, n = squares.sum(0), np.minimum(self._n, len(influence))
-        error = np.sqrt(total * (n - 1) / n)
-        skew = np.nan_to_num((squares * influence).sum(0) / total**1.5, posinf=0, neginf=0)
-        return error * critical_value(n, -skew), error * critical_value(n, skew)
+    def _margins(self) -> Float[np.ndarray, "2 cell"]:
+        """How far the interval reaches below and above the estimate."""
+        values = np.log(self.values) if self.logarithmic else self.values
+        influence, groups = values[0] - values[1:], np.minimum(self._n, len(values) - 1)
+        error, reach = standard_error(influence, groups), bootstrap.reach(influence, groups, self.weights)
+        unbounded = np.isinf(reach)
+        margins = error * np.maximum(student(groups), np.where(unbounded, 0, reach))
+        if not self.range.proportion:
+            return margins
+        # The share of inputs that could behave otherwise, and yet be missing from a sample of this size.
+        unseen = self.range.high * (1 - TAIL ** (1 / self._n))
+        return margins + np.where(unbounded | (error < 1e-9 * self.range.high), unseen, 0)
 
     def _exact(self) -> tuple[Cells, Cells]:
         """Clopper and Pearson's interval for a count of successes."""
         n, scale = self._n, self.range.high
         hits = np.rint(self.values[0] / scale * n)
-        low = np.where(hits > 0, betaincinv(hits, n - hits + 1, _TAIL), 0)
-        return scale * low, scale * np.where(hits < n, betaincinv(hits + 1, n - hits, 1 - _TAIL), 1)
+        low = np.where(hits > 0, betaincinv(hits, n - hits + 1, TAIL), 0)
+        return scale * low, scale * np.where(hits < n, betaincinv(hits + 1, n - hits, 1 - TAIL), 1)
 
     def _bounds(self) -> tuple[Cells, Cells]:
         estimate, within = self.values[0], self.range
         if self.binomial:
             return self._exact()
-        below, above = self._margins(np.log(self.values) if self.logarithmic else self.values)
+        below, above = self._margins()
         if self.second:  # One draw says nothing of the others, so it gives no interval.
-            margins = self.second._margins(self.second.values) if self.second.n > 1 else np.nan
-            below, above = np.hypot([below, above], margins)
-        if within.proportion:
-            # The share of inputs that could behave otherwise, and yet be missing from a sample of this size.
-            unseen = np.where(below + above < 1e-9 * within.high, within.high * (1 - _TAIL ** (1 / self._n)), 0)
-            below, above = below + unseen, above + unseen
+            below, above = np.hypot([below, above], self.second._margins() if self.second.n > 1 else np.nan)
         size = 1.0 if self.logarithmic else np.abs(estimate)
         constant = (below + above <= 1e-6 * size) & (size > 1e-9)  # It gives no measure of its own spread.
         below, above = np.where(constant, np.nan, [below, above])
         if self.logarithmic:
             return estimate * np.exp(-below), estimate * np.exp(above)
-        low = estimate - below
-        if within.low == 0 and not within.proportion:  # The same margin on a logarithmic scale, which stays above 0.
-            low = np.where(estimate > 0, estimate * np.exp(-below / estimate), np.minimum(estimate, 0))
         floor, ceiling = np.minimum(within.low, estimate), np.maximum(within.high, estimate)
-        return np.maximum(low, floor), np.minimum(estimate + above, ceiling)
+        return np.maximum(estimate - below, floor), np.minimum(estimate + above, ceiling)
 
     def estimates(self) -> tuple[Cells, Cells, Cells]:
         """Each cell's value and the ends of its interval. A cell has no interval with fewer than two groups."""
@@ -139,7 +137,7 @@ def correlation_between(
             values = np.where(draws.defined, draws.values, draws.values[0])[:, both]
             perturbed.append(np.vstack([values[0], values[0] + noise @ (values[0] - values[1:])]))
         found = correlation(*perturbed).clip(-1, 1)
-    estimate, margin = float(found[0]), float(critical_value(groups) * np.sqrt(np.mean((found[1:] - found[0]) ** 2)))
+    estimate, margin = float(found[0]), float(student(groups) * np.sqrt(np.mean((found[1:] - found[0]) ** 2)))
     if not margin > 1e-9:
         return estimate, math.nan, math.nan
     return estimate, max(estimate - margin, -1.0), min(estimate + margin, 1.0)

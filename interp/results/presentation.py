@@ -27,6 +27,7 @@ class Depends:
     baseline: bool = False  # It is a distance from the baseline, which means nothing beside another baseline.
     choice: str = ""  # The name of a `Context.choose`.
     sampled: str = ""  # A column whose values were drawn at random. The interval then covers that draw too.
+    inputs: bool = True  # If False, it describes these very inputs, and its interval covers only the draw.
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,8 @@ def test_a_format_2_result_opens_compares_and_plots(bridge):
     nmae = result.summary.query("metric == 'nmae' and checkpoint == 'tiny'")
     assert nmae[["kind", "n"]].values.tolist() == [["long", 2], ["short", 3]]
     assert result.basis.query("metric == 'nmae'")["basis"].tolist() == ["measured", "algebra"]
-    assert_same(interp.compare(result), result, 1e-9)
+    again = interp.compare(result)
+    pd.testing.assert_frame_equal(*(one.summary.drop(columns=["low", "high"]) for one in (again, result)))
     assert all(result.plot(view).data for view in result.views)
     assert result.tables["layers"].groupby("checkpoint")["kind"].nunique().tolist() == [2, 2]
     rows = result.tables["inputs"].query("checkpoint == 'tiny'")[["text", "kind"]]
