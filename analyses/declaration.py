@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 import analyses
 from analyses.options import DOCUMENTATION, INPUTS, RUNNER, SHARED, Result
+from interp.errors import NormscopeError
 from interp.validation import checked
 
 if TYPE_CHECKING:
@@ -48,9 +49,23 @@ class Declaration:
         given = {name: parameter.default for name, parameter in self.parameters.items()} | dict(arguments)
         return {name: checked(name, self.parameters[name].annotation, x) for name, x in given.items()}
 
+    def _with_pairs_in_place(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Pairs that were passed as `texts`, as in `ablate(model, pairs)`, become `pairs`."""
+        from interp.data.pair_rows import holds_pairs
+
+        if given.get("texts") is None or given.get("pairs") is not None:
+            return given
+        are_pairs, source = holds_pairs(given["texts"])
+        if are_pairs and "pairs" not in given:
+            raise NormscopeError(
+                f"{self.function.__name__} reads only text, and these are pairs. To read their clean prompts as text, "
+                "pass interp.read_texts(pairs, column='clean'), or --column clean on the command line."
+            )
+        return given | ({"texts": None, "pairs": source} if are_pairs else {"texts": source})
+
     def question(self, **arguments: Any) -> "Question":
         """The call as a question that has not been asked yet, so that several can share one pass over the text."""
-        given = self.validated(arguments)
+        given = self._with_pairs_in_place(self.validated(arguments))
         shared = INPUTS | SHARED | RUNNER
         own = (p for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY and p.name not in shared)
         defaults = {

@@ -70,7 +70,7 @@ SHARED = {
     "max_tokens": "Each document is cut here, or at the model's context. The result counts the cuts.",
     "max_docs": "Read only the first documents or pairs.",
     "pack": "Join documents with end-of-text tokens into full rows.",
-    "bos": "Put a BOS token first. By default on for pairs, and off for text except in Gemma.",
+    "bos": "Put a BOS token first. By default, pairs get one if the tokenizer has one, and text if it adds one.",
     "batch_size": "Rows in each pass. By default, as many as fit the free memory, up to 1,024 tokens (8,192 on a GPU).",
     "seed": "For any random choice, such as control neurons or built-in prompts.",
     "device": "For checkpoints given by name: cpu, cuda or mps. By default CUDA if there is one.",

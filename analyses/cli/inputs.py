@@ -1,13 +1,16 @@
 """The flags that name an analysis's input: files of text or of pairs, and how to read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 import interp
 from interp.errors import NormscopeError
+
+if TYPE_CHECKING:
+    from interp.data.records import Input
 
 SAMPLE = "the model-written sample text that ships with it"
 
@@ -27,6 +30,10 @@ class TableFlags:
     """Your name for one of our columns, as OURS=YOURS: --columns clean=prompt. Repeat it for each."""
     table: str | None = None
     """The sheet of a workbook, or the key of a JSON object, if several hold rows."""
+    add_space: Annotated[bool, Parameter(negative=())] = False
+    """Put a space before each answer of a pair that starts a word and lacks one."""
+    chat_template_kwargs: str = "{}"
+    """Options for the chat template, as JSON: '{"enable_thinking": false}'."""
 
     @property
     def mapping(self) -> dict[str, str]:
@@ -34,6 +41,15 @@ class TableFlags:
         if bad := ["".join(entry) for entry in entries if not all(entry)]:
             raise NormscopeError(f"--columns takes OURS=YOURS, as in --columns clean=prompt, not {bad[0]!r}.")
         return {ours.strip(): theirs for ours, _, theirs in entries}
+
+    def input(self, files: list[Path]) -> "Input":
+        """The input, still unread: the analysis reads only as many rows as it needs."""
+        from interp.data.cells import spelled
+        from interp.data.records import Input
+
+        if not isinstance(options := spelled(self.chat_template_kwargs), dict):
+            raise NormscopeError(f"--chat-template-kwargs takes a JSON object, not {self.chat_template_kwargs!r}.")
+        return Input(files, self.mapping, self.table, chat_options=options, add_space=self.add_space)
 
 
 @Parameter(name="*", group="Input and output")
@@ -53,17 +69,15 @@ class TextFlags:
         return _name(self.text) if self.text else None
 
     def read(self, seed: int, shared: TableFlags | None = None) -> Any:
-        """The input, still unread: the analysis reads only as many documents as it needs."""
-        from interp.data.records import Input
         from interp.data.texts import with_text_column
 
         if not self.text:
             if self.split or self.assistant_only:
                 raise NormscopeError("--split and --assistant-only say how to read a file. Name one with --text.")
             return None
-        shared = shared or TableFlags()
-        columns = with_text_column(shared.mapping, self.column)
-        return Input(self.text, columns, shared.table, self.split, self.assistant_only)
+        given = (shared or TableFlags()).input(self.text)
+        columns = with_text_column(given.columns, self.column)
+        return replace(given, columns=columns, split=self.split, assistant_only=self.assistant_only)
 
 
 @Parameter(name="*", group="Input and output")
@@ -88,14 +102,11 @@ class PairFlags:
 
     def read(self, seed: int, shared: TableFlags | None = None) -> Any:
         """Built-in pairs, or files that are still unread."""
-        from interp.data.records import Input
-
         given = [f"--{name.replace('_', '-')}" for name in ["pairs"] * bool(self.pairs) + list(self._tasks)]
         if len(given) > 1:
             raise NormscopeError(f"Give {given[0]} or {given[1]}, not both.")
         if self.pairs:
-            shared = shared or TableFlags()
-            return Input(self.pairs, shared.mapping, shared.table)
+            return (shared or TableFlags()).input(self.pairs)
         return next((getattr(interp, name)(n, seed) for name, n in self._tasks.items()), None)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from interp.data.cells import Label
 from interp.data.encoder import Encoder
+from interp.errors import NormscopeError
 
 PREVIEW = 200  # characters
 
@@ -65,6 +67,16 @@ class Tokenised:
     units: Sequence[Unit]
     record: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """Refuse a `group` column that holds a few repeated words: an interval would take each for one input."""
+        groups = Counter(unit.group for unit in self.units if unit.group is not None)
+        if 1 < len(groups) < min(6, groups.total()) and all(re.fullmatch(r"[^\d,]{2,}", name) for name in groups):
+            raise NormscopeError(
+                f"The column 'group' holds only {', '.join(map(repr, groups))}, and an interval counts each group as "
+                "one input. Is it a condition? Then rename the column, and pass its name as by=. If the rows of each "
+                "group do depend on each other, number the groups."
+            )
 
     def table(self) -> pd.DataFrame:
         """One row for each unit. Its hash matches it across checkpoints, so repeats of an input are numbered."""

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,13 +21,27 @@ Content = str | list[int] | Messages
 #: The value of an extra column.
 Label = str | int | float | bool
 
+CHAT_OPTIONS = "chat_template_kwargs"  # The column's name in TRL and vLLM.
 MAX_LABEL = 200  # characters
 _MAX_LIST_TEXT = 1_000_000  # characters; longer text is never parsed as a list
+#: A string, a number or an object's end, and then the space before another item, if no comma parts them.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\d++|\})(\s*(?=['"\d{]))?""")
+_STRAIGHTENED = [{}, str.maketrans("“”„", '"' * 3), str.maketrans("“”„‘’", '"' * 3 + "''")]
+#: The keys of `apply_chat_template` that would change more than what the template writes.
+_NOT_OPTIONS = re.compile(r"chat_template|add_generation_prompt|continue_final_message|tokenize.*|return_.*")
 
 
 def plain(cell: Any) -> Any:
-    """Python's own list or scalar in place of a tuple, an array or a tensor."""
-    return list(cell) if isinstance(cell, tuple) else cell.tolist() if hasattr(cell, "tolist") else cell
+    """Python's own list or scalar in place of a tuple, a set, an array or a tensor."""
+    if isinstance(cell, tuple | set):
+        return sorted(cell, key=repr) if isinstance(cell, set) else list(cell)
+    return cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def _all_plain(cell: Any) -> Any:
+    if isinstance(cell := plain(cell), Mapping):
+        return {key: _all_plain(inner) for key, inner in cell.items()}
+    return list(map(_all_plain, cell)) if isinstance(cell, list) else cell
 
 
 def is_empty(cell: Any) -> bool:
@@ -35,7 +50,7 @@ def is_empty(cell: Any) -> bool:
 
 
 def is_chat(content: object) -> TypeGuard[Messages]:
-    return isinstance(content, list) and isinstance(content[0], Mapping)
+    return isinstance(content, list) and bool(content) and isinstance(content[0], Mapping)
 
 
 def is_whole(cell: Any) -> bool:
@@ -43,16 +58,24 @@ def is_whole(cell: Any) -> bool:
     return isinstance(cell, Real) and not isinstance(cell, bool) and cell % 1 == 0
 
 
-def as_list(cell: Any) -> list[Any] | None:
-    """The list in a cell, or None. A spreadsheet holds a list as text, in JSON's or Python's spelling."""
-    cell = plain(cell)
-    if isinstance(cell, str) and cell[:1] == "[" and cell[-1:] == "]" and len(cell) <= _MAX_LIST_TEXT:
-        for parse in (json.loads, ast.literal_eval):
+def spelled(cell: Any) -> Any:
+    """The list or dict that text spells, as JSON, Python, NumPy or a word processor does. Any other cell is kept."""
+    if not isinstance(cell, str) or len(cell) > _MAX_LIST_TEXT or not re.fullmatch(r"(?s)\s*[\[({].*[])}]\s*", cell):
+        return plain(cell)
+    for text in dict.fromkeys(cell.strip().translate(marks) for marks in _STRAIGHTENED):
+        # NumPy leaves out the commas, and Python would then join '33' '34' into '3334'.
+        python = _ITEM.sub(lambda item: item[1] + "," * (item[2] is not None), text)
+        for parse, spelling in ((json.loads, text), (ast.literal_eval, python)):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                cell = parse(cell)
-                break
-    return [plain(item) for item in cell] if isinstance(cell, list) else None
+                found = plain(parse(spelling))
+                return found if isinstance(found, list | dict) else cell
+    return cell
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """The list in a cell, or None. A spreadsheet holds a list as text."""
+    return [plain(item) for item in cell] if isinstance(cell := spelled(cell), list) else None
 
 
 def as_text(where: str, name: str, cell: object) -> str:
@@ -84,16 +107,36 @@ def as_ids(where: str, name: str, cell: Any) -> list[int]:
     return ids
 
 
+def _message(where: str, name: str, given: Any) -> dict[str, Any]:
+    """A message with its content as one text. Templates print parts and nulls as Python spells them, or fail."""
+    message = (
+        {key: x for key, x in _all_plain(given).items() if x not in (None, [])} if isinstance(given, Mapping) else {}
+    )
+    if not isinstance(message.get("role"), str) or given.keys().isdisjoint(("content", "tool_calls")):
+        raise NormscopeError(
+            f'{where}: {name!r} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
+            f"but holds {given!r:.80}."
+        )
+    if isinstance(content := message.get("content"), list):
+        if others := [part for part in content if not (isinstance(part, dict) and isinstance(part.get("text"), str))]:
+            raise NormscopeError(f"{where}: only the text parts of a message can be read, not {others[0]!r:.80}.")
+        content = "".join(part["text"] for part in content)
+    return message | {"content": as_text(where, name, content)}
+
+
 def as_messages(where: str, name: str, cell: Any) -> Messages:
-    messages = as_list(cell) or [cell]
-    for message in messages:
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise NormscopeError(
-                f'{where}: {name!r} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
-                f"but holds {message!r:.80}."
-            )
-        as_text(where, name, message["content"])
-    return [{key: plain(value) for key, value in message.items() if value is not None} for message in messages]
+    return [_message(where, name, message) for message in as_list(cell) or [cell]]
+
+
+def chat_options(where: str, row: Mapping[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a chat's template is told: the row's `tools` and `chat_template_kwargs`, and over those, `given`."""
+    own, tools = ({} if is_empty(x := row.get(key)) else _all_plain(spelled(x)) for key in (CHAT_OPTIONS, "tools"))
+    if not isinstance(own, dict) or any(_NOT_OPTIONS.fullmatch(str(key)) for key in [*own, *given]):
+        raise NormscopeError(
+            f'{where}: {CHAT_OPTIONS} takes the options of a template, as {{"enable_thinking": false}}.'
+        )
+    options = {"tools": tools if tools and isinstance(tools, list) else None, **own, **given}
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def as_content(where: str, name: str, cell: Any) -> Content:

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from interp.data import segments
 from interp.data.batches import PREVIEW, Tokenised, Unit
-from interp.data.cells import Content
+from interp.data.cells import Content, is_chat
 from interp.data.encoder import Encoder
 from interp.data.problems import Problems
 from interp.data.texts import Document
@@ -66,9 +66,13 @@ class Corpus:
         record: dict[str, Any] = {"max_tokens": length, "documents": len(self.documents), "documents_cut": 0}
         record |= {"source": "sample"} if self.is_sample else {}
         origin = [SAMPLE_NOTE] * self.is_sample
-        if self.bos is None and encoder.needs_bos:
+        contents = [""] if self.pack else (getattr(given, "content", given) for given in self.documents.values())
+        if self.bos is None and encoder.causal and any(encoder.frame(None, content)[0] for content in contents):
             record["bos"] = True
             origin.append("The text was given a BOS token, because this model is trained with one.")
+        elif self.bos and encoder.causal and encoder.bos == "none":
+            record["bos"] = False
+            origin.append("This tokenizer has no BOS token, so none was put first.")
         limit = f"{length} tokens" + (", the model's context" if length < self.max_tokens else "")
         if self.pack:
             units, left = self._packed(encoder, length)
@@ -103,7 +107,7 @@ class Corpus:
             ids, cut = segments.encode_pair(*sentences, encoder, length)
         else:
             before, after = encoder.frame(self.bos, document.content)
-            text, ids = encoder.read(where, document.content, length + 1)
+            text, ids = encoder.read(where, document.content, length + 1, document.chat_options)
             ids = ids[1:] if before and ids[:1] == before else ids
             ids = ids[:-1] if after and ids[-1:] == after else ids
             room = length - len(before) - len(after)
@@ -126,7 +130,8 @@ class Corpus:
             if document.text_pair or document.assistant_only:
                 kind = "a sentence pair" if document.text_pair else "scored only in the assistant's turns"
                 raise NormscopeError(f"Document {number} is {kind}, and so cannot be packed. Leave out pack=True.")
-            return number, document.content
+            given = document.content
+            return number, encoder.chat(given, document.chat_options) if is_chat(given) else given
 
         stream = join((content(*numbered) for numbered in self._each()), encoder)
         (before, after), units, start = encoder.frame(self.bos), list[Unit](), 0

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from jinja2 import TemplateError
 
@@ -16,11 +17,25 @@ from interp.errors import NormscopeError
 _CHARACTERS_PER_TOKEN = 16  # A first guess at how much of a long document to tokenise.
 _MARGIN = 32  # Cutting a text can change its last few tokens.
 _PLAIN_BOS = re.compile(r"\W*(s|bos|endoftext|startoftext|begin.of.(text|sentence))\W*", re.IGNORECASE)
+_END_OF_TEXT = re.compile(r"</s>|<\W*(eos|end.?of.?(text|sentence))\W*>", re.IGNORECASE)
+_CHAT_MARKER = re.compile(r"<\W*(im_end|eo[tm]_id|end_of_turn|end)\W*>")
+#: Goes before a chat template, to stop its clock at the date that Llama 3's template prints where it has none.
+_DATE = "".join(f"|replace('%{x}', '{date(2024, 7, 26):%{x}}')" for x in "aAbBcdeFHIjmMpSxXyY")
+_STOPPED_CLOCK = "{% macro strftime_now(form) %}{{ form|replace('%-', '%')" + _DATE + " }}{% endmacro %}{{ '' }}"
 #: The byte that each character of a byte-level BPE token stands for. Bytes that do not print are moved past 255.
 _PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTING}
 _BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTING)))}
 _ANCHORS = "|0a"  # One character of each class that tokenizers split between.
+
+#: Whether a tokenizer puts a BOS before every text, only has one, or has none.
+BosUse = Literal["adds", "has", "none"]
+
+
+def bos_use(tokenizer: Any) -> BosUse:
+    if tokenizer.bos_token_id is None:
+        return "none"
+    return "adds" if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else "has"
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,8 @@ class Encoder:
     vocab_size: int
     causal: bool
     token_types: int = 1  # How many segments the model tells apart: 2 for BERT.
-    needs_bos: bool = False  # Whether the model was trained with a BOS token before every text, as Gemma was.
+    needs_bos: bool = False  # Whether the model fails without a BOS, as Gemma does, whatever its tokenizer adds.
+    bos: BosUse = "has"  # Of the checkpoint's own tokenizer. TransformerLens makes every tokenizer add one.
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A text's tokens, with none added. With `limit`, only enough of them to tell whether it has more."""
@@ -56,7 +72,12 @@ class Encoder:
                 return whole[len(head) :]
         return self.encode(text, self.context)
 
-    def chat(self, messages: Messages, *, reply: bool = False) -> str:
+    def merges(self, before: str, text: str) -> bool:
+        """Whether the tokens of `before` change when `text` follows it."""
+        head = self.encode(before)
+        return self.encode(before + text, len(head))[: len(head)] != head
+
+    def chat(self, messages: Messages, options: Mapping[str, Any], *, reply: bool = False) -> str:
         """Messages in the tokenizer's chat template. With `reply`, up to where the assistant's next token goes."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise NormscopeError(
@@ -64,19 +85,22 @@ class Encoder:
                 "checkpoint, or give plain text."
             )
         begun = messages[-1]["role"] == "assistant"
-        options = {"continue_final_message" if begun else "add_generation_prompt": True} if reply else {}
+        ending = {"continue_final_message" if begun else "add_generation_prompt": True} if reply else {}
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except (TemplateError, ValueError) as error:
+            template = _STOPPED_CLOCK + self.tokenizer.get_chat_template(tools=options.get("tools"))
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options, **ending
+            )
+        except (TemplateError, ValueError, TypeError) as error:
             raise NormscopeError(f"The tokenizer's chat template refuses these messages: {error}") from None
 
-    def read(self, where: str, content: Content, limit: int | None, *, reply: bool = False) -> tuple[str, list[int]]:
-        """The text and the tokens of text, token ids or chat messages. `limit` is as in `encode`."""
+    def read(
+        self, where: str, content: Content, limit: int | None, options: Mapping[str, Any] = {}, *, reply: bool = False
+    ) -> tuple[str, list[int]]:
+        """The text and the tokens of text, token ids or a chat. The other arguments are as in `encode` and `chat`."""
+        content = self.chat(content, options, reply=reply) if is_chat(content) else content
         if isinstance(content, str):
             return content, self.encode(content, limit)
-        if is_chat(content):
-            text = self.chat(content, reply=reply)
-            return text, self.encode(text, limit)
         ids = cast(list[int], content)
         self.check(ids, where)
         ids = ids[: limit and limit + 1]
@@ -85,26 +109,36 @@ class Encoder:
     def frame(self, bos: bool | None, content: Content = "") -> tuple[list[int], list[int]]:
         """The tokens that go before and after a sequence. A masked model always gets its own.
 
-        With `bos=None`, only a model that needs a BOS gets one.
+        With `bos=None`, text gets a BOS if the tokenizer adds one. A tokenizer that has none never gets one.
         Chat messages get none: the template has a BOS if the model was trained with one.
         """
         if is_chat(content):
             return [], []
         if not self.causal and self.tokenizer.cls_token_id is not None:
             return [self.tokenizer.cls_token_id], [self.tokenizer.sep_token_id]
-        bos = self.needs_bos if bos is None else bos
-        return ([self._special("bos_token_id", "eos_token_id")] if bos else []), []
+        if bos is None:  # Token ids come from a tokenizer, which has added what it adds.
+            bos = self.needs_bos or (self.bos == "adds" and isinstance(content, str))
+        token = None if self.bos == "none" else self.tokenizer.bos_token_id
+        return ([token] if bos and token is not None else []), []
+
+    @cached_property
+    def separator(self) -> int:
+        """The token between packed documents: the end of a text, and never the end of a chat's turn."""
+        tokenizer, eos = self.tokenizer, self.tokenizer.eos_token
+        if not self.causal and tokenizer.sep_token_id is not None:
+            return tokenizer.sep_token_id
+        if eos and _END_OF_TEXT.fullmatch(eos):
+            return tokenizer.eos_token_id
+        if ends := [token for name, token in tokenizer.get_added_vocab().items() if _END_OF_TEXT.fullmatch(name)]:
+            return min(ends)
+        if not eos or _CHAT_MARKER.fullmatch(eos):
+            raise NormscopeError("The tokenizer has no end-of-text token. Set its eos_token, and pass tokenizer=.")
+        return tokenizer.eos_token_id
 
     @property
-    def separator(self) -> int:
-        """The token between packed documents."""
-        return self._special("sep_token_id", "eos_token_id") if not self.causal else self._special("eos_token_id")
-
-    def _special(self, *names: str) -> int:
-        for name in names:
-            if (token := getattr(self.tokenizer, name)) is not None:
-                return token
-        raise NormscopeError(f"The tokenizer has no {names[0].removesuffix('_id')}. Set one, and pass tokenizer=.")
+    def opening(self) -> int:
+        """The token that a document follows in training: the BOS that the tokenizer adds, or else the separator."""
+        return self.tokenizer.bos_token_id if self.causal and self.frame(None)[0] else self.separator
 
     def check(self, ids: Sequence[int], where: str) -> None:
         if (largest := max(ids, default=0)) >= self.vocab_size:

@@ -1,7 +1,6 @@
 """Tokenise a task's pairs, and check that each has what an analysis needs."""
 
 import re
-import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,10 +12,10 @@ from jaxtyping import Int
 
 from interp.data import roles
 from interp.data.batches import Identity, Tokenised, Unit, text_digest
-from interp.data.cells import Content
+from interp.data.cells import CHAT_OPTIONS
 from interp.data.columns import how_to_map, suggest
 from interp.data.encoder import Encoder
-from interp.data.pair_rows import PAIR_COLUMNS, Pairs, read_pairs
+from interp.data.pair_rows import PAIR_COLUMNS, Pairs, lacks_space, read_pairs
 from interp.data.problems import Problems
 from interp.errors import NormscopeError
 
@@ -120,7 +119,8 @@ class Prompts:
         notes = [f"{doubts.examples[kind][0]} {kind}: {count}." for kind, count in doubts.counts.items()]
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        return Tokenised([unit for unit in units if unit], {"pairs": len(units)}, notes)
+        record = {"pairs": len(units)} | ({"bos": False} if self.bos and encoder.bos == "none" else {})
+        return Tokenised([unit for unit in units if unit], record, notes)
 
 
 class PairTokeniser:
@@ -130,13 +130,14 @@ class PairTokeniser:
         self.prompts, self.needs, self.encoder = prompts, prompts.needs, encoder
         self.problems, self.doubts = Problems("pair"), Problems("pair")
         self.continuation = cache(lambda before, text: tuple(encoder.continuation(before, text)))
+        self.merges = cache(encoder.merges)
 
     def pair(self, number: int, row: Mapping[str, Any]) -> Pair | None:
         """The tokenised pair, or None if it has a problem."""
         where, encoder, earlier = f"Pair {number}", self.encoder, self.problems.counts.total()
         self._require_columns(where, row)
-        text, clean = self._prompt(where, row["clean"])
-        corrupt_text, corrupt = self._prompt(where, row["corrupt"]) if "corrupt" in row else (None, [])
+        text, clean = self._prompt(where, row, "clean")
+        corrupt_text, corrupt = self._prompt(where, row, "corrupt") if "corrupt" in row else (None, [])
         if not clean:
             return None
         if corrupt and len(corrupt) != len(clean) and (self.needs.corrupt or self.needs.aligned):
@@ -152,6 +153,8 @@ class PairTokeniser:
         if self.needs.answer and longest - 1 > encoder.context:  # The answer's last token is predicted, and not read.
             message = f"{where} and its answer do not fit in the context of {encoder.context} tokens."
             self.problems.add(_TOO_LONG, message)
+        if len(answers + wrongs) > 2 and last_word[-1:].isdigit():
+            self._check_numbers(where, row, last_word)
         if shared := sorted(set(answers) & set(wrongs)):
             message = f"{where}: answer and wrong are the same token{'s' * (len(shared[0]) > 1)}"
             self.problems.add("An answer that is also wrong", f"{message}, {encoder.pieces(shared[0])}.")
@@ -194,12 +197,12 @@ class PairTokeniser:
                 hint = f" If it has another name, give interp.read_pairs {how_to_map(mapping)}." if mapping else ""
                 self.problems.add(f"No {noun}", f"{where} has no {noun}, which {self.needs.method} needs.{hint}")
 
-    def _prompt(self, where: str, content: Content) -> tuple[str, list[int]]:
+    def _prompt(self, where: str, row: Mapping[str, Any], name: str) -> tuple[str, list[int]]:
         """A prompt's text and tokens. It has no tokens if it has a problem."""
-        encoder = self.encoder
+        encoder, content = self.encoder, row[name]
         limit = min(self.prompts.max_tokens, encoder.context)
         with self.problems.noting("A prompt that the model cannot read"):
-            text, ids = encoder.read(where, content, limit, reply=True)
+            text, ids = encoder.read(where, content, limit, row.get(CHAT_OPTIONS, {}), reply=True)
             before, _ = encoder.frame(self.prompts.bos, content)
             ids = ids if ids[:1] == before else before + ids
             if not ids:
@@ -231,10 +234,18 @@ class PairTokeniser:
             self.encoder.check([token for ids in phrases for token in ids], f"{where}: {name}")
             if getattr(self.needs, name):
                 self._check_form(where, name, {ids: found[ids] for ids in phrases})
-            if unspaced := [x for x in answers if isinstance(x, str) and _lacks_space(last_word, x)]:
+            if unspaced := [x for x in answers if isinstance(x, str) and lacks_space(last_word, x)]:
                 self._doubt_space(where, name, unspaced[0], answers)
             return phrases
         return ()
+
+    def _check_numbers(self, where: str, row: Mapping[str, Any], start: str) -> None:
+        """Sets that go on with a number, most of which the tokenizer would not cut where the prompt ends."""
+        ends = [x for name in ("answer", "wrong") for x in np.ravel(row.get(name, [])).tolist() if x[0].isdigit()]
+        if 2 * len(merged := [x for x in ends if self.merges(start, x)]) > len(ends):
+            pieces = self.encoder.pieces(self.encoder.encode(start + merged[0]))
+            message = f"{where}: this tokenizer writes {start + merged[0]!r} as {pieces}, so the model never sees"
+            self.problems.add("A number that is cut inside a token", f"{message} {merged[0]!r} after {start!r}.")
 
     def _check_form(self, where: str, name: str, phrases: Mapping[tuple[int, ...], str | int]) -> None:
         method = self.needs.method
@@ -251,12 +262,6 @@ class PairTokeniser:
             self.doubts.add(
                 "Answers typed this way",
                 f"{where}: {word!r:.80} has no leading space and is used as typed. A word that follows the prompt "
-                f"is usually {' ' + word!r:.80}, another token.{as_id}",
+                f"is usually {' ' + word!r:.80}, another token. "
+                f"interp.read_pairs adds the space with add_space=True (--add-space).{as_id}",
             )
-
-
-def _lacks_space(last_word: str, answer: str) -> bool:
-    """Whether an answer looks like a new word without its space. Digits continue a number, and Chinese has none."""
-    end, start = last_word[-1:] or " ", answer[0]
-    joins = end.isspace() or end in "([{<\"'“‘`$#@/-_=" or (end.isdigit() and start.isdigit())
-    return start.isalnum() and not joins and unicodedata.east_asian_width(start) != "W"

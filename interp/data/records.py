@@ -18,7 +18,7 @@ MAX_FILE_BYTES = 2**30  # for an input that is read to its end
 
 _READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows.read_json),
-    **dict.fromkeys((".parquet", ".arrow"), binary.read_arrow),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), binary.read_arrow),
     ".xlsx": binary.read_workbook,
 }
 #: Each format of running text, and how it is cut into documents by default.
@@ -35,6 +35,8 @@ class Input:
     table: str | None = None
     split: Split | None = None
     assistant_only: bool = False
+    chat_options: Mapping[str, Any] = field(default_factory=dict)
+    add_space: bool = False
 
 
 @dataclass(frozen=True)

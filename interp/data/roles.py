@@ -1,13 +1,10 @@
 """Names for positions of a prompt, such as S2 or END, by which prompts of different lengths are aligned."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
-import numpy as np
-
+from interp.data import cells
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 
@@ -17,29 +14,20 @@ Place = int | str | list[Any]
 _FORMS = 'a position such as 11 or -1, text such as " Mary", or text and its occurrence such as [" John", 1]'
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
 def _place(where: str, role: str, value: Any) -> Place:
-    if _is_integer(value) or (isinstance(value, float) and value.is_integer()):  # Tables make floats of integers.
-        return int(value)
-    if isinstance(value, str) and value:
-        return value
-    match list(value) if isinstance(value, tuple | np.ndarray) else value:
-        case [str(text), occurrence] if text and _is_integer(occurrence):
+    match cells.plain(value):
+        case str(text) if text:
+            return text
+        case [str(text), occurrence] if text and cells.is_whole(occurrence):
             return [text, int(occurrence)]
+        case position if cells.is_whole(position):
+            return int(position)
     raise NormscopeError(f"{where}: the role {role!r} must be {_FORMS}, not {value!r}.")
 
 
 def read_roles(where: str, cell: Any) -> dict[str, Place]:
-    """A dict, or the JSON text of one as a CSV file holds it. An empty cell has no roles."""
-    if cell is None or (isinstance(cell, float) and np.isnan(cell)) or (isinstance(cell, str) and not cell.strip()):
-        return {}
-    try:
-        roles = json.loads(cell) if isinstance(cell, str) else cell
-    except json.JSONDecodeError:
-        roles = None
+    """A dict, or the text of one as a CSV file holds it. A blank cell has no roles."""
+    roles = cells.spelled(cell) if str(cell).strip() else {}
     if not isinstance(roles, Mapping) or not all(isinstance(role, str) and role for role in roles):
         raise NormscopeError(
             f'{where}: roles must be a dict or a JSON object, such as {{"END": -1}}, not {str(cell)[:80]!r}.'

@@ -24,9 +24,10 @@ SAMPLE = Path(__file__).parent / "text" / "sample.jsonl"
 FITTING = Path(__file__).parent / "text" / "fitting.jsonl"
 
 #: The columns that can hold a document. Of several, the first that is filled counts.
-_CONTENT = ("text", "messages", "input_ids", "tokens")
+CONTENT = ("text", "messages", "input_ids", "tokens")
 #: The columns that have a meaning in a document's row. Any other is an extra column.
-DOCUMENT_COLUMNS = (*_CONTENT, "text_pair", "attention_mask", "assistant_only", "group")
+DOCUMENT_COLUMNS = (*CONTENT, "text_pair", "attention_mask", "assistant_only", cells.CHAT_OPTIONS, "group")
+_MESSAGE_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +39,20 @@ class Document:
     assistant_only: bool = False  # Whether only the assistant's turns of a chat are scored.
     group: str | None = None
     extras: Mapping[str, cells.Label] = field(default_factory=dict)
+    chat_options: Mapping[str, Any] = field(default_factory=dict)  # For the chat template.
 
     def as_row(self) -> dict[str, Any]:
         """The document as a row that reads back as the same document."""
         name = "text" if isinstance(self.content, str) else "messages" if cells.is_chat(self.content) else "input_ids"
-        own = {"text_pair": self.text_pair, "assistant_only": self.assistant_only, "group": self.group}
+        own: dict[str, Any] = {"text_pair": self.text_pair, "assistant_only": self.assistant_only, "group": self.group}
+        own[cells.CHAT_OPTIONS] = dict(self.chat_options)
         return {name: self.content, **{key: value for key, value in own.items() if value}, **self.extras}
 
     def as_item(self) -> Any:
         """The shortest form that reads back as the same tokens, scored in the same way."""
-        return (
-            self.as_row() if self.assistant_only else (self.content, self.text_pair) if self.text_pair else self.content
-        )
+        if self.assistant_only or self.chat_options:
+            return self.as_row()
+        return (self.content, self.text_pair) if self.text_pair else self.content
 
 
 @validated
@@ -63,12 +66,13 @@ def read_texts(
     max_docs: Count | None = None,
     keep_columns: bool = False,
     assistant_only: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[Any]:
     """Read documents from files, a DataFrame or a `datasets.Dataset`.
 
-    A table (CSV, TSV, Excel, JSON, JSON Lines, Parquet or Arrow) has a document in each row: under `text`, under
-    `input_ids` or `tokens` as token ids, or under `messages` as a chat. Names match in any letter case, and empty
-    rows are skipped. Any file may be compressed as `.gz`.
+    A table (CSV, TSV, Excel, JSON, JSON Lines, Parquet, Arrow or Feather) has a document in each row: under `text`,
+    under `input_ids` or `tokens` as token ids, or under `messages` as a chat. Names match in any letter case, and
+    empty rows are skipped. Any file may be compressed as `.gz`.
 
     Args:
         source: A file, a folder, a glob or a list of files; or a DataFrame, a Dataset or a list of documents.
@@ -81,6 +85,8 @@ def read_texts(
         keep_columns: Return each document as a dict with its row's other columns, so that an analysis can split its
             result by them.
         assistant_only: Have analyses score only the assistant's turns of each chat. Documents are then dicts.
+        chat_template_kwargs: Options for the chat template, such as {"enable_thinking": False}. A row may have its
+            own in a column of this name, and its `tools`.
 
     Returns:
         The documents, in order: strings, lists of token ids or lists of messages. Every analysis takes the list.
@@ -95,6 +101,7 @@ def read_texts(
         table,
         split,
         assistant_only,
+        chat_template_kwargs or {},
     )
     documents = load_documents(given, limit=max_docs).values()
     return [document.as_row() if keep_columns else document.as_item() for document in documents]
@@ -106,7 +113,7 @@ def with_text_column(columns: Mapping[str, str], column: str) -> Mapping[str, st
 
 
 def _content(where: str, row: Mapping[str, Any]) -> cells.Content:
-    name = next((name for name in _CONTENT if not cells.is_empty(row.get(name))), None)
+    name = next((name for name in CONTENT if not cells.is_empty(row.get(name))), None)
     if name is None or name == "text":
         return cells.as_content(where, "text", row[name]) if name else ""
     if name == "messages":
@@ -123,18 +130,19 @@ def _content(where: str, row: Mapping[str, Any]) -> cells.Content:
     return [token for token, real in zip(ids, mask, strict=True) if real]
 
 
-def _document(where: str, ours: Mapping[str, Any], others: Mapping[Any, Any], assistant_only: bool) -> Document | None:
+def _document(where: str, ours: Mapping[str, Any], others: Mapping[Any, Any], given: Input) -> Document | None:
     """The document in a row, or None if the row is empty."""
     content = _content(where, ours)
     if not (content.strip() if isinstance(content, str) else content):
         return None
-    assistant_only = assistant_only or str(ours.get("assistant_only")).casefold() in ("true", "1", "1.0")
+    assistant_only = given.assistant_only or str(ours.get("assistant_only")).casefold() in ("true", "1", "1.0")
     if assistant_only and not cells.is_chat(content):
         raise NormscopeError(f"{where}: assistant_only needs chat messages, and this document has none.")
     if (second := cells.as_text(where, "text_pair", ours.get("text_pair"))) and not isinstance(content, str):
         raise NormscopeError(f"{where}: 'text_pair' goes with 'text', not with token ids or messages.")
     group = None if cells.is_empty(ours.get("group")) else cells.as_group(ours["group"])
-    return Document(content, second, assistant_only, group, cells.extra_columns(others))
+    options = cells.chat_options(where, {**others, **ours}, given.chat_options) if cells.is_chat(content) else {}
+    return Document(content, second, assistant_only, group, cells.extra_columns(others), options)
 
 
 def _as_cells(where: str, row: Any, columns: Columns) -> tuple[dict[str, Any], dict[Any, Any]]:
@@ -152,7 +160,7 @@ def _is_one_document(source: Any) -> bool:
     if not (isinstance(items, list) and items):
         return False
     return all(type(x) is int for x in items) or all(
-        isinstance(x, Mapping) and set(x) == {"role", "content"} for x in items
+        isinstance(x, Mapping) and {"role"} < set(x) <= _MESSAGE_FIELDS for x in items
     )
 
 
@@ -168,7 +176,7 @@ def stream_documents(
     if isinstance(given.source, Mapping):
         names = ", ".join(map(str, given.source))
         raise NormscopeError(f"Expected documents, not a mapping of {names}. Pass one of those, or a list of rows.")
-    columns = Columns(DOCUMENT_COLUMNS, _CONTENT, given.columns, "interp.read_texts")
+    columns = Columns(DOCUMENT_COLUMNS, CONTENT, given.columns, "interp.read_texts")
     rows = [given.source] if not given.columns and _is_one_document(given.source) else given.source
     found = read_rows(rows, Wanted(columns, given.table), "document", prose=True, split=given.split, any_size=any_size)
 
@@ -178,7 +186,7 @@ def stream_documents(
             ours: dict[str, Any] = {}
             try:
                 ours, others = _as_cells(where, row, columns)
-                document = _document(where, ours, others, given.assistant_only)
+                document = _document(where, ours, others, given)
             except NormscopeError as error:
                 if problems is None or not (ours or count):  # A first row without our column: no other will have it.
                     raise

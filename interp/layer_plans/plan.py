@@ -115,14 +115,14 @@ class Plan(Steps):
         return draw_plan(self._steps)
 
     def logits(
-        self, model: "TransformerBridge", prompt: "str | Int[Tensor, '*row position']", *, bos: bool = False
+        self, model: "TransformerBridge", prompt: "str | Int[Tensor, '*row position']", *, bos: bool | None = None
     ) -> "Float[Tensor, 'row position vocab']":
         """Run one prompt under this plan, with no gradients.
 
         Args:
             model: A bridge from `interp.load`.
             prompt: A text, or token ids without padding.
-            bos: Put a BOS token before a text.
+            bos: Put a BOS token before a text. By default, if the tokenizer adds one.
 
         Returns:
             The logits at every position.
@@ -144,7 +144,7 @@ class Plan(Steps):
         max_new_tokens: Count = 32,
         temperature: NonNegative = 0.0,
         seed: Whole = 0,
-        bos: bool = False,
+        bos: bool | None = None,
         use_cache: bool = True,
     ) -> Any:
         """Continue a text, or a list of texts in batches, under this plan.
@@ -155,7 +155,7 @@ class Plan(Steps):
             max_new_tokens: Stop here, or at the end-of-text token.
             temperature: 0 takes the likeliest token.
             seed: For sampling. The texts of a list take `seed`, `seed + 1` and so on.
-            bos: Put a BOS token before the text.
+            bos: Put a BOS token before the text. By default, if the tokenizer adds one.
             use_cache: Keep keys and values between tokens. It changes only the speed.
 
         Returns:

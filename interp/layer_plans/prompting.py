@@ -24,7 +24,7 @@ def _model(plan: Steps, bridge: TransformerBridge) -> Model:
     return model
 
 
-def _tokens(model: Model, prompt: Any, bos: bool, more: int = 0) -> Int[Tensor, "row position"]:
+def _tokens(model: Model, prompt: Any, bos: bool | None, more: int = 0) -> Int[Tensor, "row position"]:
     encoder = model.encoder
     if isinstance(prompt, str):
         (before, after), ids = encoder.frame(bos), encoder.encode(prompt, encoder.context)
@@ -43,7 +43,9 @@ def _tokens(model: Model, prompt: Any, bos: bool, more: int = 0) -> Int[Tensor, 
     return torch.atleast_2d(prompt).to(model.device)
 
 
-def logits(plan: Steps, bridge: TransformerBridge, prompt: Any, bos: bool) -> Float[Tensor, "row position vocab"]:
+def logits(
+    plan: Steps, bridge: TransformerBridge, prompt: Any, bos: bool | None
+) -> Float[Tensor, "row position vocab"]:
     model = _model(plan, bridge)
     runner, tokens = model.runner, _tokens(model, prompt, bos)
     with model.evaluating():
@@ -60,7 +62,7 @@ def generate(
     plan: Steps,
     bridge: TransformerBridge,
     texts: Sequence[str],
-    bos: bool,
+    bos: bool | None,
     most: int,
     temperature: float,
     seed: int,

@@ -37,6 +37,7 @@ _TOKENIZER_FILES = [
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
 ]
 _MODEL_FILES = ["model*.safetensors", "model.safetensors.index.json", "adapter_config.json", MANIFEST]
 _PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]

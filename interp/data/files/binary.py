@@ -1,9 +1,11 @@
-"""Rows of Parquet and Arrow files, and of Excel workbooks."""
+"""Rows of Parquet, Arrow and Feather files, and of Excel workbooks."""
 
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from datetime import datetime, time
+from datetime import datetime
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -19,32 +21,56 @@ from interp.errors import NormscopeError
 
 MAX_WORKBOOK_BYTES = 2**30  # unpacked
 _BATCH = 128  # rows
+_NUMBER_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<percent>%)?")
+_DATE_FORMATS = ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss")
 
 
 def read_arrow(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
-    """A Parquet file, or the Arrow stream that `Dataset.save_to_disk` writes."""
+    """A Parquet or Feather file, or the Arrow stream that `Dataset.save_to_disk` writes."""
     kind, number = format_of(path)[1:].capitalize(), 0
     try:
         if kind == "Parquet":
             batches = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(_BATCH, use_threads=False)
+        elif file.read(6) == b"ARROW1":
+            table = pa.ipc.open_file(file)
+            batches = map(table.get_batch, range(table.num_record_batches))
         else:
+            file.seek(0)
             batches = pa.ipc.open_stream(file)
         for batch in batches:
             refuse_repeats(str(path), batch.schema.names)
-            for row in batch.to_pylist():
+            named = [
+                name for name in batch.schema.names if not name.startswith("__index_level_")
+            ]  # Not pandas's index.
+            for row in batch.select(named).to_pylist():
                 number += 1
                 yield f"{path}, row {number}", row
     except (pa.ArrowException, OSError) as error:
         raise NormscopeError(f"{path} is not a readable {kind} file: {error}") from None
 
 
-def _text(cell: Any) -> str:
-    """A workbook's cell, as a CSV export would spell it."""
+def _shown(cell: Any) -> str | None:
+    """A workbook's cell as a spreadsheet shows it, or None if its number format is not one that is known here."""
     from openpyxl.utils.escape import unescape
 
-    if isinstance(value := cell.value, datetime) and value.time() == time():
-        value = value.date()
-    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+    if (value := cell.value) is None or isinstance(value, str):
+        return unescape(value or "").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if (form := cell.number_format.lower().replace("\\", "")) in ("general", "@"):
+        return f"{value:.15g}" if isinstance(value, float) else str(value)
+    if isinstance(value, datetime) and form in _DATE_FORMATS:
+        return value.isoformat(" ")[: len(form)]
+    if not (isinstance(value, int | float) and (parts := _NUMBER_FORMAT.fullmatch(form))):
+        return None
+    places = len(parts["decimals"] or "")
+    width = len(parts["whole"]) + (places and places + 1) + (value < 0) + bool(parts["percent"])
+    with localcontext(rounding=ROUND_HALF_UP):
+        return format(Decimal(str(value)), f"0{width}{',' * bool(parts['commas'])}.{places}{parts['percent'] or 'f'}")
+
+
+def _text(cell: Any) -> str:
+    return str(cell.value).removesuffix(" 00:00:00") if (shown := _shown(cell)) is None else shown
 
 
 def _header(sheet: Any, wanted: Wanted) -> tuple[int, list[str]]:
@@ -70,6 +96,11 @@ def _sheet_rows(
                 raise NormscopeError(
                     f"{where}, row {number}: {name!r} is {source.value!r:.60}, a formula with no value. "
                     "Format the cell as text, or let a spreadsheet program compute it and save the file again."
+                )
+            if plain_name(name) in ours - {"group"} and _shown(cell) is None:
+                raise NormscopeError(
+                    f"{where}, cell {cell.coordinate}: {name!r} is {cell.value} in the format {cell.number_format!r}, "
+                    "so its text is in doubt. Format the cell as text and type it again, or save the sheet as CSV."
                 )
         texts = list(map(_text, cells))
         if any(text.strip() for text in texts) and texts != header:

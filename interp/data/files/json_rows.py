@@ -1,163 +1,197 @@
-"""Rows of a JSON file: one on each line, in one array, or under one key of an object."""
+"""Rows of a JSON file: one on each line, in one array, under one key of an object, or by column.
+
+Python's own decoder reads every value, at any size. An array is handed to it an item at a time, so that it streams.
+"""
 
 import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import ijson
-import numpy as np
-
 from interp.data.columns import refuse_repeats
-from interp.data.files.opening import Located, Wanted, format_of, lines, several_tables
+from interp.data.files.opening import MAX_LINE_BYTES, Located, Wanted, format_of, lines, several_tables
 from interp.errors import NormscopeError
 
 MAX_DEPTH = 100
-WHOLE_BYTES = 2**22  # A JSON file up to this size is parsed at once, and a larger one is streamed.
-_STRING = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?')
-_TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_DEPTH}."
-_Event = tuple[str, Any]
+CHUNK = 2**20  # bytes
+_MARGIN = 16  # characters. What is read this near the end of a chunk may be cut short.
+_SPACE = re.compile(r"\s*")
 
 
-def _parse(path: Path, line: int, text: str, advice: str = "") -> Any:
-    """The JSON value in `text`, which starts on `line` of the file."""
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        codes = np.frombuffer(_STRING.sub("", text).encode(), np.uint8)
-        steps = np.isin(codes, list(b"[{")).astype(np.int8) - np.isin(codes, list(b"]}"))
-        if (too_deep := steps.cumsum(dtype=np.int32) > MAX_DEPTH).any():
-            raise NormscopeError(f"{path}, line {line + (codes[: too_deep.argmax()] == 10).sum()}: {_TOO_DEEP}")
-
-    def unique(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(fields)) < len(fields):
-            refuse_repeats(str(path) if "\n" in text else f"{path}, line {line}", [name for name, _ in fields])
-        return found
-
-    try:
-        return json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        where, cause = f"{path}, line {line + error.lineno - 1}", f"{error.msg}, column {error.colno}"
-    except NormscopeError:
-        raise
-    except ValueError:
-        where, cause = f"{path}, line {line}", "a number has thousands of digits"
-    raise NormscopeError(f"{where}: not valid JSON ({cause}).{advice}")
+def _unique(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(fields)) < len(fields):
+        refuse_repeats("in one object", [name for name, _ in fields])
+    return found
 
 
-def _is_json_lines(path: Path, head: bytes) -> bool:
+def _depth(value: Any) -> int:
+    inside = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_depth, inside), default=0) if isinstance(value, list | dict) else 0
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+
+
+class _Text:
+    """JSON text that starts on `line` of a file, and goes on in `file` if there is one."""
+
+    def __init__(self, path: Path, text: str = "", line: int = 1, file: IO[bytes] | None = None) -> None:
+        self.path, self.text, self.line, self.file, self.at = path, text, line, file, 0
+        self.decode = codecs.getincrementaldecoder("utf-8-sig")().decode
+
+    def refusal(self, cause: str, at: int | None = None) -> NormscopeError:
+        line = self.line + self.text.count("\n", 0, self.at if at is None else at)
+        return NormscopeError(f"{self.path}, line {line}: {cause}")
+
+    def _more(self) -> bool:
+        if not (self.file and (chunk := self.file.read(max(CHUNK, len(self.text) - self.at)))):
+            return False
+        if len(self.text) - self.at > 4 * MAX_LINE_BYTES:
+            raise self.refusal("one value is over the limit of 1 GiB. Save the rows as JSON Lines.")
+        self.line += self.text.count("\n", 0, self.at)
+        self.text, self.at = self.text[self.at :], 0
+        try:
+            self.text += self.decode(chunk)
+        except UnicodeDecodeError as error:
+            self.line += chunk.count(b"\n", 0, error.start)
+            raise self.refusal("the file is not UTF-8. Save it again as UTF-8.", len(self.text)) from None
+        return True
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while True:
+            self.at = next(_SPACE.finditer(self.text, self.at)).end()
+            if self.at < len(self.text) or not self._more():
+                return self.text[self.at : self.at + 1]
+
+    def expect(self, *marks: str) -> str:
+        if (mark := self.peek()) not in marks:
+            expected = " or ".join(repr(mark) if mark else "the end" for mark in marks)
+            raise self.refusal(f"not valid JSON (expected {expected}). Several objects need a line each, in a .jsonl.")
+        self.at += len(mark)
+        return mark
+
+    def value(self) -> Any:
+        self.peek()
+        try:
+            value, end = self._decoded()
+            too_deep = sum(self.text.count(x, self.at, end) for x in "[{") > MAX_DEPTH and _depth(value) > MAX_DEPTH
+        except RecursionError:
+            too_deep = True
+        if too_deep:
+            raise self.refusal(f"lists and objects are nested deeper than the limit of {MAX_DEPTH}.")
+        self.at = end
+        return value
+
+    def _decoded(self) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                is_cut = error.pos + _MARGIN > len(self.text) or error.msg.startswith("Unterminated")
+                if not (is_cut and self._more()):
+                    raise self.refusal(f"not valid JSON ({error.msg}).", error.pos) from None
+            except ValueError as error:  # A repeated name, or a number of thousands of digits.
+                raise self.refusal(str(error)) from None
+            else:
+                if end + _MARGIN <= len(self.text) or not self._more():
+                    return value, end
+
+    def inside(self) -> Iterator[Any]:
+        """Stops before each value of the array or object that starts here, with its key. The caller reads the value."""
+        closing = "]" if self.expect("[", "{") == "[" else "}"
+        mark = self.expect(closing) if self.peek() == closing else ","
+        while mark == ",":
+            key = str(self.value()) if closing == "}" else None
+            if closing == "}":
+                self.expect(":")
+            yield key
+            mark = self.expect(",", closing)
+
+    def items(self) -> Iterator[Any]:
+        return (self.value() for _ in self.inside())
+
+    def skim(self) -> Any:
+        """The next value. Of an array, only the first item is kept."""
+        return [x for index, x in enumerate(self.items()) if not index] if self.peek() == "[" else self.value()
+
+    def whole(self) -> Any:
+        value = self.value()
+        self.expect("")
+        return value
+
+
+def _is_json_lines(path: Path, file: IO[bytes]) -> bool:
     """Told by the content, since JSON Lines is often named .json, and an array sometimes .jsonl."""
-    first, *others = re.split(rb"[\r\n]+", head.strip(), maxsplit=1)
-    if format_of(path) != ".json" and first[:1] != b"[" and first.strip() != b"{":
-        return bool(others) or len(head) > WHOLE_BYTES
+    first, *others = re.split(rb"[\r\n]+", file.read(2**22).removeprefix(codecs.BOM_UTF8).strip(), maxsplit=1)
+    if not first or (format_of(path) != ".json" and first[:1] != b"[" and first.strip() != b"{"):
+        file.seek(0)
+        return len(list(islice(filter(str.strip, lines(path, file)), 2))) > 1
     try:
-        json.loads(first)
+        return bool(others) and json.loads(first) is not None
     except (ValueError, RecursionError):
         return False
-    return bool(others)
 
 
-def _numbered(path: Path, rows: Iterable[Any]) -> Iterator[Located]:
-    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _by_column(path: Path, columns: dict[str, Any]) -> list[dict[str, Any]]:
+def _by_column(path: Path, columns: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The rows of {name: [cells]}, or of {name: {index: cell}} as pandas writes a table."""
     lists = {name: dict(enumerate(x)) if isinstance(x, list) else x for name, x in columns.items()}
     lists = {name: cells for name, cells in lists.items() if isinstance(cells, dict)}
     if len(lengths := {len(cells) for cells in lists.values()}) > 1:
         raise NormscopeError(f"{path}: the columns {', '.join(lists)} have different lengths, {sorted(lengths)}.")
-    return [{name: cells.get(index) for name, cells in lists.items()} for index in next(iter(lists.values()))]
+    return ({name: cells.get(index) for name, cells in lists.items()} for index in next(iter(lists.values())))
 
 
-def _rows_of_object(path: Path, value: dict[str, Any], wanted: Wanted) -> list[Any] | None:
-    """The rows that an object holds, or None if it is itself the only row."""
-    lists = {key: cells for key, cells in value.items() if isinstance(cells, list) and cells}
-    if wanted.table is not None:
-        if wanted.table not in lists:
-            raise several_tables(path, list(lists), wanted.table)
-        return lists[wanted.table]
-    if main := [value[key] for key in value if wanted.columns.is_header([key])]:
-        first = main[0][0] if isinstance(main[0], list) and main[0] else None
-        return _by_column(path, value) if isinstance(main[0], dict) or isinstance(first, str | list) else None
-    if {"columns", "data"} <= lists.keys() and all(isinstance(cells, list) for cells in lists["data"]):
-        return [dict(zip(map(str, value["columns"]), cells, strict=False)) for cells in value["data"]]
-    objects = [key for key, cells in lists.items() if isinstance(cells[0], dict)]
-    keys = [key for key in objects if wanted.columns.is_header(lists[key][0])] or objects or list(lists)
-    if len(keys) > 1:
-        raise several_tables(path, keys, None)
-    return lists[keys[0]] if keys else None
-
-
-def _whole(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
-    value = _parse(path, 1, "\n".join(lines(path, file)))
-    rows = _rows_of_object(path, value, wanted) if isinstance(value, dict) else value
-    return _numbered(path, rows) if isinstance(rows, list) else iter([(f"{path}, line 1", value)])
-
-
-def _built(where: str, first: _Event, events: Iterator[_Event]) -> Any:
-    """The value that starts with the event `first`."""
-    builder, depth, (kind, value) = ijson.ObjectBuilder(), 0, first
-    while True:
-        builder.event(kind, value)
-        depth += kind.startswith("start_") - kind.startswith("end_")
-        if depth > MAX_DEPTH:
-            raise NormscopeError(f"{where}: {_TOO_DEEP}")
-        if not depth:
-            return builder.value
-        kind, value = next(events)
-
-
-def _items(path: Path, events: Iterator[_Event]) -> Iterator[Located]:
-    """The items of an array that has just started."""
-    for where, event in _numbered(path, events):
-        if event[0] == "end_array":
-            return
-        yield where, _built(where, event, events)
-
-
-def _streamed_object(path: Path, events: Iterator[_Event], wanted: Wanted) -> Iterator[Located]:
-    """The rows under the key `wanted.table`, or else under the one key whose rows have our column."""
-    arrays, chosen, sample = [], [], None
-    for kind, key in events:
-        if kind == "end_map":
+def _rows_of_object(outline: dict[str, Any], text: _Text, wanted: Wanted) -> Iterable[Any] | None:
+    """The rows that an object holds, or None if it is the only row. `outline` has its fields, skimmed."""
+    is_header, path = wanted.columns.is_header, text.path
+    firsts = {key: cells[0] for key, cells in outline.items() if isinstance(cells, list) and cells}
+    if wanted.table is None:
+        if main := next((key for key in outline if is_header([key])), None):
+            is_column = isinstance(outline[main], dict) or isinstance(firsts.get(main), str | list)
+            return _by_column(path, text.whole()) if is_column else None
+        if outline and all(isinstance(row, dict) and is_header(row) for row in outline.values()):  # orient="index"
+            return outline.values()
+        if "columns" in firsts and isinstance(firsts.get("data"), list):  # orient="split"
+            table = text.whole()
+            return (dict(zip(map(str, table["columns"]), cells, strict=False)) for cells in table["data"])
+    objects = [key for key, first in firsts.items() if isinstance(first, dict)]
+    keys = [key for key in objects if is_header(firsts[key])] or objects or list(firsts)
+    if wanted.table not in firsts if wanted.table else len(keys) > 1:
+        raise several_tables(path, list(firsts) if wanted.table else keys, wanted.table)
+    if not keys:
+        return None
+    for key in text.inside():
+        if key == (wanted.table or keys[0]):
             break
-        if (first := next(events))[0] != "start_array":
-            _built(f"{path}, key {key!r}", first, events)
-            continue
-        arrays.append(key)
-        for index, (where, row) in enumerate(_items(path, events)):
-            if not index and isinstance(row, dict):
-                sample = sample or (where, row)
-            has_column = not index and wanted.columns.is_header(row if isinstance(row, dict) else [key])
-            if not index and (has_column if wanted.table is None else key == wanted.table):
-                chosen.append(key)
-            if len(chosen) > 1:
-                raise several_tables(path, chosen, None)
-            if key in chosen:
-                yield where, row
-    if not chosen and sample and wanted.table is None:
-        raise wanted.columns.missing(*sample)
-    if not chosen:
-        raise several_tables(path, arrays, wanted.table or wanted.columns.wanted[0])
-
-
-def _streamed(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
-    events, where = iter(ijson.basic_parse(file, use_float=True)), f"{path}, start"
-    try:
-        kind, _ = next(events)
-        for where, row in _items(path, events) if kind == "start_array" else _streamed_object(path, events, wanted):
-            yield where, row
-        next(events, None)  # Anything after the end is an error.
-    except (ijson.JSONError, UnicodeDecodeError) as error:
-        raise NormscopeError(f"{where}: what follows is not valid JSON ({str(error).splitlines()[0]}).") from None
+        text.skim()
+    if isinstance(schema := outline.get("schema"), dict) and schema.get("primaryKey") == ["index"]:  # orient="table"
+        return ({name: cell for name, cell in row.items() if name != "index"} for row in text.items())
+    return text.items()
 
 
 def read_json(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
-    head = file.read(WHOLE_BYTES + 1)
-    file.seek(len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8))
-    if _is_json_lines(path, head.removeprefix(codecs.BOM_UTF8)):
-        advice = " JSON Lines holds one object on each line."
+    is_lines = _is_json_lines(path, file)
+    file.seek(0)
+    if is_lines:
         filled = ((number, line) for number, line in enumerate(lines(path, file), 1) if line.strip())
-        return ((f"{path}, line {number}", _parse(path, number, line, advice)) for number, line in filled)
-    return _whole(path, file, wanted) if len(head) <= WHOLE_BYTES else _streamed(path, file, wanted)
+        yield from ((f"{path}, line {number}", _Text(path, line, number).whole()) for number, line in filled)
+        return
+    text = _Text(path, file=file)
+    if text.peek() == "{":  # Where its rows are, and whether it has several tables, is known only at its end.
+        fields = [(key, text.skim()) for key in text.inside()]
+        refuse_repeats(str(path), [key for key, _ in fields])
+        text.expect("")
+        text.file = None
+        file.seek(0)
+        if (rows := _rows_of_object(dict(fields), _Text(path, file=file), wanted)) is None:
+            file.seek(0)
+            yield f"{path}, line 1", _Text(path, file=file).whole()
+            return
+    else:
+        rows = text.items() if text.peek() == "[" else [text.value()]
+    yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    text.expect("")

@@ -12,7 +12,7 @@ from typing import Any
 from interp.data.files.opening import format_of
 from interp.errors import NormscopeError
 
-_SUFFIX = r"\.(txt|raw|md|markdown|json|jsonl|ndjson|csv|tsv|parquet|arrow|xlsx?|docx?|pdf|gz|zst|zip)"
+_SUFFIX = r"\.(txt|raw|md|markdown|json|jsonl|ndjson|csv|tsv|parquet|arrow|feather|xlsx?|docx?|pdf|gz|zst|zip)"
 #: Text that is surely meant as a file's name, even in a list.
 _FILE_NAME = re.compile(rf"(?!https?://).*\S{_SUFFIX}|(~|\.\.?)[/\\].*|[a-z]:\\.*", re.IGNORECASE)
 #: A lone string that is probably meant as one: `data/docs`, `/my data/docs`, `my docs.jsnol`.
@@ -32,9 +32,13 @@ def _exists(name: str | os.PathLike[str]) -> bool:
     return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  (Path's own raise on odd names.)
 
 
-def _matches(pattern: str) -> list[str]:
-    is_glob = re.search(r"[*?[]", pattern) and re.search(r"[/\\]|\.[\w*]+$|^\S+\*$", pattern)
-    return glob.glob(os.path.expanduser(pattern), recursive=True) if is_glob else []  # noqa: PTH207, PTH111
+def _matches(pattern: str) -> list[Path]:
+    """A glob's matches. Its leading folders that exist are taken as typed, even one named `run [1]`."""
+    if not (re.search(r"[*?[]", pattern) and re.search(r"[/\\]|\.[\w*]+$|^\S+\*$", pattern)):
+        return []
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111
+    root = next((parent for parent in path.parents if _exists(parent)), Path())
+    return [root / name for name in glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)]  # noqa: PTH207
 
 
 def _is_file_name(item: object) -> bool:
@@ -87,7 +91,8 @@ def names_or_rows(source: Any, *, text_allowed: bool) -> tuple[list[Any] | None,
 
 def _readable(name: str, found: Iterable[Path], formats: Collection[str]) -> list[Path]:
     """The data among the files of a folder or a glob. A warning names the files that are not in one of `formats`."""
-    files = sorted((path for path in found if path.is_file()), key=_natural_order)
+    once = {path.parent.resolve() / path.name: path for path in sorted(found, reverse=True) if path.is_file()}
+    files = sorted(once.values(), key=_natural_order)  # Links can give a folder several names.
     files = [path for path in files if not (path.name.startswith((".", "~$")) or _ABOUT_THE_DATA.fullmatch(path.name))]
     readable = [path for path in files if format_of(path) in formats and path.stat().st_size]
     if not readable:
@@ -98,8 +103,11 @@ def _readable(name: str, found: Iterable[Path], formats: Collection[str]) -> lis
 
 
 def _inside(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        above = {
+            path.resolve() for path in (Path(parent), *Path(parent).absolute().parents)
+        }  # A link to one is a loop.
+        folders[:] = [x for x in folders if not x.startswith((".", "__")) and Path(parent, x).resolve() not in above]
         yield from (Path(parent, name) for name in files)
 
 
@@ -112,7 +120,7 @@ def files_of(names: Iterable[str | os.PathLike[str]], formats: Collection[str], 
             if not (matches := _matches(str(name))):
                 hint = f" {_AS_TEXT}" * (text_allowed and isinstance(name, str))
                 raise NormscopeError(f"There is no file {str(name)[:200] or repr('')}.{hint}")
-            inside = (file for match in map(Path, matches) for file in (_inside(match) if match.is_dir() else [match]))
+            inside = (file for match in matches for file in (_inside(match) if match.is_dir() else [match]))
             files += _readable(str(name), set(inside), formats)
         elif path.is_dir():
             files += _readable(f"The folder {path}", _inside(path), formats)

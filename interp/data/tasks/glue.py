@@ -81,11 +81,13 @@ class LabelledTask:
     classes: list[Any]
     max_tokens: int
     max_docs: int | None
-    bos: bool
+    bos: bool | None
     noun: str = "example"
 
     @classmethod
-    def read(cls, train: Any, validation: Any, max_tokens: int, max_docs: int | None, bos: bool) -> "LabelledTask":
+    def read(
+        cls, train: Any, validation: Any, max_tokens: int, max_docs: int | None, bos: bool | None
+    ) -> "LabelledTask":
         fitted, held = _examples(train, "training example"), _examples(validation, "validation example")[:max_docs]
         if len(fitted[0].texts) != len(held[0].texts):
             raise NormscopeError(
@@ -112,7 +114,7 @@ class LabelledTask:
     @property
     def options(self) -> dict[str, Any]:
         digest = hashlib.sha256(json.dumps([[example.texts, example.label] for example in self.train]).encode())
-        own = {"max_tokens": self.max_tokens, "max_docs": self.max_docs, "bos": self.bos}
+        own = {"max_tokens": self.max_tokens, "max_docs": self.max_docs, "bos": bool(self.bos)}
         return own | {"train_examples": len(self.train), "train_hash": digest.hexdigest()[:24], "classes": self.classes}
 
     def _features(self, example: Example, encoder: Encoder) -> Mapping[str, Any]:

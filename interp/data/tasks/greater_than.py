@@ -1,6 +1,7 @@
 """The greater-than task of Hanna et al. (arXiv 2305.00586): a period ends in a later year than it starts in."""
 
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,21 @@ def _starts(tokenizer: Any) -> list[tuple[int, int]]:
     """Each century and year that the model reads as two tokens, as it does the century's year 01."""
 
     @cache
+    def pieces(century: int, year: int) -> list[str]:
+        ids = tokenizer(f"year {century}{year:02}", add_special_tokens=False)["input_ids"]
+        return [tokenizer.decode([token]).strip() for token in ids]
+
     def splits(century: int, year: int) -> bool:
         if tokenizer is None:
             return 100 * century + year not in _SPLIT_OTHERWISE_BY_GPT2
-        ids = tokenizer(f"year {century}{year:02}", add_special_tokens=False)["input_ids"]
-        return [tokenizer.decode([token]).strip() for token in ids[-2:]] == [str(century), f"{year:02}"]
+        return pieces(century, year)[-2:] == [str(century), f"{year:02}"]
 
     every = [(century, year) for century in CENTURIES for year in YEARS]
+    found = [(century, year) for century, year in every if splits(century, year) and splits(century, 1)]
+    if not found and "year17" not in accumulate(written := pieces(17, 32)):
+        raise NormscopeError(f"This tokenizer writes 'year 1732' as {written}, so it never writes 32 after 17.")
     # A tokenizer that reads digit by digit splits no year in two, and treats them all alike.
-    return [(century, year) for century, year in every if splits(century, year) and splits(century, 1)] or every
+    return found or every
 
 
 @validated
@@ -48,7 +55,7 @@ def greater_than(n: Count = 480, seed: Whole = 0, *, tokenizer: Any = None) -> l
         n: How many pairs.
         seed: Chooses the events and years.
         tokenizer: A tokenizer or a loaded model. Only years that it splits into a century and two digits are used,
-            if it splits any that way. By default, those that GPT-2's does.
+            if it splits any that way. One that takes three digits at a time is refused. By default, GPT-2's years.
 
     Returns:
         A dict for each pair, as `read_pairs` gives.

@@ -42,7 +42,7 @@ def _unit(encoder: Encoder, number: int, ids: Sequence[int], unscored: int = 1) 
 
 def probe_rows(encoder: Encoder, first_number: int) -> dict[str, list[Unit]]:
     """The rows of each of `LOSSES`, cut to fit the model's context. They are the same for every seed."""
-    bos, context = encoder.separator, encoder.context
+    bos, context = encoder.opening, encoder.context
     documents = [
         encoder.encode(text, _SAMPLE_TOKENS)[: min(_SAMPLE_TOKENS, context)]
         for text in load_texts(SAMPLE, limit=_OPENING_ROWS).values()
@@ -74,7 +74,7 @@ def year_prompts(encoder: Encoder, first_number: int) -> tuple[list[Unit], torch
     units, signs = [], torch.zeros(_YEAR_PROMPTS, encoder.vocab_size)
     if all(len(ids) == 1 for ids in years) and encoder.context >= 2 * _OPENING:
         for number, pair in enumerate(greater_than(_YEAR_PROMPTS, tokenizer=encoder.tokenizer)):
-            units.append(_unit(encoder, first_number + number, [encoder.separator, *encoder.encode(pair["clean"])]))
+            units.append(_unit(encoder, first_number + number, [encoder.opening, *encoder.encode(pair["clean"])]))
             signs[number, [ids[0] for ids in years]] = (torch.arange(100) > pair["year"]) * 2.0 - 1
     return units, signs
 

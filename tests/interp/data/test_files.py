@@ -33,10 +33,10 @@ def write(tmp_path, monkeypatch):
     return saved
 
 
-@pytest.fixture(params=["whole", "streamed"])
-def either_parser(request, monkeypatch):
-    if request.param == "streamed":
-        monkeypatch.setattr(json_rows, "WHOLE_BYTES", 60)
+@pytest.fixture(params=["whole", "in chunks"])
+def any_chunk(request, monkeypatch):
+    if request.param == "in chunks":
+        monkeypatch.setattr(json_rows, "CHUNK", 7)
 
 
 def texts(source):
@@ -72,7 +72,7 @@ def workbook(path, **sheets):
         ("notes.md", "\n\n".join(DOCS).replace(", ", ",\n")),
     ],
 )
-def test_a_format_equals_the_plain_file(write, either_parser, name, content):
+def test_a_format_equals_the_plain_file(write, any_chunk, name, content):
     assert interp.read_texts(write(name, content)) == DOCS
 
 
@@ -84,7 +84,7 @@ def test_json_as_pandas_writes_it(write, orient):
     )
 
 
-def test_of_several_tables_the_user_chooses(write, either_parser):
+def test_of_several_tables_the_user_chooses(write, any_chunk):
     rows = [["Title"], [], ["id", "Text"], *FRAME.to_numpy().tolist()]
     book = workbook("book.xlsx", notes=[["about"]], train=[["text"], ["other"]], test=rows)
     for path in (write("splits.json", json.dumps({"train": ROWS[:1], "test": ROWS})), book):
@@ -199,7 +199,7 @@ def test_two_columns_with_one_name_are_refused(write):
             interp.read_texts(source)
 
 
-def test_the_limit_on_nesting_names_the_file_and_the_place(write, either_parser):
+def test_the_limit_on_nesting_names_the_file_and_the_place(write, any_chunk):
     def nested(depth):
         return '{"text": "' + "[" * 200 + '", "x": ' + "[" * depth + "]" * depth + "}"
 
@@ -217,7 +217,7 @@ def test_the_limit_on_nesting_names_the_file_and_the_place(write, either_parser)
     [("a.jsonl", LINES + "\n{"), ("a.csv", FRAME.to_csv() + '9,9,"'), ("a.json", json.dumps(ROWS)[:-1] + ", {")],
 )
 def test_max_docs_reads_no_further_and_lifts_the_limit_on_size(write, monkeypatch, name, content):
-    monkeypatch.setattr(json_rows, "WHOLE_BYTES", 60)
+    monkeypatch.setattr(json_rows, "CHUNK", 7)
     with pytest.raises(interp.NormscopeError, match=r"not valid JSON|broken quoting"):
         interp.read_texts(write(name, content))
     monkeypatch.setattr(records, "MAX_FILE_BYTES", 10)

@@ -83,7 +83,7 @@ def test_packing_equals_the_rows_cut_by_hand(bridge):
         ({"texts": [P, 3]}, "Document 1: 'text' must be text"),
         ({"texts": ["a b"], "pack": True}, "Lower max_tokens"),
         ({"texts": ["word " * 1_000_001], "pack": True}, "its limit is 5,000,000"),
-        ({"texts": [P], "pairs": PAIRS}, "leave out texts"),
+        ({"texts": [P], "pairs": PAIRS}, "pairs or texts, not both"),
         ({"dtype": "float32"}, "applies to checkpoints given by name"),
         ({"pairs": [PAIRS[0] | {"answer": " John"}]}, r"same token, \[' John'\]"),
         ({"pairs": PAIRS, "max_tokens": 4}, "Pair 0 is over the limit of 4 tokens"),
