@@ -46,7 +46,7 @@ def token_budget(architecture: Architecture, device: torch.device, length: int =
 
     A token is reckoned at four float32 residuals kept from every layer, with one layer's neurons and attention scores.
     """
-    neurons = getattr(architecture.config, "intermediate_size", None) or 4 * architecture.d_model
+    neurons = architecture.d_mlp
     numbers = 4 * architecture.n_layers * architecture.d_model + 4 * neurons + 4 * architecture.n_heads * length
     most = _MOST_TOKENS_CPU if device.type == "cpu" else _MOST_TOKENS
     fitting = max(1, free_bytes(device) // (2 * 4 * numbers))

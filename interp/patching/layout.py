@@ -18,7 +18,6 @@ from interp.data.pairs import Pair
 from interp.errors import NormscopeError
 from interp.models.architecture.attention import AttentionInputs
 from interp.models.architecture.block import Residual
-from interp.models.lens.float32 import in_float32
 from interp.models.lens.model import Model
 
 Tokens = Int[np.ndarray, " position"]
@@ -66,16 +65,15 @@ class Layout:
         self.hidden: Bool[Tensor, "row 1 query key"] = hidden[:, None].to(model.device)
 
     def embed(self, prompts: Sequence[Tokens]) -> tuple[Residual, AttentionInputs]:
-        """What the first block reads, in float32 at least. `prompts` has each row's clean or corrupt tokens."""
+        """What the first block reads. `prompts` has each row's clean or corrupt tokens."""
         positions, tokens = self.positions.clamp(min=0), pad(prompts, self.model.device)
         # Padded to the answers' last position, so that there are rotary angles for it.
         tokens = torch.nn.functional.pad(tokens, (0, max([self.prompt - 1, *self._tail_tokens]) + 1 - tokens.shape[1]))
-        with in_float32(self.model.bridge):
-            x, inputs = self.model.runner.embed(tokens)
-            x = x[torch.arange(len(x), device=x.device)[:, None], positions]
-            hooked = self._tail_tokens and self.model.hooked  # A hook may count positions, and so gets whole texts.
-            for position in self._tail_tokens:
-                self._embed_tail(x, prompts, position, 0 if hooked else position)
+        x, inputs = self.model.runner.embed(tokens)
+        x = x[torch.arange(len(x), device=x.device)[:, None], positions]
+        hooked = self._tail_tokens and self.model.hooked  # A hook may count positions, and so gets whole texts.
+        for position in self._tail_tokens:
+            self._embed_tail(x, prompts, position, 0 if hooked else position)
         rotary = [angles[0, positions] for angles in inputs.rotary]
         return x, AttentionInputs(self.hidden, rotary, self.positions)
 

@@ -38,10 +38,10 @@ def inputs_table(tokenised: Tokenised) -> pd.DataFrame:
 
 
 def record(model: Model, tokenised: Tokenised, units: pd.DataFrame, seed: int) -> dict[str, Any]:
-    dtype, hooks, twin = str(model.dtype).removeprefix("torch."), model.hooked, model.origin.twin
+    dtype, hooks, twin = str(model.stored_dtype).removeprefix("torch."), model.hooked, model.origin.twin
     notes = list(tokenised.notes)
-    if model.dtype.itemsize < 4:
-        notes.append(f"The weights are in {dtype}, whose rounding can be larger than a small effect. Prefer float32.")
+    if model.stored_dtype.itemsize < 4:
+        notes.append(f"The weights are in {dtype}. Every number was computed from them in float32.")
     bos = model.encoder.tokenizer.bos_token_id
     if model.architecture.family.needs_bos and any(unit.tokens[0] != bos for unit in tokenised.units):
         notes.append(

@@ -105,7 +105,10 @@ def fine_tuned_outputs(
 ) -> Float[Tensor, "example output"]:
     """The predictions for `held_out`, made `size` at a time. They are NaN if the plan or its training overflowed."""
     with seeded(seed, model.device):
-        classifier = Classifier(Model(copy.deepcopy(model.bridge)), plan, new_head(model.d_model, outputs, seed))
+        bridge = copy.deepcopy(model.bridge)
+        if model.stored_dtype != model.dtype:  # In 16 bits most updates would round to nothing.
+            bridge.to(model.dtype)
+        classifier = Classifier(Model(bridge), plan, new_head(model.d_model, outputs, seed))
         for parameter in classifier.body.parameters():
             parameter.requires_grad_(not schedule.head_only)
         train(classifier, rows, schedule, seed, model.device)

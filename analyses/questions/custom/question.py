@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import pandas as pd
@@ -14,6 +15,7 @@ from analyses.questions.custom.arguments import Arguments
 from interp.data.batches import Batch, Source
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
+from interp.models.lens.float32 import WidenedProducts
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Heatmap, Lines, Scatter, View
@@ -113,7 +115,8 @@ class _Measured(Probe):
 
     def _rows(self, batch: Batch) -> Rows:
         model, ranks = self.context.model, self.question.ranks
-        returned = self.question.measure(model.bridge, batch.tokens, **self.question.arguments.of(batch))
+        with WidenedProducts() if model.stored_dtype != model.dtype else nullcontext():
+            returned = self.question.measure(model.bridge, batch.tokens, **self.question.arguments.of(batch))
         if not isinstance(returned, Mapping) or not returned:
             raise NormscopeError(f'{self.question.title} must return a dict, such as {{"loss": loss}}.')
         values = {name: _value(name, value) for name, value in returned.items()}

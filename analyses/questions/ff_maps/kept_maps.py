@@ -36,7 +36,7 @@ def _choose(context: Context, wanted: int | None, layers: int, scopes: int) -> S
 
     model, count = context.model, int(rows.max(initial=0))
     longest = max(len(unit.tokens) for unit in context.units)
-    patterns = 3 * model.n_heads * max(4, model.dtype.itemsize) * min(context.batch_size or 1, len(context.units))
+    patterns = 3 * model.n_heads * model.dtype.itemsize * min(context.batch_size or 1, len(context.units))
     work = longest**2 * (patterns + _PAIR_BYTES + 8 * layers)
     # The baseline leaves room for a second checkpoint, so that the refusal does not come after its run.
     held = count * (_ROW_BYTES + 2 * len(context.label)) * (2 if context.is_baseline and context.has_others else 1)

@@ -97,8 +97,6 @@ class LayerFinetuning(Question):
             raise NormscopeError("layer_finetuning runs in one process: more would multiply its training batch.")
         if is_spread(context.model.bridge.original_model):
             raise UnsupportedError("Fine-tuning needs the model on one device, and device_map has spread this one.")
-        if context.model.dtype.itemsize < 4:
-            raise NormscopeError("Fine-tuning needs float32: in half precision most updates round to nothing.")
         return _Finetuning(self, context)
 
 

@@ -52,7 +52,8 @@ def write_converted(module: Any, model_class: Any, folder: Path) -> None:
     unembedding may have been untied.
     """
     base = module.config.to_dict()
-    base.pop(CHANGES, None)
+    for private in (CHANGES, "_name_or_path"):  # The latter is the folder that the model was read from.
+        base.pop(private, None)
     head = module.get_output_embeddings()
     base["tie_word_embeddings"] = head is not None and head.weight is module.get_input_embeddings().weight
     with torch.device("meta"):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.models.architecture.norms import precise
-from interp.models.lens.float32 import in_float32
 from interp.models.lens.model import Model
 
 Vectors = Float[Tensor, "position d_model"]
@@ -41,10 +40,9 @@ def _of_row(seen: dict[str, Tensor], row: int, length: int, model: Model) -> Blo
 def block_activations(
     model: Model, batch: Batch, layers: Sequence[int]
 ) -> Iterator[tuple[int, list[BlockActivations]]]:
-    """Each of `layers` in turn, with each row's activations in float32 at least. Later blocks never run."""
+    """Each of `layers` in turn, with each row's activations. Later blocks never run."""
     runner = model.runner
-    with in_float32(model.bridge):
-        residual, attention = runner.embed(batch.tokens, batch.real, token_type_ids=batch.token_types)
+    residual, attention = runner.embed(batch.tokens, batch.real, token_type_ids=batch.token_types)
     seen: dict[str, Tensor] = {}
 
     def read(site: str, tensor: Tensor) -> None:
@@ -52,7 +50,7 @@ def block_activations(
         seen[site] = precise(tensor) if site == "pattern" else precise(tensor).clone()
 
     for layer in range(max(layers) + 1):
-        with in_float32(model.bridge), ExitStack() as hooks:
+        with ExitStack() as hooks:
             if layer in layers:
                 for site in _SITES:
                     hooks.enter_context(model.hook(site, layer, partial(read, site)))

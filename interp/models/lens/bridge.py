@@ -16,12 +16,14 @@ from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import fuse_activations, model_class, quiet, read_manifest
 from interp.models.formats.text_models import MULTIMODAL
 from interp.models.lens.activation_cache import apply_gain_in_caches
+from interp.models.lens.float32 import in_float32
 from interp.models.lens.replaced_norms import call_replaced_norms
 from interp.models.placement import is_spread, resident, rounding
 
 __all__ = ["TransformerBridge"]
 
 NO_HEAD = "has no language-model head (it was saved for another task), so it has no logits"
+NOT_FINITE = "gives NaN or infinity on a few ordinary tokens, so its weights are damaged or have overflowed"
 _ATTRIBUTE = "normscope_origin"
 
 
@@ -63,7 +65,7 @@ def check_tokens(architecture: Architecture) -> Int[Tensor, "1 position"]:
 
 def _disagree(ours: Float[Tensor, "*shape"], theirs: Float[Tensor, "*shape"]) -> bool:
     tolerance = max(1e-3, 30 * rounding(theirs.dtype, theirs.device))
-    return bool((ours.to(theirs.device).float() - theirs.float()).abs().max() > tolerance * theirs.abs().max().float())
+    return not (ours.to(theirs.device) - theirs).abs().max() <= tolerance * theirs.abs().max()
 
 
 @torch.no_grad()
@@ -77,7 +79,10 @@ def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> T
     else:
         module.to(device)
     probe = check_tokens(Architecture(module.config)).to(device)
-    expected = module(probe).logits
+    with in_float32(module):
+        expected = module(probe, use_cache=False).logits
+    if not expected.isfinite().all():
+        raise NormscopeError(f"{origin.name} {NOT_FINITE}.")
     # TransformerLens would reload a named tokenizer, losing tokens that were added to it, and edits what it is given.
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
@@ -89,7 +94,9 @@ def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> T
     call_replaced_norms(bridge, Architecture(module.config))
     bridge.cfg.model_name = origin.name
     bridge.eval()
-    if _disagree(bridge(probe), expected):
+    with in_float32(bridge):
+        found = bridge(probe)
+    if _disagree(found, expected):
         raise NormscopeError(
             f"TransformerLens does not reproduce the logits that transformers gives for {origin.name}."
         )
@@ -119,6 +126,8 @@ def unboot(bridge: TransformerBridge) -> Any:
     module.load_state_dict({name: state[name] for name in module.state_dict()})
     fuse_activations(module)
     probe = check_tokens(Architecture(config))
-    if _disagree(module(probe).logits, bridge(probe.to(bridge.cfg.device))):
+    with in_float32(bridge):
+        expected = bridge(probe.to(bridge.cfg.device))
+    if _disagree(module(probe).logits, expected):
         raise NormscopeError("This bridge does not compute what its weights say. Remove its hooks, or load it afresh.")
     return module

@@ -1,39 +1,62 @@
-"""Run a bridge in float32 although its weights are stored in 16 bits, holding one block's float32 copy at a time.
+"""Compute in float32 although the weights are stored in 16 bits, holding one layer's float32 copy at a time.
 
 An effect is a small difference between two runs. In bfloat16 their rounding is as large as most effects.
+`Model.evaluating` puts this in force for the whole of a run, so no analysis has to ask for it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
-from interp.models.lens.bridge import TransformerBridge
+_IN_FORCE: WeakSet[nn.Module] = WeakSet()
+
+
+def _is_narrow(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype.itemsize < 4
+
+
+def _widened(stored: Tensor, offloaded: bool) -> Tensor:
+    copy = stored.detach().float()
+    # accelerate fills in an offloaded weight, in the dtype of the parameter that it finds there.
+    return nn.Parameter(copy, False) if offloaded and isinstance(stored, nn.Parameter) else copy
 
 
 class _Converter:
-    """Puts float32 copies in the place of a module's parameters while it runs. The parameters are never written to."""
+    """Puts float32 copies in the place of a layer's weights while it runs. The weights are never written to."""
 
     def __init__(self) -> None:
-        self.replaced: list[tuple[nn.Module, str, Any]] = []
+        self.running: dict[nn.Module, ExitStack] = {}
         self.stored: dict[int, Tensor] = {}  # By the id of its copy.
 
-    def convert(self, module: nn.Module, *_: Any) -> None:
-        for part in module.modules():
-            for name, parameter in part._parameters.items():
-                if parameter is not None and parameter.is_floating_point():
-                    self.replaced.append((part, name, parameter))
-                    vars(part)["_parameters"][name] = copy = parameter.detach().float()
-                    if copy.dtype != parameter.dtype:
-                        self.stored[id(copy)] = parameter.detach()
+    def convert(self, layer: nn.Module, *_: Any) -> None:
+        undo = self.running.setdefault(layer, ExitStack())
+        undo.enter_context(torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack))
+        for own in map(vars, layer.modules()):
+            for tensors in (own["_parameters"], own["_buffers"]):
+                for name, stored in tensors.items():
+                    if _is_narrow(stored):
+                        undo.callback(tensors.__setitem__, name, stored)
+                        tensors[name] = copy = _widened(stored, offloaded="_hf_hook" in own)
+                        self.stored[id(copy)] = stored.detach()
+                        undo.callback(self.stored.pop, id(copy), None)
+            if exact := own.get("scalar_embed_scale"):  # Gemma's √d_model, whose buffer was rounded to 16 bits.
+                undo.callback(own["_buffers"].__setitem__, "embed_scale", rounded := own["_buffers"]["embed_scale"])
+                own["_buffers"]["embed_scale"] = torch.full_like(rounded, exact)
 
-    def restore(self, *_: Any) -> None:
-        while self.replaced:
-            part, name, parameter = self.replaced.pop()
-            part._parameters[name] = parameter
-        self.stored.clear()
+    def restore(self, layer: nn.Module, *_: Any) -> None:
+        if undo := self.running.pop(layer, None):
+            undo.close()
+
+    def restore_all(self) -> None:
+        """PyTorch calls no forward hook after a KeyboardInterrupt."""
+        for layer in reversed(list(self.running)):
+            self.restore(layer)
 
     def pack(self, tensor: Tensor) -> Any:
         """Autograd would keep every block's copy for the backward pass. It keeps the stored weight in its place."""
@@ -44,19 +67,41 @@ class _Converter:
         return packed if isinstance(packed, Tensor) else packed[0].float().as_strided(*packed[1:])
 
 
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Each block, and each other module with weights. A bridge's component may read those of the module it wraps."""
+    if isinstance(module, nn.ModuleList):
+        yield from module
+        return
+    owner = module._modules.get("_original_component") or module
+    if any(parameter is not None for parameter in owner._parameters.values()):
+        yield module
+    if owner is module:
+        for child in module.children():
+            yield from _layers(child)
+
+
 @contextmanager
-def in_float32(bridge: TransformerBridge) -> Iterator[None]:
-    """The embeddings' outputs, the blocks and the outer norms are in float32. The unembedding is left as it is."""
-    if bridge.embed.weight.dtype.itemsize >= 4:
+def in_float32(model: Any) -> Iterator[None]:
+    """Every layer of a bridge or of a transformers model computes in float32 at least, however it is called."""
+    roots = [model, model.original_model] if hasattr(model, "original_model") else [model]
+    if model in _IN_FORCE or not any(map(_is_narrow, roots[-1].parameters())):
         yield
         return
-    converter, parts = _Converter(), dict(bridge.named_children())
+    converter = _Converter()
     with ExitStack() as hooks:
-        hooks.callback(converter.restore)
-        for name in parts.keys() & {"embed", "pos_embed", "token_type_embed"}:
-            hooks.enter_context(parts[name].register_forward_hook(lambda _, __, output: output.float()))
-        for module in [*bridge.blocks, *(parts[name] for name in parts.keys() & {"embed_ln", "ln_final"})]:
-            hooks.enter_context(module.register_forward_pre_hook(converter.convert))
-            hooks.enter_context(module.register_forward_hook(converter.restore, always_call=True))
-        hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(converter.pack, converter.unpack))
+        hooks.callback(converter.restore_all)
+        hooks.callback(_IN_FORCE.discard, model)
+        _IN_FORCE.add(model)
+        for layer in {layer for root in roots for layer in _layers(root)}:
+            hooks.enter_context(layer.register_forward_pre_hook(converter.convert))
+            hooks.enter_context(layer.register_forward_hook(converter.restore, always_call=True))
         yield
+
+
+class WidenedProducts(TorchFunctionMode):
+    """For a user's own code, in which `x @ model.W_U` meets a float32 activation and a 16-bit weight."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").strip("_") in ("matmul", "einsum", "linear", "mm", "bmm", "mv", "dot"):
+            args = tree_map(lambda x: x.float() if _is_narrow(x) else x, args)
+        return func(*args, **(kwargs or {}))

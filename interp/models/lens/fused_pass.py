@@ -31,7 +31,9 @@ class _Reader(Visitor):
         if not isinstance(step, Attend) or step.cap or self.block.architecture.window(layer):
             return step(*inputs)
         q, k, v = step.keys(inputs[0]), step.keys(inputs[1]), step.heads(inputs[2])  # Queries turn as keys do.
-        z = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=step.scale, enable_gqa=True)
+        if not q.is_cpu:  # In float32, CUDA's fast kernel does not take grouped queries.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        z = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=step.scale, enable_gqa=q.is_cpu)
         return z.transpose(1, 2).flatten(2)
 
 

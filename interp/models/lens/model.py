@@ -23,7 +23,7 @@ from interp.models.architecture.readout import Readout, Unembed
 from interp.models.formats.checkpoint import check_tokenizer
 from interp.models.lens import fused_pass
 from interp.models.lens.block_runner import BlockRunner
-from interp.models.lens.bridge import NO_HEAD, TransformerBridge, check_tokens, origin_of
+from interp.models.lens.bridge import NO_HEAD, NOT_FINITE, TransformerBridge, check_tokens, origin_of
 from interp.models.lens.float32 import in_float32
 from interp.models.lens.hooks import Hook, hooked, user_hook_names, without_user_hooks
 from interp.models.lens.packed_blocks import blocks_of
@@ -54,8 +54,9 @@ def encoder_for(architecture: Architecture, tokenizer: Any) -> Encoder:
 
 
 def differ(a: Float[Tensor, "*shape"], b: Float[Tensor, "*shape"], dtype: torch.dtype) -> bool:
-    """Whether two computations of one tensor differ by more than rounding in `dtype` explains."""
-    return bool((precise(a) - b.to(a.device)).norm() > max(1e-3, 10 * rounding(dtype, a.device)) * precise(a).norm())
+    """Whether two computations of one tensor differ by more than rounding in `dtype` explains. NaN differs."""
+    allowed = max(1e-3, 10 * rounding(dtype, a.device)) * precise(a).norm()
+    return not (precise(a) - b.to(a.device)).norm() <= allowed < torch.inf
 
 
 def _reader(into: list[Tensor], keep: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Hook:
@@ -90,16 +91,18 @@ class Model:
         #: Whether a `device_map` has put the weights on several devices, or left some on disk.
         self.spread = is_spread(bridge.original_model)
         embedding = resident(bridge.embed.original_component, "weight")
-        self.device, self.dtype = embedding.device, embedding.dtype
+        self.device, self.stored_dtype = embedding.device, embedding.dtype
+        #: What every analysis computes in. Weights that are stored in 16 bits are converted as they are used.
+        self.dtype = torch.promote_types(self.stored_dtype, torch.float32)
         self.n_layers, self.n_heads, self.d_model = len(bridge.blocks), bridge.cfg.n_heads, bridge.cfg.d_model
         self.norms = {name: self._norm(name) for name in self.architecture.norm_depths(self.origin.has_head)}
         for norm in self.norms.values():
-            norm.check(self.dtype, large_gains=self.architecture.normed_outputs)
+            norm.check(self.stored_dtype, large_gains=self.architecture.normed_outputs)
 
     def _norm(self, name: str) -> Norm:
         component = self.bridge.get_submodule(name)
         if isinstance(component, ReplacedNormBridge):
-            ones = precise(torch.ones(self._norm_width(name), dtype=self.dtype, device=self.device))
+            ones = torch.ones(self._norm_width(name), dtype=self.dtype, device=self.device)
             return Norm.replacing(component.original_component, ones).to(self.device)
         return Norm.of(component.original_component, self.architecture.family.gain_offset).to(self.device)
 
@@ -174,6 +177,8 @@ class Model:
         return verdicts_on(self.bridge, self.architecture)
 
     def _require_match(self, part: str, own: Float[Tensor, " width"], described: Float[Tensor, " width"]) -> None:
+        if not own.isfinite().all():
+            raise NormscopeError(f"{self.origin.name} {NOT_FINITE}.")
         if differ(own - own.mean(), described - described.mean(), self.dtype):
             raise UnsupportedError(
                 f"{self.origin.name} does not compute {part} as normscope's description of {self.architecture.name} "
@@ -241,13 +246,14 @@ class Model:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch off dropout and gradients, then leave each module in the mode that it was found in."""
+        """The state in which every analysis runs: float32 at least, no dropout and no gradients. It undoes itself."""
         modules = [*self.bridge.modules(), *self.bridge.original_model.modules()]
         training = [module for module in modules if module.training]
         try:
             for module in training:
                 module.training = False
-            with torch.inference_mode(False), torch.no_grad():  # An estimate turns gradients on again.
+            # An estimate turns gradients on again.
+            with torch.inference_mode(False), torch.no_grad(), in_float32(self.bridge):
                 yield
         finally:
             for module in training:
@@ -272,7 +278,7 @@ class Model:
         return {"use_cache": False, **mask, **segments}
 
     def capture(self, batch: Batch, taps: Sequence[Mapping[str, Tap]]) -> list[Activations]:
-        """Run the blocks once, in float32 at least and without the unembedding, and read each group of taps."""
+        """Run the blocks once, without the unembedding, and read each group of taps."""
         found: list[dict[str, list[Tensor]]] = [{name: [] for name in group} for group in taps]
         readers: dict[tuple[str, int], list[Hook]] = {}
         for group, tensors in zip(taps, found, strict=True):
@@ -287,7 +293,7 @@ class Model:
         # Float64 is asked for to check a number, so it always takes the model's own pass.
         plain = self.architecture.causal and self.dtype != torch.float64 and not self.hooked
         fused = plain and {site for site, _ in readers} <= fused_pass.SITES and self.blocks_match
-        with in_float32(self.bridge), ExitStack() as hooks:
+        with ExitStack() as hooks:
             if fused:
                 embedded = BlockRunner(self.bridge, self.architecture).embed(batch.tokens)
                 fused_pass.read_blocks(blocks_of(self), *embedded, read)
