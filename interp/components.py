@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from interp.models.architecture.description import Architecture
 
 Head = tuple[int, int]  # A layer, and a head in it.
+ADDED = ".added"
 _HEAD = re.compile(r"L([0-9]{1,6})H([0-9]{1,6})|a([0-9]{1,6})\.h([0-9]{1,6})|([0-9]{1,6})\.([0-9]{1,6})", re.IGNORECASE)
 _MLP_OR_NEURON = re.compile(r"m([0-9]{1,6})(?:\.n([0-9]{1,9}))?", re.IGNORECASE)
 
@@ -21,6 +22,11 @@ def head_name(layer: int, head: int) -> str:
 
 def mlp_name(layer: int) -> str:
     return f"m{layer}"
+
+
+def added_name(layer: int) -> str:
+    """The neurons that a twin's recipe added to an MLP, as one component."""
+    return mlp_name(layer) + ADDED
 
 
 def neuron_name(layer: int, neuron: int) -> str:
