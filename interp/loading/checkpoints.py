@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,9 +22,11 @@ from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.norms import check_ln_free_dtype
 from interp.models.formats import checkpoint
+from interp.models.formats.adapters import Adapter
 from interp.models.formats.text_models import text_model
 from interp.models.lens.bridge import NO_HEAD, Origin, TransformerBridge, boot
 from interp.models.lens.model import encoder_for
+from interp.models.memory import room_for
 from interp.removal.twin import Original, check_removable
 
 Device = str | torch.device | None
@@ -37,11 +40,10 @@ _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat
 _LARGE = 2**25
 
 
-def _read_model(folder: Path, name: str, dtype: torch.dtype, device_map: DeviceMap = None) -> tuple[Any, bool]:
+def _free_dropped_models(folder: Path) -> None:
     """A bridge is full of cycles, so a model that an earlier call dropped is freed first."""
     if sum(file.stat().st_size for file in checkpoint.weight_files(folder) if file.exists()) > _LARGE:
         gc.collect()
-    return checkpoint.read_model(folder, name, dtype, device_map)
 
 
 def pick_device(device: Device) -> torch.device:
@@ -90,10 +92,16 @@ class Located:
     device: torch.device
     dtype: torch.dtype
     device_map: DeviceMap = None
+    adapter: Adapter | None = None  # A LoRA adapter to merge. `folder` is then its base model's.
+
+    def _read(self, folder: Path, name: str, dtype: torch.dtype, place: DeviceMap | torch.device) -> tuple[Any, bool]:
+        module, has_head = checkpoint.read_model(folder, name, dtype, place)
+        return self.adapter.merged_into(module) if self.adapter and folder == self.folder else module, has_head
 
     def original(self) -> Original:
         """The model to make a twin of."""
-        module, has_head = _read_model(self.folder, self.name.base, torch.float32)
+        _free_dropped_models(self.folder)
+        module, has_head = self._read(self.folder, self.name.base, torch.float32, None)
         if not has_head:
             raise NormscopeError(f"{self.name.base} {NO_HEAD} for a twin to imitate.")
         return Original(module, self.tokenizer, self.name.base, self.commit)
@@ -103,22 +111,39 @@ class Located:
         if not self.name.recipe:
             return self.folder
         original, documents = cache(self.original), load_texts(FITTING)
-        weights_hash = twins.remembered_hash(self.folder, lambda: original().weights_hash)
+        if self.adapter:
+            weights_hash = original().weights_hash
+        else:
+            weights_hash = twins.remembered_hash(self.folder, lambda: original().weights_hash)
         identity = twins.Identity(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
         found = twins.find(identity, self.name.recipe, documents)
         return found or twins.cached(original(), self.name.recipe, documents, self.device)
 
     def manifest(self) -> dict[str, Any] | None:
         """What a twin says of how it was made. None for any other checkpoint."""
-        return checkpoint.read_manifest(self.weights_folder())
+        return None if self.adapter and not self.name.recipe else checkpoint.read_manifest(self.weights_folder())
 
     def open(self) -> TransformerBridge:
-        folder = self.weights_folder()
+        folder, name = self.weights_folder(), str(self.name)
         manifest = checkpoint.read_manifest(folder)
-        _check_precision(str(self.name), manifest or {}, self.dtype)
-        module, has_head = _read_model(folder, str(self.name), self.dtype, self.device_map)
-        origin = Origin(str(self.name), self.commit, has_head, manifest, folder)
-        return boot(module, self.tokenizer, origin, self.device)
+        _check_precision(name, manifest or {}, self.dtype)
+        _free_dropped_models(folder)
+        # MPS shares the host's memory, so only a CUDA device gains from being read into.
+        place = self.device_map or (self.device if self.device.type == "cuda" else None)
+        whole = self.device_map is None and self.device.type != "cpu"
+        weights = checkpoint.empty_model(self.config).num_parameters() if whole else 0
+        with room_for(name, weights, self.dtype, self.device) if whole else nullcontext():
+            module, has_head = self._read(folder, name, self.dtype, place)
+            twin = None if self.adapter and not self.name.recipe else manifest
+            return boot(module, self.tokenizer, Origin(name, self.commit, has_head, twin, folder), self.device)
+
+
+def _fetch_checked(name: Name) -> tuple[Path, str | None]:
+    described = fetch(name, weights=False)[0]
+    if described.resolve().parent == twins.cache_folder().resolve():
+        verified(described)
+    checkpoint.check_architecture(described)  # Before gigabytes are downloaded.
+    return fetch(name)
 
 
 def locate(
@@ -142,12 +167,20 @@ def locate(
     parsed, on, precision = Name.parse(name, revision), pick_device(device), _pick_dtype(dtype)
     if parsed.recipe is not None:
         twins.check_cacheable(parsed.recipe)
-    described = fetch(parsed, weights=False)[0]
-    if described.resolve().parent == twins.cache_folder().resolve():
-        verified(described)
-    checkpoint.check_architecture(described)  # Before gigabytes are downloaded.
-    folder, commit = fetch(parsed)
-    config = checkpoint.read_config(folder, parsed.base)
+    folder, commit = _fetch_checked(parsed)
+    if adapter := Adapter.find(folder, parsed.base):
+        if device_map is not None:
+            raise NormscopeError(f"{parsed.base} is a LoRA adapter, which is merged on one device. Drop device_map.")
+        try:
+            folder = _fetch_checked(Name(adapter.base, adapter.revision))[0]
+            config = checkpoint.read_config(folder, adapter.base)
+        except NormscopeError as error:
+            raise NormscopeError(f"{parsed.base} is a LoRA adapter, and its base model did not open. {error}") from None
+        config.vocab_size = adapter.vocabulary(config)
+        if tokenizer is None and checkpoint.has_tokenizer(adapter.folder):
+            tokenizer = adapter.folder
+    else:
+        config = checkpoint.read_config(folder, parsed.base)
     if parsed.recipe:
         check_removable(config, parsed.base)
     if parsed.recipe or Architecture(config).ln_free:
@@ -158,7 +191,7 @@ def locate(
     if tokenizer is None:
         tokenizer = checkpoint.read_tokenizer(folder, parsed.base)
     tokenizer = resolve_tokenizer(tokenizer)
-    return Located(parsed, folder, commit, config, tokenizer, on, precision, device_map)
+    return Located(parsed, folder, commit, config, tokenizer, on, precision, device_map, adapter)
 
 
 def in_memory(
@@ -203,7 +236,8 @@ def load(
 
     Args:
         name: `source[@revision][:recipe]`. The source is a folder, a Hub name, or a short name such as
-            `paper-small-ln-free`. With `:ln-free`, normscope's LN-free twin is made on first use and cached.
+            `paper-small-ln-free`. A LoRA adapter is merged into its base model.
+            With `:ln-free`, normscope's LN-free twin is made on first use and cached.
             Or a transformers model, which is copied, and keeps its device and dtype unless you give others.
         device: By default CUDA if there is one, else the CPU.
         dtype: By default float32, whatever the checkpoint stores.

@@ -14,6 +14,7 @@ from interp.models.architecture.norms import check_ln_free_dtype
 from interp.models.formats import checkpoint
 from interp.models.formats.converted import stock_like
 from interp.models.lens.bridge import Origin, TransformerBridge, boot
+from interp.models.memory import room_for
 from interp.models.placement import is_spread
 
 
@@ -28,7 +29,9 @@ def check_object(model: Any) -> None:
     if getattr(model.config, "quantization_config", None):
         raise NormscopeError(f"{name_of(model)} is quantised. The analyses need its floating-point weights.")
     if any("lora_" in name for name, _ in model.named_parameters()):
-        raise NormscopeError(f"{name_of(model)} has a LoRA adapter. Merge it first, with peft's merge_and_unload().")
+        raise NormscopeError(
+            f"{name_of(model)} has a LoRA adapter. Pass its folder, or call peft's merge_and_unload()."
+        )
     if any(parameter.is_meta for parameter in model.parameters()) and not is_spread(model):
         raise NormscopeError(f"{name_of(model)} has weights on the meta device, which holds no values.")
 
@@ -84,7 +87,11 @@ class InMemory:
             raise NormscopeError(f"{self.name} is spread by device_map, so its device and dtype cannot be changed.")
         if Architecture(self.config).ln_free:
             check_ln_free_dtype(self.dtype or self.model.dtype)
-        module, has_head = _with_language_head(self._copy())
+        device, dtype = self.device or self.model.device, self.dtype or self.model.dtype
+        shared = self.share_weights and (device, dtype) == (self.model.device, self.model.dtype)
+        copied = 0 if shared or is_spread(self.model) else self.model.num_parameters()
+        with room_for(self.name, copied, dtype, device):
+            module, has_head = _with_language_head(self._copy())
         checkpoint.fuse_activations(module)
         origin = Origin(self.name, getattr(self.config, "_commit_hash", None), has_head, self.manifest())
-        return boot(module.eval(), self.tokenizer, origin, self.device or self.model.device)
+        return boot(module.eval(), self.tokenizer, origin, device)

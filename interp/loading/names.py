@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from tqdm import tqdm
 
 from interp.errors import NormscopeError
-from interp.models.formats.checkpoint import MANIFEST, has_weights, weight_files
+from interp.models.formats.checkpoint import ADAPTER, ADAPTER_WEIGHTS, MANIFEST, has_weights, weight_files
 
 _PAPER = {"small": ("gpt2", 300), "medium": ("gpt2-medium", 500), "large": ("gpt2-large", 600), "xl": ("gpt2-xl", 800)}
 
@@ -39,8 +39,8 @@ _TOKENIZER_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
 ]
-_MODEL_FILES = ["model*.safetensors", "model.safetensors.index.json", "adapter_config.json", MANIFEST]
-_PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+_MODEL_FILES = ["model*.safetensors", "model.safetensors.index.json", ADAPTER, ADAPTER_WEIGHTS[0], MANIFEST]
+_PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json", ADAPTER_WEIGHTS[1]]
 
 
 class _SlowOnly(tqdm):
@@ -104,7 +104,9 @@ def fetch(name: Name, *, weights: bool = True) -> tuple[Path, str | None]:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name.source):
         raise NormscopeError(f"There is no folder {name.source!r}, and that is not a Hub name.")
     folder = _snapshot(name, _TOKENIZER_FILES + (_MODEL_FILES if weights else []), weights)
-    if weights and not weight_files(folder):  # Many repositories have both forms, and one is enough.
+    if weights and not (
+        weight_files(folder) or has_weights(folder)
+    ):  # Many repositories have both forms, and one is enough.
         folder = _snapshot(name, _PICKLED_FILES, weights)
     return folder, folder.name
 

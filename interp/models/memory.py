@@ -1,7 +1,8 @@
 """How many tokens to run at once, from the model's size and the device's free memory, and what to do if that fails."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -81,3 +82,23 @@ def halving_batches(work: Callable[[], T], label: str, least_tokens: int) -> T:
                 f"{label} ran out of memory. Lower max_tokens or batch_size, or load it with dtype='bfloat16'."
             )
         limit = attempt.largest // 2
+
+
+@contextmanager
+def room_for(name: str, weights: int, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Around the loading of so many weights onto an accelerator: a clear error, at once if they cannot fit."""
+    if device.type == "cpu":
+        yield
+        return
+    needed, free = weights * dtype.itemsize, free_bytes(device)
+    narrower = "dtype='bfloat16', " if dtype.itemsize == 4 else ""
+    refusal = NormscopeError(
+        f"{name} does not fit on {device}, which has {free / 1e9:.3g} GB free: its weights alone take "
+        f"{needed / 1e9:.3g} GB. Try {narrower}device_map='auto' or device='cpu'."
+    )
+    if needed > free:
+        raise refusal
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise refusal from None

@@ -158,4 +158,6 @@ def simulated_devices():
     with ExitStack() as stack:
         for target, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(target, stand_in))
+        # transformers would otherwise load weights in other threads, which the simulation does not reach.
+        stack.enter_context(mock.patch.dict("os.environ", HF_DEACTIVATE_ASYNC_LOAD="1"))
         yield stack.enter_context(SimulatedDevice())

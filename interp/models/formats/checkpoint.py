@@ -1,10 +1,11 @@
 """Read a checkpoint folder with plain transformers, and refuse what would give wrong numbers."""
 
+import copy
 import json
 import pickle
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from interp.models.formats import converted, fake_norms, text_models, toy_as_gpt
 #: The file in which a twin says what it was made from.
 MANIFEST = "normscope.json"
 MANIFEST_FORMAT = 1
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 #: The forms in which a folder may hold its weights, in transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_JSON = (
@@ -50,7 +52,7 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
@@ -65,14 +67,14 @@ def weight_files(folder: Path) -> list[Path]:
     first = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
     if first is None or first.suffix != ".json":
         return [first] if first else []
-    shards = _read_json(first).get("weight_map")
+    shards = read_json(first).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise NormscopeError(f"{first} has no weight_map. Copy or download it again.")
     return [folder / name for name in sorted(set(map(str, shards.values())))]
 
 
 def has_weights(folder: Path) -> bool:
-    files = weight_files(folder)
+    files = weight_files(folder) or [folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]
     return bool(files) and all(map(Path.is_file, files))
 
 
@@ -94,17 +96,14 @@ def _stock_config(folder: Path, model_type: str | None) -> Any:
 
 
 def read_config(folder: Path, name: str) -> Any:
-    if (folder / "adapter_config.json").exists():
-        raise NormscopeError(
-            f"{name} is a LoRA or other PEFT adapter, not a whole model. Merge it first, and load the new folder:\n"
-            "  peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(folder)"
-        )
+    if (folder / ADAPTER).exists():
+        raise NormscopeError(f"{name} is a PEFT adapter, and a whole model is needed here.")
     if not (folder / "config.json").exists():
         inner = sorted(str(path.parent) for path in folder.glob("*/config.json"))
         hint = f" Choose one of the checkpoints inside it: {', '.join(inner)}." if inner else ""
         raise NormscopeError(f"{name} is not a checkpoint: it has no config.json.{hint}")
     _check_weight_files(folder, name)
-    stored = _read_json(folder / "config.json")
+    stored = read_json(folder / "config.json")
     if stored.get("model_type") == toy_files.MODEL_TYPE:
         return toy_as_gpt2.gpt2_config(toy_files.architecture_in(stored, name))
     if stored.get("model_type") == converted.MODEL_TYPE:
@@ -124,7 +123,7 @@ def read_config(folder: Path, name: str) -> Any:
 def check_architecture(folder: Path) -> None:
     """Refuse an unsupported model, from config.json alone. normscope's own formats are checked when they are read."""
     if (folder / "config.json").exists():
-        model_type = _read_json(folder / "config.json").get("model_type")
+        model_type = read_json(folder / "config.json").get("model_type")
         if not str(model_type).startswith("normscope"):
             Architecture(_stock_config(folder, model_type))
 
@@ -138,6 +137,10 @@ def check_tokenizer(tokenizer: Any, name: str) -> None:
         )
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _VOCABULARIES)
+
+
 def read_tokenizer(folder: Path, name: str) -> Any:
     tokenizer = None
     if vocabularies := [folder / file for file in _VOCABULARIES if (folder / file).exists()]:
@@ -146,7 +149,7 @@ def read_tokenizer(folder: Path, name: str) -> Any:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises the bare class, and never names the file.
             for file in filter(Path.exists, (folder / file for file in _TOKENIZER_JSON)):
-                _read_json(file)
+                read_json(file)
             raise NormscopeError(
                 f"The tokenizer in {vocabularies[0]} cannot be read ({type(error).__name__}: {error!s:.200}). Copy or "
                 "download it again, or name another with tokenizer=."
@@ -158,7 +161,7 @@ def read_tokenizer(folder: Path, name: str) -> Any:
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     if not (folder / MANIFEST).is_file():
         return None
-    manifest = _read_json(folder / MANIFEST)
+    manifest = read_json(folder / MANIFEST)
     if manifest.get("format") != MANIFEST_FORMAT:
         raise NormscopeError(
             f"{folder / MANIFEST} has format {manifest.get('format')!r}. Upgrade normscope to open it."
@@ -170,6 +173,12 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM if Architecture(config).causal else transformers.AutoModelForMaskedLM
 
 
+def empty_model(config: Any) -> Any:
+    """The model's modules and shapes, with no memory for its weights."""
+    with torch.device("meta"), quiet():
+        return model_class(config).from_config(copy.deepcopy(config))
+
+
 def fuse_activations(module: torch.nn.Module) -> None:
     """GPT-2's GELU is written as eight tensor operations. PyTorch computes the same function in one."""
     for name, child in list(module.named_modules()):
@@ -178,12 +187,16 @@ def fuse_activations(module: torch.nn.Module) -> None:
 
 
 def read_model(folder: Path, name: str, dtype: torch.dtype, device_map: Any = None) -> tuple[Any, bool]:
-    """The model in eval mode, and whether the checkpoint has a language-model head."""
+    """The model in eval mode, and whether the checkpoint has a language-model head.
+
+    `device_map` is transformers' argument. Given one `torch.device`, each weight goes there as it is read.
+    """
     config = read_config(folder, name)
     if not Architecture(config).own_format:
         module, complete = _read_stock(folder, config, name, dtype, device_map)
-    elif device_map is None:
-        module, complete = _read_own(folder, config, name, dtype)
+    elif not _spreads(device_map):
+        with device_map or nullcontext():
+            module, complete = _read_own(folder, config, name, dtype)
     else:
         raise NormscopeError(f"{name} is in a format of normscope's own, which device_map cannot spread. Use device.")
     for norm in filter(is_norm, module.modules()):
@@ -191,6 +204,10 @@ def read_model(folder: Path, name: str, dtype: torch.dtype, device_map: Any = No
             Norm.of(norm).check(dtype, large_gains=Architecture(config).normed_outputs)
     fuse_activations(module)
     return module.eval(), Architecture(config).has_head and complete
+
+
+def _spreads(device_map: Any) -> bool:
+    return not isinstance(device_map, torch.device | None)
 
 
 def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple[Any, bool]:
@@ -203,7 +220,7 @@ def _read_own(folder: Path, config: Any, name: str, dtype: torch.dtype) -> tuple
 
 def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device_map: Any) -> tuple[Any, bool]:
     """The model, and whether the checkpoint held all of its head's weights."""
-    is_part = _read_json(folder / "config.json").get("model_type") in text_models.MULTIMODAL
+    is_part = read_json(folder / "config.json").get("model_type") in text_models.MULTIMODAL
     try:
         with quiet():
             module, report = model_class(config).from_pretrained(
@@ -242,7 +259,7 @@ def _read_stock(folder: Path, config: Any, name: str, dtype: torch.dtype, device
         )
     scales = fake_norms.stored_scales(weight_files(folder), name)
     norms = {path for path, child in module.named_modules() if is_norm(child)}
-    if scales and (scales.keys() != norms or device_map is not None):
+    if scales and (scales.keys() != norms or _spreads(device_map)):
         raise NormscopeError(
             f"{name} stores a constant σ beside its norms. It must have one for each, and no device_map."
         )

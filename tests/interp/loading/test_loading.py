@@ -191,7 +191,7 @@ def drop_weight(folder):
         (lambda f: edit_config(f, layer_norm_epsilon=1e-5), "Set its epsilon to 1e12"),
         (lambda f: edit_config(f, scale_attn_weights=False), "scale_attn_weights=False"),
         (lambda f: edit_config(f, model_type="opt"), "'opt' is not supported"),
-        (lambda f: (f / "adapter_config.json").write_text("{}"), "LoRA.*Merge it first"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "Only LoRA adapters"),
         (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
         (lambda f: (f / "model.safetensors").write_bytes(b"cut short"), "cannot be read"),
     ],

@@ -3,14 +3,18 @@
 from types import SimpleNamespace
 
 import pytest
+import simulated_device
 import tiny
 import torch
 from accelerate import dispatch_model
 from contract import ask, every_analysis
+from same import assert_same
 from simulated_device import simulated_devices
 
 import interp
-from interp.models.lens.model import differ
+from interp.loading import checkpoints
+from interp.models.formats import checkpoint
+from interp.models.lens.model import Model, differ
 
 #: These compute with the layers' weights, outside the model's own forward pass.
 MAY_REFUSE = {"direct_effect", "entropy_neurons", "explore", "ff_maps", "layer_finetuning", "norm_placement"}
@@ -64,3 +68,53 @@ def test_the_self_checks_allow_for_tf32_only_where_it_is_on(monkeypatch):
         assert not differ(exact, exact * 1.003, torch.float32)
         assert differ(exact, exact * 1.05, torch.float32)
         assert differ(exact.cpu(), exact.cpu() * 1.003, torch.float32)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_model_for_a_gpu_is_never_whole_on_the_host(folder, tmp_path, monkeypatch, converted):
+    source, found, boot = folder("llama"), [], checkpoints.boot
+    if converted:
+        source = interp.save_converted(interp.to_dyt(tiny.plain("llama")), source, tmp_path / "dyt")
+
+    def booted(module, *arguments):
+        found.extend(str(weight.device) for weight in module.parameters())
+        return boot(module, *arguments)
+
+    monkeypatch.setattr(checkpoints, "boot", booted)
+    with simulated_devices():
+        model = interp.load(source, device="cuda:1")
+        logits = model(tiny.ids(tiny.P).to("cuda:1")).cpu()
+    assert set(found) == {"cuda:1"}
+    assert not Model(model).spread
+    torch.testing.assert_close(logits, interp.load(source)(tiny.ids(tiny.P)))
+
+
+def test_a_model_that_does_not_fit_is_refused_with_its_size(folder, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    plain = tiny.plain()
+    message = rf"does not fit on cuda:0.* take {4 * plain.num_parameters() / 1e9:.3g} GB.*bfloat16"
+    monkeypatch.setattr(checkpoint, "read_model", run_out)
+    with simulated_devices(), pytest.raises(interp.NormscopeError, match=message):
+        interp.load(folder(), device="cuda:0")
+    monkeypatch.setattr(checkpoint, "read_model", None)  # It is not reached.
+    monkeypatch.setattr(simulated_device, "FREE_BYTES", 1000)
+    for model in (folder(), plain):
+        with simulated_devices(), pytest.raises(interp.NormscopeError, match=message):
+            interp.load(model, device="cuda:0", tokenizer=folder())
+
+
+def test_off_the_cpu_attention_gets_a_key_for_each_query_head(folder, monkeypatch):
+    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(q, k, v, **options):
+        calls.append((k.shape[1], options["enable_gqa"]))
+        return attend(q, k, v, **options)
+
+    expected = ask("confidence", {"m": folder("llama")}, max_docs=2)
+    with simulated_devices():
+        model = interp.load(folder("llama"), device="cuda:0")
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+        assert_same(ask("confidence", {"m": model}, max_docs=2), expected, 1e-4)
+    assert set(calls) == {(tiny.HEADS, False)}

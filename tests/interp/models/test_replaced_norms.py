@@ -214,3 +214,10 @@ def test_the_converter_takes_any_torch_model():
     assert isinstance(mixed[0], nn.LayerNorm)
     with pytest.raises(interp.NormscopeError, match="no LayerNorm"):
         interp.to_dyt(nn.Linear(2, 2))
+
+
+def test_a_converted_model_does_not_say_where_its_source_was(folder, tmp_path):
+    source = folder("gpt2-ln-free")
+    dyt = interp.to_dyt(transformers.AutoModelForCausalLM.from_pretrained(source))
+    for out in (interp.fold_norms(source, out=tmp_path / "folded"), interp.save_converted(dyt, source, tmp_path / "a")):
+        assert not [file for file in out.glob("*.json") if source.name in file.read_text()]
