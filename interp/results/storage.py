@@ -4,19 +4,17 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-from pyarrow import parquet
 
 from interp.errors import NormscopeError
 from interp.files import UNFINISHED, check_writable, is_vacant, staged, sweep, updated
 from interp.results.comparison import Comparison, Measurements
 from interp.results.contents import ResultContents, stack
 from interp.results.migrations import METRIC_LISTS, upgraded
+from interp.results.parquet_files import read_table, write_pieces, write_table
 from interp.results.presentation import AbsoluteSums, Depends, Leading, Metric, Presentation
 from interp.results.ranges import Range
 from interp.results.views import KINDS, View
@@ -109,17 +107,14 @@ def _write_stacked(path: Path, tables: Mapping[str, pd.DataFrame]) -> None:
         dtype.kind in "biuf" for dtype in first.dtypes
     )
     if len(first) < _ROWS_AT_ONCE or not numeric:
-        stack({label: {"": table} for label, table in tables.items()})[""].to_parquet(path, index=False)
+        write_table(path, stack({label: {"": table} for label, table in tables.items()})[""])
         return
     pieces = (
-        pa.Table.from_pandas(stack({label: {"": table[start : start + _ROWS_AT_ONCE]}})[""], preserve_index=False)
+        stack({label: {"": table[start : start + _ROWS_AT_ONCE]}})[""]
         for label, table in tables.items()
         for start in range(0, len(table), _ROWS_AT_ONCE)
     )
-    piece = next(pieces)
-    with parquet.ParquetWriter(path, piece.schema) as writer:
-        for one in chain([piece], pieces):
-            writer.write_table(one)
+    write_pieces(path, pieces)
 
 
 def write(folder: Path, result: ResultContents) -> Path:
@@ -147,7 +142,7 @@ def write(folder: Path, result: ResultContents) -> Path:
         for name in dict.fromkeys(name for tables in own.values() for name in tables):
             _write_stacked(scratch / f"{name}.parquet", {label: x[name] for label, x in own.items() if name in x})
         for name, table in shared.items():
-            table.to_parquet(scratch / f"{name}.parquet", index=False)
+            write_table(scratch / f"{name}.parquet", table)
         (scratch / INDEX).write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
     return folder
 
@@ -156,7 +151,7 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
     index = _index(folder)
     try:
         index = upgraded(index)
-        frames = {Path(file).stem: pd.read_parquet(folder / file) for file in _files(index) - {INDEX}}
+        frames = {Path(file).stem: read_table(folder / file) for file in _files(index) - {INDEX}}
         parts = {}
         for entry in index["checkpoints"]:
             own = {name: _unstack(frames[name], entry["label"]) for name in entry["files"]}
@@ -170,7 +165,7 @@ def read(folder: Path) -> tuple[Presentation, dict[str, Any], dict[str, Measurem
         leading = [Leading(**x) for x in saved.get("leading", [])]
         presentation = Presentation(**saved | metrics | {"views": _read_views(saved["views"]), "leading": leading})
         return presentation, index["options"], parts, derived, index["defaults"]
-    except (OSError, pa.ArrowException, KeyError, TypeError, AttributeError) as error:
+    except (OSError, KeyError, TypeError, AttributeError) as error:
         raise NormscopeError(
             f"{folder / INDEX} or a table beside it is damaged, or was saved by a later normscope: {error}"
         ) from None

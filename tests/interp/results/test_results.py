@@ -15,6 +15,7 @@ from same import assert_same
 import analyses
 import interp
 from interp.data.texts import SAMPLE
+from interp.results import storage
 from interp.runner import answer_all
 
 TEXTS = [text[:60] for text in interp.read_texts(SAMPLE)]
@@ -155,7 +156,7 @@ def test_an_interrupted_save_keeps_the_earlier_result(joint, tmp_path, monkeypat
         raise KeyboardInterrupt
 
     joint.save(tmp_path / "out")
-    monkeypatch.setattr(pd.DataFrame, "to_parquet", interrupt)
+    monkeypatch.setattr(storage, "write_table", interrupt)
     with pytest.raises(KeyboardInterrupt):
         joint.save(tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
