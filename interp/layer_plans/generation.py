@@ -111,6 +111,8 @@ def _batches(model: Model, prompts: Sequence[Prompt], rows: int | None) -> Itera
         length = _longest([first])
         size = rows or max(1, _ROOM * token_budget(model.architecture, model.device, length) // length)
         batch = [index for index in order[:size] if len(first.tokens) - len(prompts[index].tokens) <= first.most]
+        is_long = model.architecture.has_long_angles
+        batch = [index for index in batch if is_long(len(prompts[index].tokens)) == is_long(len(first.tokens))]
         yield batch
         order = order[len(batch) :]
 

@@ -11,7 +11,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.evaluator import evaluate
 from tqdm.auto import tqdm
 
-from interp.data.batches import Batch, Unit, batches
+from interp.data.batches import Batch, Unit
 from interp.data.tasks.benchmarks import hushed
 from interp.errors import NormscopeError
 from interp.layer_plans.generation import Prompt, continuations
@@ -75,7 +75,7 @@ class LmEvalModel(TemplateLM):
         units = [Unit(number, "", "", np.array(tokens)) for number, tokens in enumerate(targets)]
         budget = token_budget(self.model.architecture, self.model.device, max(map(len, targets), default=0))
         with tqdm(total=sum(map(len, targets)), unit=" tokens", **self.bar) as bar, FastProducts():
-            for batch in batches(units, self.model.device, self.rows, budget):
+            for batch in self.model.batches(units, self.rows, budget):
                 self._read(batch, targets)
                 bar.update(int(batch.lengths.sum()))
         return [self.scores[self.plan][key] for key in keys]

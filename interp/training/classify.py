@@ -113,7 +113,8 @@ def fine_tuned_outputs(
             parameter.requires_grad_(not schedule.head_only)
         train(classifier, rows, schedule, seed, model.device)
     classifier.eval()
-    found = []
+    found, longest = [], max(len(row["tokens"]) for row in held_out)
+    size = 1 if model.architecture.has_long_angles(longest) else size
     with torch.no_grad():
         for start in range(0, len(held_out), size):
             batch = _moved(collate(held_out[start : start + size]), model.device)

@@ -103,8 +103,9 @@ class DirectEffects(Probe):
 
     def _check_sum(self, parts: Float[Tensor, "token part"], logit: Float[Tensor, " token"]) -> None:
         """Refuse a hook that writes into the stream: heads would be credited with output that never arrived."""
-        miss = (parts.sum(1) - logit).abs().nansum()
-        if miss > max(1e-4, 8 * rounding(torch.float32, self.model.device)) * parts.abs().nansum():
+        finite = logit.isfinite()  # A token at which the model itself overflows is reported, not refused.
+        miss, size = ((parts.sum(1) - logit).abs().where(finite, 0).sum(), parts.abs().sum(1).where(finite, 0).sum())
+        if not miss <= max(1e-4, 8 * rounding(torch.float32, self.model.device)) * size:
             hooks = ", ".join(self.model.hooked) or "a module"
             raise NormscopeError(
                 f"The heads, MLPs and embedding do not add up to the logit, so a hook on {hooks} changes the residual "

@@ -155,6 +155,15 @@ class Architecture:
             slides = getattr(self.config, family.layer_types_field)[layer] in ("sliding_attention", "local")
         return getattr(self.config, family.window_field) if slides else None
 
+    def has_long_angles(self, tokens: int) -> bool:
+        """Whether LongRoPE turns a text this long by its second set of angles.
+
+        transformers decides that once for a batch, from its longest row, so no batch may hold texts of both kinds.
+        """
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        kinds = [rope[kind] for kind in self.rotary_types] or [rope]
+        return any(x.get("rope_type") == "longrope" and tokens > x["original_max_position_embeddings"] for x in kinds)
+
     def rotary_index(self, layer: int) -> int:
         """Which set of rotary angles a layer uses, in the order of `rotary_types`."""
         return self.rotary_types.index(self.config.layer_types[layer]) if self.rotary_types else 0

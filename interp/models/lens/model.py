@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.data.batches import Batch
+from interp.data.batches import Batch, Unit, batches
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.attention import KeyValues
@@ -270,6 +270,12 @@ class Model:
         linear = mlp.get_submodule(matrix.removeprefix("mlp_"))
         with hooked(linear.hook_in, before, self.device), hooked(linear.hook_out, after, self.device):
             yield
+
+    def batches(self, units: Sequence[Unit], batch_size: int | None, budget: int) -> Iterator[Batch]:
+        """Batches on this model's device, in which no row changes another's numbers."""
+        for long in (True, False):
+            alike = [unit for unit in units if self.architecture.has_long_angles(len(unit.tokens)) == long]
+            yield from batches(alike, self.device, batch_size, budget)
 
     def _pass_options(self, batch: Batch) -> dict[str, Any]:
         """Padding is on the right, so a causal model needs no mask. With one, a sliding window can hide every key."""
