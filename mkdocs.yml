@@ -28,10 +28,28 @@ plugins:
             show_source: false
 
 nav:
-  - Start: README.md
-  - Models and inputs: [docs/checkpoints.md, docs/families.md, docs/input.md, docs/twins.md, docs/removal.md]
-  - Analyses: [docs/explore.md, docs/analyses.md, docs/patching.md, docs/circuits.md, docs/ff-maps.md, docs/layers.md, docs/norm-lab.md]
-  - Results: [docs/results.md, docs/figures.md, docs/scale.md, docs/formats.md, docs/limits.md]
+  - Start:
+      - README.md
+  - Models and inputs:
+      - docs/checkpoints.md
+      - docs/families.md
+      - docs/input.md
+      - docs/twins.md
+  - Look inside a model:
+      - docs/explore.md
+      - docs/analyses.md
+      - docs/ff-maps.md
+  - Intervene:
+      - docs/patching.md
+      - docs/circuits.md
+      - docs/layers.md
+  - Train small models:
+      - docs/norm-lab.md
+  - Use the results:
+      - docs/results.md
+      - docs/figures.md
+      - docs/scale.md
+      - docs/limits.md
   - Findings:
       - docs/findings.md
       - docs/findings/ln-free.md
@@ -42,4 +60,11 @@ nav:
       - docs/findings/norm-placement.md
       - docs/findings/dyt.md
       - docs/reproduce.md
-  - Reference: [reference/analyses.md, reference/interp.md, docs/architecture.md, CHANGELOG.md]
+  - Reference:
+      - reference/analyses.md
+      - reference/interp.md
+      - CHANGELOG.md
+  - For contributors:
+      - docs/contributors/architecture.md
+      - docs/contributors/formats.md
+      - docs/contributors/removal.md

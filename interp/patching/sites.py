@@ -13,7 +13,7 @@ Activation = Float[Tensor, "row column width"]
 
 @dataclass(frozen=True)
 class Site:
-    """An activation that is replaced whole. docs/architecture.md shows how to add a site that has parts."""
+    """An activation that is replaced whole. docs/contributors/architecture.md shows how to add one with parts."""
 
     name: str  # As `Block` and `Architecture.sites` know it.
     description: str

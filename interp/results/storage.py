@@ -1,4 +1,4 @@
-"""A result on disk: `result.json` and Parquet tables. docs/formats.md describes the format."""
+"""A result on disk: `result.json` and Parquet tables. docs/contributors/formats.md describes the format."""
 
 import json
 import math

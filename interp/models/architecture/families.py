@@ -1,4 +1,4 @@
-"""The model families, as data. No other module knows one by name. docs/architecture.md shows how to add one."""
+"""The model families, as data. No other module knows one by name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -209,6 +209,6 @@ def family_named(model_type: str | None) -> Family:
     if model_type not in FAMILIES:
         raise NormscopeError(
             f"The architecture {model_type!r} is not supported. The supported ones are {', '.join(FAMILIES)}; "
-            "docs/architecture.md shows how to add another."
+            "docs/contributors/architecture.md shows how to add another."
         )
     return FAMILIES[model_type]

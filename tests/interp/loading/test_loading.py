@@ -41,7 +41,7 @@ def test_another_architecture_is_refused_by_name_before_its_weights_are_fetched(
     monkeypatch.setattr(
         names, "snapshot_download", lambda _, allow_patterns, **__: asked.extend(allow_patterns) or tmp_path
     )
-    with pytest.raises(interp.NormscopeError, match=r"'mamba' is not supported.* gpt2, .*docs/architecture.md"):
+    with pytest.raises(interp.NormscopeError, match=r"'mamba' is not supported.* gpt2, .*architecture.md"):
         interp.load("someone/mamba-big")
     assert "config.json" in asked
     assert not any("safetensors" in pattern for pattern in asked)
