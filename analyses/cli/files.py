@@ -94,6 +94,12 @@ def plot(
     y_title: str | None = None,
     top: int | None = None,
     by: str | None = None,
+    checkpoints: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    quantities: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    labels: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    columns: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    wide: bool = False,
+    longtable: bool = False,
 ) -> None:
     """Draw a saved result or write one of its tables, or list them.
 
@@ -109,13 +115,22 @@ def plot(
         y_title: The vertical axis's title.
         top: For a table, keep only this many rows of each checkpoint: those in which --by is largest in size.
         by: The column that orders a table's rows. By default, the first that has an interval.
+        checkpoints: Only these checkpoints.
+        quantities: Only these of a figure's quantities, such as exact.
+        labels: A label for each folder's result.
+        columns: For a table, the columns to keep.
+        wide: For a table, give each checkpoint a column.
+        longtable: For a LaTeX table, let it break over pages.
     """
+    from interp.results.text.prose import as_text
+
     first, *others = map(interp.load_result, folders)
-    result = interp.compare(first, *others) if others else first
+    result = interp.compare(first, *others, labels=labels) if others or labels else first
     if to is None:
         tables = ["summary", "differences", *result.tables]
-        print(f"{result}\n\nViews: {', '.join(result.views)}\nTables: {', '.join(tables)}")
+        print(f"{as_text([result], fold=False)}\n\nViews: {', '.join(result.views)}\nTables: {', '.join(tables)}")
     else:
-        given = {"title": title, "x_title": x_title, "y_title": y_title}
-        titles: dict[str, Any] = {name: text for name, text in given.items() if text is not None}
-        print(f"Wrote {result.export(to, view, size=size, layer=layer, top=top, by=by, **titles)}.", file=sys.stderr)
+        given: dict[str, Any] = {"title": title, "x_title": x_title, "y_title": y_title}
+        given |= {"checkpoints": checkpoints, "quantities": quantities, "columns": columns}
+        path = result.export(to, view, size=size, layer=layer, top=top, by=by, wide=wide, longtable=longtable, **given)
+        print(f"Wrote {path}.", file=sys.stderr)

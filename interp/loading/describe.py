@@ -20,15 +20,15 @@ from interp.results.result import Result, load_result
 
 _STATES = {
     "live": "live",
-    "frozen": "frozen (LN-free)",
-    "clamped": "frozen or clamped (LN-free)",
+    "frozen": "constant (LN-free)",
+    "clamped": "constant or clamped (LN-free)",
     "dyt": "DyT in place of",
     "absent": "no",
 }
 _LEGEND = (
-    "gain is the median |γ|, with a frozen norm's stored factor √ε divided out. scale is what the norm divides by: "
-    "1 if frozen or clamped, 1/α in a DyT, and else the median σ on sample text. effective_gain is their ratio, which "
-    "compares across models."
+    "gain is the median |γ|, with a constant norm's stored factor √ε divided out. scale is what the norm divides by: "
+    "1 if constant or clamped, 1/α in a DyT, and else the median σ on sample text. effective_gain is their ratio, "
+    "which compares across models."
 )
 
 
@@ -49,7 +49,7 @@ class Description:
     training: Result | None
 
     def _lines(self) -> list[str]:
-        state = _STATES.get(self.norm_state, "partly frozen or replaced")
+        state = _STATES.get(self.norm_state, "partly constant or replaced")
         return [
             f"{self.name}: {self.family}, with {state} norms",
             ", ".join(f"{name}={value}" for name, value in self.traits.items()),

@@ -28,6 +28,7 @@ ALGEBRA = (
 ALGEBRA_THROUGHOUT = (Mark("patching", "share_norms", "algebra", _NO_NORM),)
 
 _COPIED = "The twin is trained to copy the original's predictions."
+_FOLDED = "The recipe folds the norm's gain into the FF's weights."
 REBUILT = (
     Mark("first_token_norms", "*", "built in", "The recipe takes the first token's huge vector out."),
     Mark("attention_sinks", "*", "built in", "The recipe rebuilds the original's attention sink."),
@@ -37,7 +38,9 @@ REBUILT = (
     Mark("confidence", "ece", "built in", _COPIED),
     Mark("norm_curves", "*", "built in", "The recipe chooses the curve that stands in each norm's place."),
     Mark("layer_similarity", "middle_flattened", "built in", "The first token's huge vector, which rules it, is gone."),
-    Mark("ff_maps", "change_ff", "built in", "The recipe folds the norm's gain into the FF's weights."),
+    Mark("ff_maps", "change_ff", "built in", _FOLDED),
+    Mark("ff_maps", "change_ff_norm", "built in", _FOLDED),
+    Mark("ff_maps", "mixing_ATBLN", "built in", _FOLDED),
 )
 
 CONTROL = (Mark("confidence", "kl", "built in", "The control's noise is scaled to match the twin's KL."),)

@@ -140,7 +140,7 @@ def _components(names: Mapping[str, str], ours: Draws, theirs: Draws, same_model
     return pd.concat([pd.DataFrame(names, ours.cells.index), ours.cells, pd.DataFrame(found)], axis=1)
 
 
-def _scatter(metric: Metric, baseline: str, other: str, first: bool, caveat: str) -> View:
+def _scatter(metric: Metric, baseline: str, other: str, first: bool) -> View:
     return Scatter(
         name="agreement" if first else f"agreement_{metric.name}",
         table="component_differences",
@@ -152,7 +152,8 @@ def _scatter(metric: Metric, baseline: str, other: str, first: bool, caveat: str
         hover=metric.by,
         point_names="cell" if "cell" in metric.by else None,
         diagonal=True,
-        twin_caveat=caveat,
+        symmetric_log=True,
+        metrics=[metric.name],
     )
 
 
@@ -216,8 +217,8 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
         compared = [
             metric for metric in presentation.components if any(row["metric"] == metric.name for row in agreement)
         ]
-        other, caveat = others[0][0] if len(others) == 1 else "other checkpoint", presentation.twin_caveat
-        views = [_scatter(metric, baseline, other, metric is compared[0], caveat) for metric in compared]
+        other = others[0][0] if len(others) == 1 else "other checkpoint"
+        views = [_scatter(metric, baseline, other, metric is compared[0]) for metric in compared]
         tables = {
             "agreement": pd.DataFrame(agreement),
             "component_differences": pd.concat(components, ignore_index=True),

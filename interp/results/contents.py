@@ -65,7 +65,15 @@ class ResultContents:
         self.tables |= stack({label: {"inputs": part.units} for label, part in parts.items()})
         self.provenance = {label: part.provenance for label, part in parts.items()}
         self.basis = basis_table(self.summary, self.provenance, self.analysis)
-        self.notes = checkpoint_notes(self.provenance) + self._derived.notes + mark_notes(self.basis)
+        self.notes = checkpoint_notes(self.provenance) + self._derived.notes + self._mark_notes
+
+    @property
+    def _metric_labels(self) -> dict[str, str]:
+        return {metric.name: metric.label for metric in self._presentation.metrics}
+
+    @property
+    def _mark_notes(self) -> list[str]:
+        return mark_notes(self.basis, self._metric_labels)
 
     def _drawable(self, table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, dict[str, Any]]]:
         """A table and the provenance as figures take them. Under `by=`, each level is drawn as a checkpoint."""

@@ -11,10 +11,12 @@ from interp.errors import NormscopeError, check_choice
 from interp.files import staged
 from interp.results import explorer
 from interp.results.contents import ResultContents
+from interp.results.figures.sizes import size_of
 from interp.results.figures.styling import checked_styling
-from interp.results.renaming import renamed
+from interp.results.renaming import for_printing, renamed
 from interp.results.text import tables
 from interp.results.text.html import fragment
+from interp.results.text.latex import PAGE_INCHES, Paper
 from interp.results.text.selection import Selection
 
 _FIGURE_KINDS = (".pdf", ".svg", ".png", ".html")
@@ -25,9 +27,16 @@ def _write(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def _refuse_selection(selection: Selection, kind: str) -> None:
-    if selection != Selection():
-        raise NormscopeError(f"top, by and columns are for tables, and a {kind} file holds a figure.")
+def _refuse_selection(selection: Selection, longtable: bool, kind: str) -> None:
+    if selection != Selection() or longtable:
+        raise NormscopeError(f"top, by, columns, wide and longtable are for tables, and a {kind} file holds a figure.")
+
+
+def _paper(size: str | float | None, longtable: bool, kind: str) -> Paper:
+    is_sized = size not in (None, "screen")
+    if kind != ".tex" and (is_sized or longtable):
+        raise NormscopeError(f"size and longtable are for LaTeX tables, and a {kind} file has no pages.")
+    return Paper(size_of(size).inches if size is not None and is_sized else PAGE_INCHES, longtable)
 
 
 def export_result(
@@ -37,6 +46,7 @@ def export_result(
     size: str | float,
     layer: int | None,
     selection: Selection,
+    longtable: bool,
     keywords: Mapping[str, Any],
 ) -> Path:
     """What `Result.export` does."""
@@ -44,14 +54,17 @@ def export_result(
     kind = path.suffix.lower()
     check_choice("file type", kind, (*_FIGURE_KINDS, *tables.KINDS))
     if kind in tables.KINDS:
-        if size != "screen" or layer is not None or set(styling) - {"names"}:
-            raise NormscopeError(f"size, layer, titles and limits are for figures, and a {kind} file holds a table.")
-        _write(path, tables.render(renamed(result, styling.get("names", {})), name or "summary", kind, selection))
+        if layer is not None or set(styling) - {"names", "checkpoints"}:
+            raise NormscopeError(
+                f"layer, quantities, titles and limits are for figures, and a {kind} file holds a table."
+            )
+        result = for_printing(result, styling.get("names", {}), styling.get("checkpoints"))
+        _write(path, tables.render(result, name or "summary", kind, selection, _paper(size, longtable, kind)))
         return path
     from interp.results.figures.export import write_figures
     from interp.results.figures.plotting import plot
 
-    _refuse_selection(selection, kind)
+    _refuse_selection(selection, longtable, kind)
     if kind == ".html" and name is None and explorer.serves(result):
         if size != "screen" or layer is not None or set(styling) - {"names"}:
             raise NormscopeError("The explorer takes only names. For a figure, give one of the result's views.")
@@ -69,6 +82,8 @@ def export(
     top: int | None = None,
     by: str | None = None,
     columns: Sequence[str] | Mapping[str, str] | None = None,
+    wide: bool = False,
+    longtable: bool = False,
 ) -> Path:
     """Write any plotly Figure at its true size and with vector heat maps, or any DataFrame as a table for a paper.
 
@@ -76,11 +91,13 @@ def export(
         content: A plotly Figure, such as one from `Result.plot` or `interp.compose` that you have restyled, or a
             DataFrame.
         path: For a figure, a `.pdf`, `.svg`, `.png` or `.html` file. For a table, `.tex`, `.md` or `.csv`.
-        size: For a figure that normscope did not draw: "screen", "column", "two-columns", "slide", or a width in
-            inches. normscope's own figures keep the size that they were drawn for.
+        size: "screen", "column", "two-columns", "slide", or a width in inches. normscope's own figures keep the size
+            that they were drawn for. A LaTeX table fits it, and by default fits 6.5 inches.
         top: For a table, keep only this many rows (of each checkpoint): those in which `by` is largest in size.
         by: The column that orders the rows. By default, the first that has an interval.
         columns: For a table, the columns to keep, or a dict from each to its header.
+        wide: For a table, give each checkpoint a column in place of rows. `top` then counts the rows of the whole.
+        longtable: For a LaTeX table, let it break over pages. It then needs the package longtable.
 
     Returns:
         The path.
@@ -92,18 +109,16 @@ def export(
     """
     from plotly.graph_objects import Figure
 
-    path, selection = Path(path).expanduser(), Selection(top, by, columns)
+    path, selection = Path(path).expanduser(), Selection(top, by, columns, wide)
     kind = path.suffix.lower()
     if isinstance(content, pd.DataFrame | pd.Series):
         check_choice("file type for a table", kind, tables.KINDS)
-        if size is not None:
-            raise NormscopeError(f"size is for figures, and a {kind} file holds a table.")
-        _write(path, tables.render_frame(pd.DataFrame(content), kind, selection))
+        _write(path, tables.render_frame(pd.DataFrame(content), kind, selection, _paper(size, longtable, kind)))
     elif isinstance(content, Figure):
         from interp.results.figures.export import sized, write_figures
 
         check_choice("file type for a figure", kind, _FIGURE_KINDS)
-        _refuse_selection(selection, kind)
+        _refuse_selection(selection, longtable, kind)
         figure, true_size = sized(content, size)
         write_figures({path: figure}, true_size)
     else:

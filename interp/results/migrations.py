@@ -83,6 +83,8 @@ def _regroup(metric: dict[str, Any], known: dict[str, Range]) -> None:
 def upgraded(index: dict[str, Any]) -> dict[str, Any]:
     if index["format"] == 1:
         index = _from_format_1(index)
+    for view in [*index["presentation"]["views"], *index["derived"]["views"]]:
+        view.pop("twin_caveat", None)  # A figure's footnotes now follow from its checkpoints' marks.
     if index["format"] <= 2:
         known = dict(_UNRECORDED.get(index["analysis"], {}))
         if scores := _SCORES.get(index["analysis"]):

@@ -5,6 +5,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from interp.files import public_name
+from interp.results.crossed import plain_label
+
+
+def twins_of(provenance: Mapping[str, Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """The manifest of each checkpoint that normscope made, once however many runs it has."""
+    return {plain_label(label, entry): entry["twin"] for label, entry in provenance.items() if entry.get("twin")}
+
+
+def _kind(twin: Mapping[str, Any]) -> str:
+    if twin.get("control"):
+        return "a noisy control"
+    return "a Dynamic Tanh twin" if twin["recipe"].get("tanh") else "an LN-free twin"
+
+
+def twin_in_brief(twin: Mapping[str, Any]) -> str:
+    """`twin_notice` in one line."""
+    gaps = [f", with a loss gap of {row['gap']:+.2f} nats on held-out text" for row in twin["held_out"][-1:]]
+    return f"{_kind(twin)} of {public_name(twin['source']['name'])}, made by normscope{''.join(gaps)}."
 
 
 def twin_notice(twin: Mapping[str, Any]) -> str:
@@ -17,19 +35,19 @@ def twin_notice(twin: Mapping[str, Any]) -> str:
             f"from {source} as the LN-free twin is (KL {control['kl']:.2f} nats). Its loss gap on held-out text is "
             f"{gaps}."
         )
-    kind = "a Dynamic Tanh" if twin["recipe"].get("tanh") else "an LN-free"
     reused = {layer: len(neurons) for layer, neurons in twin.get("reused_neurons", {}).items() if neurons}
     neurons = f" {sum(reused.values()):,} neurons (layers: {', '.join(reused)}) were rewired to do the norms' work."
     clamps = " What its blocks read is clamped at fixed limits, channel by channel." * bool(twin.get("clamped"))
     return (
-        f"{kind} twin of {source}, made by normscope (recipe {twin['recipe']['name']}) and not one of Baroni et al.'s "
-        f"published models. Its loss gap on text held out from its fitting is {gaps}, so a difference may come from "
-        "imperfect imitation as well as from the missing norms." + neurons * bool(reused) + clamps
+        f"{_kind(twin)} of {source}, made by normscope (recipe {twin['recipe']['name']}) and not one of Baroni et "
+        f"al.'s published models. Its loss gap on text held out from its fitting is {gaps}, so a difference may come "
+        "from imperfect imitation as well as from the missing norms." + neurons * bool(reused) + clamps
     )
 
 
 def gaps_on_input(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Each twin's loss minus its original's, on the input of this result."""
+    provenance = {plain_label(label, entry): entry for label, entry in provenance.items()}
     notes, losses = [], {label: entry["input_loss"] for label, entry in provenance.items() if entry.get("input_loss")}
     originals = [label for label in losses if not provenance[label].get("twin")]
     for label, own in losses.items():
@@ -53,10 +71,13 @@ def _same_weights(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return [f"{', '.join(same[:-1])} and {same[-1]} have the same weights." for same in groups]
 
 
+def twin_notes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    return [f"{label} is {twin_notice(twin)}" for label, twin in twins_of(provenance).items()]
+
+
 def checkpoint_notes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """A note that holds for every checkpoint is given once."""
-    notes = [f"{label} is {twin_notice(entry['twin'])}" for label, entry in provenance.items() if entry.get("twin")]
-    notes += gaps_on_input(provenance) + _same_weights(provenance)
+    notes = twin_notes(provenance) + gaps_on_input(provenance) + _same_weights(provenance)
     for label, entry in provenance.items():
         for note in entry["notes"]:
             everywhere = all(note in other["notes"] for other in provenance.values())

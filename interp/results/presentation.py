@@ -114,9 +114,5 @@ class Presentation:
     improvements: list[Metric] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, that all the views share.
 
-    @property
-    def twin_caveat(self) -> str:
-        return self.views[0].twin_caveat if self.views else ""
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "views", [replace(view, labels=self.labels | view.labels) for view in self.views])

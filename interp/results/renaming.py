@@ -1,8 +1,8 @@
-"""A result under the names that the user wants printed for its checkpoints."""
+"""A result with only the checkpoints that the user wants printed, under the names that the user wants."""
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -41,6 +41,7 @@ def renamed(result: ResultContents, names: Mapping[str, str]) -> ResultContents:
 
     named = copy.copy(result)
     named.summary, named.differences = table(result.summary), table(result.differences)
+    named.basis = table(result.basis)
     named.tables = {name: table(rows) for name, rows in result.tables.items()}
     named.provenance = {labels[label]: entry for label, entry in result.provenance.items()}
     named.notes = [text(note) for note in result.notes]
@@ -51,3 +52,28 @@ def renamed(result: ResultContents, names: Mapping[str, str]) -> ResultContents:
     ]
     named._derived = replace(result._derived, views=views)
     return named
+
+
+def narrowed(result: ResultContents, checkpoints: Collection[str]) -> ResultContents:
+    """A copy for printing, with only these checkpoints. Without the baseline, the summary has no differences."""
+
+    def table(rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[rows["checkpoint"].isin(checkpoints)].reset_index(drop=True) if "checkpoint" in rows else rows
+
+    kept = copy.copy(result)
+    kept.summary, kept.basis = table(result.summary), table(result.basis)
+    kept.differences = table(result.differences[result.differences["baseline"].isin(checkpoints)])
+    kept.tables = {name: table(rows) for name, rows in result.tables.items()}
+    kept.provenance = {label: entry for label, entry in result.provenance.items() if label in checkpoints}
+    return kept
+
+
+def for_printing(result: ResultContents, names: Mapping[str, str], checkpoints: Sequence[str] | None) -> ResultContents:
+    """Renamed and narrowed. A checkpoint may be asked for by its label or by its new name."""
+    labels, named = new_labels(result.provenance, names), renamed(result, names)
+    if checkpoints is None:
+        return named
+    known = {name: name for name in labels.values()} | labels
+    for label in checkpoints:
+        check_choice("checkpoint", label, known)
+    return narrowed(named, [known[label] for label in checkpoints])

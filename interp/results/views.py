@@ -27,7 +27,9 @@ class View:
     labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, by column.
     ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.
     where: dict[str, list[Any]] = field(default_factory=dict)  # Draw only the rows that have these values.
-    twin_caveat: str = ""  # Printed on the figure when it shows a twin.
+    #: The summary's metrics whose basis the figure shares, for its marks and footnotes. Another analysis's is written
+    #: "analysis/metric". By default those that it draws by name, or failing that any of the summary's.
+    metrics: Sequence[str] | None = None
     #: Why the figure is zero for a checkpoint with no live norms, such as "DLA equals the direct effect". It is printed
     #: for such a checkpoint if none of its values is larger than `rounding`.
     zero_by_algebra: str = ""
@@ -51,8 +53,8 @@ class Chart(View):
     diagonal: bool = False  # Draw the line y = x.
     guides: Sequence[str] = ()  # Columns to draw as thin lines, such as a theory's prediction.
     diverged: str | None = None  # The column that counts runs that diverged, which are marked above the rest.
-    #: The column that names each point, such as "L9H9". The `most_named` points of largest |y| in each panel have their
-    #: names printed. With `hover=["layer", "head"]`, a scatter plot's points are named as heads without this.
+    #: The column that names each point, such as "a9.h9". The `most_named` points of largest |y| in each panel have
+    #: their names printed. With `hover=["layer", "head"]`, a scatter plot's points are named without this.
     point_names: str | None = None
     most_named: int = 5
     controls: dict[str, list[Any]] = field(default_factory=dict)  # Rows with these values are drawn apart, as controls.
@@ -68,8 +70,12 @@ class Points(Chart):
     """Estimates with error bars, at whole-numbered places along `x`."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Scatter(Chart):
     """One measurement against another."""
+
+    #: With `diagonal`: if a few points would squeeze the rest into a blob, both axes are logarithmic away from zero.
+    symmetric_log: bool = False
 
 
 class Bars(Chart):
@@ -132,6 +138,21 @@ class CircuitDiagram(View):
 
     y: str
     value: str  # The column of effects, which sets the edges' widths.
+    quantity: str = "effect"  # What `value` holds: "effect", "ranking score", or "score" if its sign is not known.
+
+
+def value_columns(view: View) -> list[str]:
+    """The columns of the quantities that a view measures, as against those that place or name them."""
+    if isinstance(view, Ranking):
+        return [view.x]
+    return listed(view.y if isinstance(view, Chart | NormCloud) else getattr(view, "value", None))
+
+
+def drawn_columns(view: View, *, hover: bool = True) -> list[str]:
+    """Every column whose values a view places or prints."""
+    roles = ("x", "y", "value", "panel", "series", "colour", "point_names", "cell_text", *["hover"] * hover)
+    columns = [column for role in roles for column in listed(getattr(view, role, None))]
+    return list(dict.fromkeys([*columns, *view.ticks.values()]))
 
 
 #: Each type under the name that a saved result gives it.

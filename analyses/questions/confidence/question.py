@@ -107,6 +107,7 @@ class Confidence(Question):
                     x="confidence",
                     y="accuracy",
                     hover=["count"],
+                    metrics=["ece"],
                     diagonal=True,
                 ),
                 Scatter(

@@ -22,7 +22,14 @@ _LABELS = {
     "ff_to_skip": "FF output ÷ skip, in length",
     "gain_correlation": "Pearson's r, |FF output| and gain",
 }
-_FOLDED = "Its norms' gains are folded into the FF's weights, so its FF step includes them."
+#: For a view, the metrics whose basis it shares. Amplification is measured across the FF step, as `change_ff` is.
+_SHARES_BASIS: dict[str, list[str]] = {
+    **{name: ["change_ff"] for name in ("top_pairs", "amplification", "top_categories", "pmi", "outliers")},
+    "attention_maps": [],
+    "attention_changes": [],
+    "changes": ["change_ff", "change_ff_norm", "change_ff_block"],
+    "mixing": ["mixing_ATB", "mixing_ATBLN"],
+}
 _CHANGES = {
     scopes.FF: ("change_ff", "Change in the map from the FF network"),
     scopes.FF_RESIDUAL: ("change_ff_residual", "Change from the FF's residual"),
@@ -165,9 +172,7 @@ def presentation(by_layer: bool, categories: list[str]) -> Presentation:
         headline=["change_ff_with_norm", "change_ff_block"],
         components=[replace(metric, by=["layer"]) for metric in changes[-2:] if by_layer],
         labels=_LABELS,
-        views=[
-            replace(view, twin_caveat=_FOLDED * (not view.name.startswith("attention"))) for view in _views(categories)
-        ],
+        views=[replace(view, metrics=_SHARES_BASIS.get(view.name)) for view in _views(categories)],
         published="Kobayashi et al. give mixing ratios at ATB of 18.75% for BERT-base and 16.24% for RoBERTa-base, on "
         "pairs of Wikipedia segments of up to 128 tokens with 12% masked. For the FF block they report that it "
         "changes the maps, and that the residual and the norm undo much of that.",

@@ -37,9 +37,9 @@ NORMED_OUTPUTS = (
     "output are what is added to the residual stream."
 )
 FOLDED = (
-    "Its norms' gains are folded into the weights that read them. That alone changes ATBLN, the steps FF norm and FF, "
-    "and amplification, so compare it with an unfolded model at ATBLNFF and by change_ff_with_norm. The gains that are "
-    "left are nearly or exactly equal, so their outliers mean nothing."
+    "Its norms' gains are folded into the weights that read them. That alone changes the FF input, the separate steps "
+    "of the norm and the FF network, and amplification. Compare it with an unfolded model at the FF output, and by the "
+    "change from both steps together. The gains that are left are nearly equal, so their outliers mean nothing."
 )
 
 

@@ -62,7 +62,6 @@ class FirstTokenNorms(Question):
                 where={"kind": kinds},
                 hover=["site"],
                 log=log,
-                twin_caveat=_BUILT_IN,
             )
 
         return Presentation(

@@ -98,7 +98,7 @@ class LayerOrder(Question):
                     range=ranges.PROPORTION,
                 )
             ],
-            views=views(scores, log=["loss"]),
+            views=views(scores, log=["loss", "kl"]),
             published="On benchmarks with Llama 2 and BERT-large, Sun et al. find that repeating one middle layer does "
             "the most harm, then skipping, and that looped parallel layers do the least.",
         )

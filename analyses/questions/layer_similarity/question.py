@@ -54,7 +54,6 @@ class LayerSimilarity(Question):
                 range=ranges.MINUS_ONE_TO_ONE,
             )
 
-        caveat = "A twin's recipe takes the huge first-token vector out."
         return Presentation(
             name="layer_similarity",
             title="Layer similarity",
@@ -74,7 +73,6 @@ class LayerSimilarity(Question):
                     y="other",
                     value=["flattened", "per_token"],
                     floor=1.0,
-                    twin_caveat=caveat,
                 ),
                 Lines(
                     name="variance",
@@ -84,7 +82,7 @@ class LayerSimilarity(Question):
                     hover=["layers"],
                     log=["variance", "variance_rest"],
                     same_scale=True,
-                    twin_caveat=caveat,
+                    metrics=["middle_flattened"],
                 ),
             ],
             published="With the flattened cosine, Sun et al. find beginning, middle and end blocks in every Pythia "

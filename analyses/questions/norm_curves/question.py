@@ -75,8 +75,8 @@ class NormCurves(Question):
             title="What the norms compute",
             measures="Each norm's output against its input, element by element, with a tanh and a straight line fitted "
             "to it.",
-            reading="A norm is like tanh where tanh's R² is near 1 and the line's is not. A frozen norm is a straight "
-            "line.",
+            reading="A norm is like tanh where tanh's R² is near 1 and the line's is not. A constant norm is a "
+            "straight line.",
             metrics=metrics,
             headline=["tanh_r2", "line_r2", "tanh_r2_later", "line_r2_later"],
             labels=_LABELS,

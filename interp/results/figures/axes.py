@@ -34,11 +34,12 @@ class Axis:
     labels: dict[float, str] = field(default_factory=dict)
     longest: float = _LONGEST
     settings: dict[str, Any] = field(default_factory=dict)  # For plotly, as they are.
+    shortest: float = 0  # Pixels, for an axis whose contents need more room than its labels.
 
     @property
     def least(self) -> float:
         """The length at which every label can be shown."""
-        return PITCH * len(self.labels)
+        return max(PITCH * len(self.labels), self.shortest)
 
     def _number_width(self) -> float:
         """The width of the widest number that plotly is likely to print on this axis."""

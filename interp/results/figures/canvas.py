@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import plotly.graph_objects as go
 
 from interp.results.figures import style, text_fitting
+from interp.results.figures.footnotes import FigureBasis
 from interp.results.figures.grid import Grid, Panel, note
 from interp.results.figures.restyling import ColourScale, restyled_panels, restyled_scale
 from interp.results.figures.sizes import SCREEN, FigureSize
@@ -19,6 +20,7 @@ _RIGHT = 16  # For half of the last tick's label.
 _KEY = 45  # A legend entry's mark, and the space round it.
 NARROW = 500  # Below this width the colour bar lies above the panels.
 _LEAST_HEIGHT = 60
+SURROUND = "normscope_surround"  # In `layout.meta`: the pixels that the title and legend take, and the footnote.
 
 #: A legend entry's name, and plotly's settings for its mark.
 LegendEntry = tuple[str, Mapping[str, Any]]
@@ -60,7 +62,7 @@ class Surround:
             return {"x": x, "xanchor": "left", "y": y, "yanchor": "top"}
 
         if self.footnote:
-            look = {"align": "left", "font": {"size": _FOOTNOTE, "color": "#555555"}}
+            look = {"name": "footnote", "align": "left", "font": {"size": _FOOTNOTE, "color": "#555555"}}
             text = text_fitting.markup(self.footnote)
             layout["annotations"].append(note(text, _FOOTNOTE, **at(EDGE, height - self.foot + 6), **look))
         if self.title:
@@ -81,7 +83,7 @@ class Surround:
             "margin": margin | {"autoexpand": False},
             "showlegend": bool(self.legend),
             "legend": {"orientation": "h", "traceorder": "normal", **place},
-            "meta": self.size.stamp,
+            "meta": self.size.stamp | {SURROUND: [self.head - EDGE, self.foot - EDGE]},
         }
         entries = [
             {"type": "scatter", "x": [None], "y": [None], "name": text, "legendgroup": name, "showlegend": True, **look}
@@ -95,7 +97,9 @@ class Shared:
     """The legend entries and footnotes of one part of a lettered figure, which prints them once for all its parts."""
 
     legend: list[LegendEntry] = field(default_factory=list)
-    footnotes: list[str] = field(default_factory=list)  # The part's own, and then those about its checkpoints.
+    remarks: list[str] = field(default_factory=list)  # About the part itself.
+    checkpoint_notes: list[str] = field(default_factory=list)
+    symbols: str = ""  # The marks that its legend would have had.
 
 
 @dataclass(frozen=True)
@@ -105,22 +109,30 @@ class Canvas:
     title: str
     footnote: str = ""  # About this figure alone.
     size: FigureSize = SCREEN
-    checkpoints: Sequence[str] = ()  # All of the result's, so that each has one colour in every figure.
+    checkpoints: Sequence[str] = ()  # For colours alone: those of all the results that stand together.
     provenance: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     styling: Styling = field(default_factory=Styling)
     shared: Shared | None = None  # For a part of a lettered figure.
     checkpoint_notes: Sequence[str] = ()  # Printed after the footnote.
+    basis: FigureBasis = field(default_factory=FigureBasis)
+
+    def marked(self, label: str) -> str:
+        """A checkpoint's name, with its mark if the figure does not measure it."""
+        return f"{label}\u00a0{self.basis.symbols[label]}" if label in self.basis.symbols else label
 
     def _surround(self, legend: Sequence[LegendEntry]) -> Surround:
-        footnotes = (
-            [self.styling["footnote"]] if "footnote" in self.styling else [self.footnote, *self.checkpoint_notes]
-        )
+        remarks, notes = [self.footnote, *self.basis.sentences], self.checkpoint_notes
+        if "footnote" in self.styling:
+            remarks, notes = [self.styling["footnote"]], []
         if self.shared is not None:
             self.shared.legend += legend
-            self.shared.footnotes += footnotes
+            self.shared.remarks += filter(None, remarks)
+            self.shared.checkpoint_notes += notes
+            self.shared.symbols = "".join(dict.fromkeys(self.basis.symbols.get(name, "") for name, _ in legend))
             return Surround(self.size, "", (), "")
         title = self.styling.get("title", self.title * self.size.titled)
-        return Surround(self.size, title, legend, " ".join(filter(None, footnotes)))
+        legend = [(self.marked(name), {"legendgroup": name, **look}) for name, look in legend]
+        return Surround(self.size, title, legend, " ".join(filter(None, [*remarks, *notes])))
 
     def figure(
         self,
@@ -132,6 +144,7 @@ class Canvas:
         second_scale: ColourScale | None = None,
     ) -> tuple[go.Figure, Grid]:
         """Lay the figure out. Traces that use `second_scale` name "coloraxis2"."""
+        panels = [replace(panel, name=self.marked(panel.name)) for panel in panels]
         panels, scale = restyled_panels(panels, self.styling), restyled_scale(scale, self.styling)
         scales, surround, width = [x for x in (scale, second_scale) if x], self._surround(legend), self.size.width
         lying = bool(scales) and (width < NARROW or len(scales) > 1)
@@ -151,7 +164,7 @@ class Canvas:
             spare = text_fitting.height(max(map(len, titles)) - len(lines))  # So that two bars are level.
             top = 1 + (pixels["t"] - surround.head - spare) / grid.height
             bar |= _lying(grid, top, index, len(scales)) if lying else _upright(grid)
-            bar = {**_BAR, **bar, **settings.get("colorbar", {})}
+            bar = {**BAR, **bar, **settings.get("colorbar", {})}
             layout["coloraxis2" if index else "coloraxis"] = {**settings, "colorbar": bar}
         figure = surround.figure(traces, layout, pixels, round(grid.height) + pixels["t"] + pixels["b"])
         for trace in figure.data[: len(traces)]:
@@ -164,13 +177,14 @@ def _describe_hover(trace: Any, panel: Panel) -> None:
     if trace.hovertemplate or trace.hoverinfo:
         return
     axes = [(axis.title, letter) for axis, letter in ((panel.x, "x"), (panel.y, "y")) if axis.title and not axis.labels]
-    lines = [f"{style.literal(title)}: %{{{letter}:.4~g}}" for title, letter in axes]
+    values = {"x": "x" if trace.customdata is None else "customdata", "y": "y"}  # Points may be moved aside along x.
+    lines = [f"{style.literal(title)}: %{{{values[letter]}:.4~g}}" for title, letter in axes]
     heading = [f"<b>{trace.name}</b>"] if trace.name else []
     details = ["%{hovertext}"] if trace.hovertext or trace.type == "bar" else []  # A menu fills in the bars later.
     trace.hovertemplate = "<br>".join([*heading, *details, *lines]) + "<extra></extra>"
 
 
-_BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "power", "tickfont": {"size": _SCALE}, "nticks": 6}
+BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "power", "tickfont": {"size": _SCALE}, "nticks": 6}
 
 
 def _lying(grid: Grid, top: float, index: int, count: int) -> dict[str, Any]:

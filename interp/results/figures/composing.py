@@ -1,79 +1,96 @@
-"""Several views, from one result or more, as one figure with lettered parts and one legend."""
+"""Several views, circuits and other figures as one figure, with lettered parts and one legend."""
 
-import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_lowercase
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, runtime_checkable
 
+import pandas as pd
 import plotly.graph_objects as go
 from pydantic import Field
 
 from interp.errors import NormscopeError, check_choice
 from interp.results.contents import ResultContents
 from interp.results.figures import text_fitting
-from interp.results.figures.canvas import EDGE, LegendEntry, Shared, Surround
-from interp.results.figures.drawing import draw
-from interp.results.figures.grid import note
-from interp.results.figures.plotting import chosen_view, colour_order
+from interp.results.figures.canvas import EDGE, Canvas, LegendEntry, Shared, Surround
+from interp.results.figures.circuit_diagram import circuit_figure
+from interp.results.figures.own_figures import adopted
+from interp.results.figures.pasting import CAPTION, Part, Sheet
+from interp.results.figures.plotting import colour_order, drawn
 from interp.results.figures.sizes import FigureSize, size_of
 from interp.results.figures.styling import Styling, checked_styling
-from interp.results.renaming import renamed
+from interp.results.renaming import for_printing, renamed
 from interp.validation import Count, Positive, checked
 
 _LEAST_WIDTH = 160  # Pixels, for one part.
-_CAPTION = 12.5  # The type size of a part's letter and title.
-_AXIS = re.compile(r"([xy](?:axis)?)(\d*)( domain)?")
 _WIDTHS = Annotated[list[Positive], Field(min_length=1)]
-_USAGE = 'Each part is a result, (result, "view"), or (result, "view", {"title": ...}) with any keywords of plot.'
+_USAGE = (
+    'Each part is a result, a Circuit or a plotly Figure; (result, "view"); or any of these with a dict of keywords, '
+    'as in (result, "view", {"title": ...}).'
+)
+
+
+@runtime_checkable
+class _Drawable(Protocol):
+    """A `Circuit`, which results do not import."""
+
+    def _table(self) -> pd.DataFrame: ...
 
 
 @dataclass(frozen=True)
 class _Request:
-    result: ResultContents
+    content: ResultContents | _Drawable | go.Figure
     view: str | None
     layer: int | None
     styling: Styling
 
 
-@dataclass(frozen=True)
-class _Part:
-    """One view, drawn by itself at its own width, without the legend and the footnotes that `shared` holds."""
-
-    letter: str
-    caption: list[str]
-    data: list[dict[str, Any]]
-    layout: dict[str, Any]
-    shared: Shared
-
-
 def _request(part: Any) -> _Request:
-    result, *rest = part if isinstance(part, tuple | list) and part else [part]
+    content, *rest = part if isinstance(part, tuple | list) and part else [part]
     keywords = dict(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
-    if not isinstance(result, ResultContents) or len(rest) > 1:
-        raise NormscopeError(f"compose cannot use a {type(result).__name__} in that form. {_USAGE}")
-    return _Request(result, next(iter(rest), None), keywords.pop("layer", None), checked_styling(keywords))
+    is_result = isinstance(content, ResultContents)
+    if not (is_result or isinstance(content, go.Figure | _Drawable)) or len(rest) > is_result:
+        raise NormscopeError(f"compose cannot use a {type(content).__name__} in that form. {_USAGE}")
+    if not is_result and (others := sorted(set(keywords) - {"title", "footnote"})):
+        raise NormscopeError(f"A {type(content).__name__} takes only title and footnote, so leave out {others[0]}.")
+    return _Request(content, next(iter(rest), None), keywords.pop("layer", None), checked_styling(keywords))
 
 
-def _with_names(requests: list[_Request], names: Mapping[str, str]) -> list[_Request]:
-    labels = list(dict.fromkeys(label for request in requests for label in request.result.provenance))
+def _for_printing(requests: Sequence[_Request], names: Mapping[str, str]) -> tuple[list[_Request], list[str]]:
+    """The requests with their results renamed and narrowed, and all the checkpoints in the order of their colours."""
+    labels = [label for x in requests if isinstance(x.content, ResultContents) for label in x.content.provenance]
     for label in names:
-        check_choice("checkpoint in names", label, labels)
-    named = []
+        check_choice("checkpoint in names", label, list(dict.fromkeys(labels)))
+    ready, whole = [], []
     for request in requests:
-        own = {label: name for label, name in names.items() if label in request.result.provenance}
-        named.append(replace(request, result=renamed(request.result, own | dict(request.styling.get("names", {})))))
-    return named
+        if isinstance(result := request.content, ResultContents):
+            own = {label: name for label, name in names.items() if label in result.provenance}
+            own |= request.styling.get("names", {})
+            whole.append(renamed(result, own))
+            request = replace(request, content=for_printing(result, own, request.styling.get("checkpoints")))
+        ready.append(request)
+    return ready, colour_order(whole)
 
 
-def _drawn(letter: str, request: _Request, size: FigureSize, titled: bool, checkpoints: Sequence[str]) -> _Part:
-    (view, table, provenance), shared = chosen_view(request.result, request.view, request.layer), Shared()
-    figure = draw(view, table, provenance, size, request.styling, colour_order=checkpoints, shared=shared).to_dict()
-    caption = text_fitting.wrap(request.styling.get("title", view.title * titled), size.width - 30, _CAPTION)
-    return _Part(letter, caption, figure["data"], figure["layout"], shared)
+def _drawn(letter: str, request: _Request, size: FigureSize, titled: bool, checkpoints: Sequence[str]) -> Part:
+    content, styling, shared = request.content, request.styling, Shared()
+    if isinstance(content, go.Figure):
+        title, data, layout = adopted(content, size, checkpoints, shared)
+        shared.remarks = [styling["footnote"]] if "footnote" in styling else shared.remarks
+    else:
+        if isinstance(content, ResultContents):
+            view, figure = drawn(content, request.view, size, request.layer, styling, checkpoints, shared)
+            title = view.title * titled
+        else:
+            canvas = Canvas("", size=size, styling=styling, shared=shared)
+            title, figure = "Circuit" * titled, circuit_figure({"": content._table()}, canvas)
+        data, layout = [trace.to_plotly_json() for trace in figure.data], figure.layout.to_plotly_json()
+    caption = text_fitting.wrap(styling.get("title", title), size.width - 30 - 14 * len(shared.symbols), CAPTION)
+    return Part(letter, caption, data, layout, shared)
 
 
-def _legend(parts: Sequence[_Part], checkpoints: Sequence[str]) -> list[LegendEntry]:
+def _legend(parts: Sequence[Part], checkpoints: Sequence[str]) -> list[LegendEntry]:
     """Checkpoints come first. Any other entry names the parts that it is for, since a dash can mean two things."""
     looks: dict[str, Mapping[str, Any]] = {}
     others: dict[tuple[str, str], tuple[Mapping[str, Any], list[str]]] = {}
@@ -89,79 +106,22 @@ def _legend(parts: Sequence[_Part], checkpoints: Sequence[str]) -> list[LegendEn
     return entries
 
 
-def _footnote(parts: Sequence[_Part]) -> str:
-    """Each part's own remark under its letter, and then each sentence about a checkpoint once."""
-    own = [f"({part.letter}) {part.shared.footnotes[0]}" for part in parts if part.shared.footnotes[0]]
-    return " ".join(dict.fromkeys([*own, *filter(None, (x for part in parts for x in part.shared.footnotes[1:]))]))
+def _footnote(parts: Sequence[Part]) -> str:
+    """Each remark once, under the letters of the parts that it is for, and then each sentence about a checkpoint."""
+    letters = defaultdict(list)
+    for part in parts:
+        for remark in filter(None, part.shared.remarks):
+            letters[remark].append(part.letter)
+    remarks = [f"({', '.join(own)}) {remark}" for remark, own in letters.items()]
+    return " ".join(dict.fromkeys([*remarks, *(note for part in parts for note in part.shared.checkpoint_notes)]))
 
 
-class _Page:
-    """The lettered figure's traces and layout, to which each part is added at its place. Its margins are zero."""
-
-    def __init__(self, width: float, height: float) -> None:
-        self.width, self.height, self.axes, self.scales = width, height, 0, 0
-        self.traces: list[dict[str, Any]] = []
-        self.layout: dict[str, Any] = {"annotations": [], "shapes": [], "barmode": "overlay"}
-
-    def _renumbered(self, value: Any) -> Any:
-        """A part's name for one of its axes or colour scales, as the whole figure calls it."""
-        if found := _AXIS.fullmatch(value):
-            number = int(found[2] or 1) + self.axes
-            return f"{found[1]}{number if number > 1 else ''}{found[3] or ''}"
-        if value.startswith("coloraxis"):
-            number = int(value.removeprefix("coloraxis") or 1) + self.scales
-            return f"coloraxis{number if number > 1 else ''}"
-        return value
-
-    def _linked(self, item: dict[str, Any]) -> dict[str, Any]:
-        keys = ("xaxis", "yaxis", "coloraxis", "anchor", "matches", "xref", "yref")
-        return item | {key: self._renumbered(item[key]) for key in keys if key in item}
-
-    def add(self, part: _Part, left: float, top: float) -> None:
-        """Place a part with its corner at these pixels."""
-        layout, margin = part.layout, part.layout["margin"]
-        span, tall = layout["width"] - margin["l"] - margin["r"], layout["height"] - margin["t"] - margin["b"]
-
-        def x(fraction: float) -> float:
-            return (left + margin["l"] + fraction * span) / self.width
-
-        def y(fraction: float) -> float:
-            return 1 - (top + margin["t"] + (1 - fraction) * tall) / self.height
-
-        self.traces += [self._linked({"xaxis": "x", "yaxis": "y"} | trace) for trace in part.data]
-        self.layout["shapes"] += map(self._linked, layout.get("shapes", ()))
-        for item in layout.get("annotations", ()):
-            place = {"x": x(item["x"]), "y": y(item["y"])} if item["xref"] == "paper" else {}
-            self.layout["annotations"].append(self._linked(item) | place)
-        for key, item in layout.items():
-            if key.startswith(("xaxis", "yaxis")):
-                domain = [min(1, max(0, (x if key[0] == "x" else y)(end))) for end in item["domain"]]
-                self.layout[self._renumbered(key)] = self._linked(item) | {"domain": domain}
-                if key[0] == "x" and "plot_bgcolor" in layout:  # One figure has one ground, so each panel gets its own.
-                    sides = {f"{side}ref": f"{side}{key[5:]} domain" for side in "xy"}
-                    ground = {
-                        "type": "rect",
-                        "x0": 0,
-                        "x1": 1,
-                        "y0": 0,
-                        "y1": 1,
-                        "layer": "below",
-                        "line": {"width": 0},
-                    }
-                    self.layout["shapes"].append(self._linked(sides) | ground | {"fillcolor": layout["plot_bgcolor"]})
-            elif key.startswith("coloraxis"):
-                bar = item["colorbar"] | {"x": x(item["colorbar"]["x"]), "y": y(item["colorbar"]["y"])}
-                if bar.get("orientation") != "h":
-                    bar |= {"xanchor": "left", "yanchor": "middle"}
-                self.layout[self._renumbered(key)] = item | {"colorbar": {"xanchor": "center"} | bar}
-        self.axes += sum(key.startswith("xaxis") for key in layout)
-        self.scales += sum(key.startswith("coloraxis") for key in layout)
-
-    def add_caption(self, part: _Part, left: float, top: float) -> None:
-        place = {"x": (left + EDGE) / self.width, "y": 1 - top / self.height, "xanchor": "left", "yanchor": "top"}
-        self.layout["annotations"].append(note(f"<b>{part.letter}</b>", _CAPTION, **place))
-        if text := text_fitting.markup(part.caption):
-            self.layout["annotations"].append(note(text, _CAPTION, xshift=16, align="left", **place))
+def _heights(rows: Sequence[Sequence[Part]]) -> list[float]:
+    """The height of each row's panels: its tallest part's. Rows that hold only plain parts are all equally high."""
+    own = [max(part.panels_height for part in row) for row in rows]
+    plain = [all(part.is_one_row for part in row) for row in rows]
+    common = max((height for height, is_plain in zip(own, plain, strict=True) if is_plain), default=0)
+    return [common if is_plain else height for height, is_plain in zip(own, plain, strict=True)]
 
 
 def compose(
@@ -174,13 +134,14 @@ def compose(
     names: Mapping[str, str] | None = None,
     footnote: str | None = None,
 ) -> go.Figure:
-    """Draw several views as one figure, with parts lettered a, b, c and one legend.
+    """Draw several views, circuits and figures of your own as one figure, with parts lettered a, b, c and one legend.
 
     A checkpoint has one colour in every part. A view with a menu of layers shows the middle layer, or its `layer`.
 
     Args:
         parts: Each is a result, for its main figure; (result, "view"); or (result, "view", {"title": "Sinks"}), with
-            any keywords of `Result.plot`.
+            any keywords of `Result.plot`. A `Circuit` or a plotly Figure is a part too, and takes a `title` and a
+            `footnote`. A Figure gets normscope's type and, in place of plotly's default colours, its colours.
         columns: Parts in a row. By default two, or one in a narrow figure. A short last row fills the width.
         widths: The columns' relative widths, such as [2, 1].
         size: "screen", "column", "two-columns", "slide", or a paper's width in inches.
@@ -198,14 +159,13 @@ def compose(
     if not isinstance(parts, Sequence) or not 0 < len(parts) <= len(ascii_lowercase):
         raise NormscopeError(f"compose takes a list of 1 to {len(ascii_lowercase)} parts. {_USAGE}")
     whole, styling = size_of(size), checked_styling({"title": title, "names": names, "footnote": footnote})
-    requests = _with_names([_request(part) for part in parts], styling.get("names", {}))
-    checkpoints = colour_order([request.result for request in requests])
+    requests, checkpoints = _for_printing([_request(part) for part in parts], styling.get("names", {}))
     shares = None if widths is None else checked("widths", _WIDTHS, widths)
     across = checked("columns", Count | None, columns) or len(shares or ()) or (2 if whole.width >= 500 else 1)
     if shares and len(shares) != across:
         raise NormscopeError(f"widths has {len(shares)} numbers, and there are {across} columns.")
 
-    rows: list[list[_Part]] = []
+    rows: list[list[Part]] = []
     lettered = list(zip(ascii_lowercase, requests, strict=False))
     height_each = min(whole.most_inches_high, 100) * 0.9 / -(-len(requests) // across)
     for start in range(0, len(lettered), across):
@@ -217,19 +177,20 @@ def compose(
                 f"{across} parts in a row are too narrow to read. Choose fewer columns or a wider size."
             )
         rows.append([_drawn(*part, at, whole.titled, checkpoints) for part, at in zip(asked, sizes, strict=True)])
-    drawn = [part for row in rows for part in row]
-    surround = Surround(whole, title, _legend(drawn, checkpoints), styling.get("footnote", _footnote(drawn)))
+    every = [part for row in rows for part in row]
+    surround = Surround(whole, title, _legend(every, checkpoints), styling.get("footnote", _footnote(every)))
 
     top, places = surround.head, []
-    for row in rows:  # The panels of a row start level with each other, whatever stands above them.
-        captions = max(text_fitting.height(len(part.caption), _CAPTION) + 4 * bool(part.caption) for part in row) - EDGE
+    for row, height in zip(rows, _heights(rows), strict=True):
+        # The panels of a row start and end level with each other, whatever stands above and below them.
+        captions = max(text_fitting.height(len(part.caption), CAPTION) + 4 * bool(part.caption) for part in row) - EDGE
         level, left = top + captions + max(part.layout["margin"]["t"] for part in row), 0.0
         for part in row:
-            places.append((part, left, top, level - part.layout["margin"]["t"]))
+            places.append((part, left, top, level, height))
             left += part.layout["width"]
-        top = max(level - part.layout["margin"]["t"] + part.layout["height"] for part in row) + 4
-    page = _Page(whole.width, round(top + surround.foot - EDGE))
-    for part, left, caption_top, part_top in places:
-        page.add(part, left, part_top)
-        page.add_caption(part, left, caption_top)
-    return surround.figure(page.traces, page.layout, dict.fromkeys("lrtb", 0), round(page.height))
+        top = level + height + max(part.layout["margin"]["b"] for part in row) + 4
+    sheet = Sheet(whole.width, round(top + surround.foot - EDGE))
+    for part, left, caption_top, level, height in places:
+        sheet.add(part, left, level, height)
+        sheet.add_caption(part, left, caption_top)
+    return surround.figure(sheet.traces, sheet.layout, dict.fromkeys("lrtb", 0), round(sheet.height))

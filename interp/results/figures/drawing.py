@@ -11,7 +11,7 @@ from interp.results import views
 from interp.results.figures.canvas import Canvas, Shared
 from interp.results.figures.charts import charts
 from interp.results.figures.circuit_diagram import circuit_diagram
-from interp.results.figures.footnotes import checkpoint_footnotes
+from interp.results.figures.footnotes import FigureBasis, checkpoint_footnotes
 from interp.results.figures.heatmaps import heatmaps
 from interp.results.figures.norm_curves import curves
 from interp.results.figures.rankings import rankings
@@ -39,6 +39,7 @@ def draw(
     *,
     colour_order: Sequence[str] = (),
     shared: Shared | None = None,
+    basis: FigureBasis | None = None,
 ) -> go.Figure:
     """`colour_order` lists the checkpoints of all the results that stand together, so that each has one colour."""
     styling = styling or {}
@@ -47,7 +48,6 @@ def draw(
     if "scope" in styling and not isinstance(view, views.TokenMaps):
         raise NormscopeError(f"The view {view.name!r} has no menu of scopes, so leave out scope.")
     checkpoints = list(dict.fromkeys([*colour_order, *provenance]))
-    canvas = Canvas(
-        view.title, "", size, checkpoints, provenance, styling, shared, checkpoint_footnotes(view, provenance)
-    )
+    notes = checkpoint_footnotes(provenance)
+    canvas = Canvas(view.title, "", size, checkpoints, provenance, styling, shared, notes, basis or FigureBasis())
     return _DRAWERS[type(view)](view, filtered(table, view.where), canvas)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from interp.components import parse_head
 from interp.errors import NormscopeError
 from interp.results.contents import ResultContents
 
@@ -53,14 +54,14 @@ def _from_result(given: ResultContents, provenance: Mapping[str, Mapping[str, An
 
 
 def read(given: Any, provenance: Mapping[str, Mapping[str, Any]]) -> HeadLabels:
-    """From a result of `analyses.head_behaviour`, a dict such as {(9, 9): "name mover"}, or a DataFrame."""
+    """From a result of `analyses.head_behaviour`, a dict such as {"a9.h9": "name mover"}, or a DataFrame."""
     if isinstance(given, ResultContents):
         given = _from_result(given, provenance)
-    elif isinstance(given, Mapping) and all(isinstance(head, tuple) and len(head) == 2 for head in given):
-        given = pd.DataFrame([(*head, name) for head, name in given.items()], columns=_COLUMNS)
+    elif isinstance(given, Mapping):
+        given = pd.DataFrame([(*parse_head(head), name) for head, name in given.items()], columns=_COLUMNS)
     if not isinstance(given, pd.DataFrame) or not set(_COLUMNS) <= set(given):
         raise NormscopeError(
-            'head_labels takes a result of analyses.head_behaviour, a dict such as {(9, 9): "name mover"}, or a '
+            'head_labels takes a result of analyses.head_behaviour, a dict such as {"a9.h9": "name mover"}, or a '
             "DataFrame with the columns layer, head and behaviour."
         )
     table = given.assign(behaviour=given["behaviour"].fillna("").astype(str).str.strip())

@@ -64,7 +64,8 @@ def _differences(view: Heatmap, maps: list[_Map], canvas: Canvas) -> list[_Map]:
         first = cells.get((baseline, panel))
         related = asked or entries[label].get("family") == entries[baseline].get("family")
         if label != baseline and related and first is not None and own.index.equals(first.index):
-            found.append(_Map(f"{label} − {baseline}", panel, (own - first).reset_index(), is_difference=True))
+            name = f"{canvas.marked(label)} − {canvas.marked(baseline)}"
+            found.append(_Map(name, panel, (own - first).reset_index(), is_difference=True))
     if asked and not found:
         raise NormscopeError("difference=True needs two checkpoints whose maps have the same rows and columns.")
     return found
@@ -173,12 +174,23 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
 
 
 def _cells(view: Heatmap, rows: pd.DataFrame, value: str, quantity: str) -> go.Heatmap:
-    grid = rows.pivot(index=view.y, columns=view.x, values=value)
-    grid = grid.reindex(index=_places(rows, view.y), columns=_places(rows, view.x))
-    z = grid.to_numpy(float, na_value=np.nan).tolist()
-    place = f"{literal(title(view, view.y))}: %{{y}}<br>{literal(title(view, view.x))}: %{{x}}"
-    hover = f"{place}<br>{literal(quantity)}: %{{z:.4~g}}<extra></extra>"
-    return go.Heatmap(x=grid.columns.tolist(), y=grid.index.tolist(), z=z, hovertemplate=hover, hoverongaps=False)
+    """A map of `value`. Where the view has several such columns, a cell's hover gives them all."""
+    down, across = _places(rows, view.y), _places(rows, view.x)
+
+    def grid(column: str) -> np.ndarray:
+        cells = rows.pivot(index=view.y, columns=view.x, values=column).reindex(index=down, columns=across)
+        return cells.to_numpy(float, na_value=np.nan)
+
+    lines = [f"{literal(title(view, view.y))}: %{{y}}", f"{literal(title(view, view.x))}: %{{x}}"]
+    trace = go.Heatmap(x=across.tolist(), y=down.tolist(), z=grid(value).tolist(), hoverongaps=False)
+    if others := [column for column in listed(view.value) if column != value]:
+        places = {value: "z:.4~g"} | {column: f"customdata[{index}]" for index, column in enumerate(others)}
+        lines += [literal(quantity), *(f"{literal(title(view, x))}: %{{{places[x]}}}" for x in listed(view.value))]
+        short = np.vectorize(lambda x: "–" if np.isnan(x) else f"{x:.4g}".replace("-", "−"))
+        trace.customdata = short(np.stack([grid(column) for column in others], axis=-1)).tolist()
+    else:
+        lines.append(f"{literal(quantity)}: %{{z:.4~g}}")
+    return trace.update(hovertemplate="<br>".join(lines) + "<extra></extra>")
 
 
 def _short(value: float) -> str:

@@ -40,18 +40,19 @@ def add_layer_menu(
             traces = list(range(len(next(iter(data.values())))))
             buttons[choice] = {"label": literal(label), "method": "update", "args": [data, layout, traces]}
     figure.plotly_update(*buttons[opening]["args"])
-    add_menu(figure, list(buttons.values()), list(buttons).index(opening))
+    add_menu(figure, "Layer", list(buttons.values()), list(buttons).index(opening))
     return figure
 
 
-def add_menu(figure: go.Figure, buttons: list[dict[str, Any]], active: int) -> None:
+def add_menu(figure: go.Figure, name: str, buttons: list[dict[str, Any]], active: int) -> None:
     """Put a menu at the top right of a figure, to the left of any that it has. One choice needs no menu."""
     if len(buttons) > 1:
         layout, margin = figure.layout, figure.layout.margin
         top = 1 + (margin.t - 2) / (layout.height - margin.t - margin.b)
         right = 1 - _LAYER_MENU * len(layout.updatemenus) / (layout.width - margin.l - margin.r)
         place = {"x": right, "xanchor": "right", "y": top, "yanchor": "top"}
-        layout.updatemenus = [*layout.updatemenus, {"buttons": buttons, "active": active, "bgcolor": "white", **place}]
+        menu = {"name": name, "buttons": buttons, "active": active, "bgcolor": "white", **place}
+        layout.updatemenus = [*layout.updatemenus, menu]
 
 
 def make_room_for_menus(figure: go.Figure) -> None:

@@ -1,5 +1,6 @@
 """A norm's output against its input: a cloud of points, a few named groups of them, and the fitted tanh."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,15 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.results.figures import style, text_fitting
-from interp.results.figures.axes import SMALL, axis, hover_text
+from interp.results.figures.axes import SMALL, Axis, axis, hover_text
 from interp.results.figures.canvas import Canvas, PanelShape
 from interp.results.figures.grid import Panel, note, refs
 from interp.results.views import NormCloud
 
-_REST = {"mode": "markers", "marker": {"color": "#b5b5b5", "size": 3}}
+_GREY = "#b5b5b5"
+_SQUEEZED = 3  # How many times wider than the later positions' an axis may be.
+_BEYOND = "Triangles are inputs at position 0 that lie beyond the axis. The number beside one is the furthest input."
+_REST = {"mode": "markers", "marker": {"color": _GREY, "size": 3}}
 _FIT = {"mode": "lines", "line": {"color": style.INK, "width": 1.2, "simplify": False}}
 
 
@@ -21,13 +25,52 @@ def _points(view: NormCloud, rows: pd.DataFrame, look: dict[str, Any]) -> go.Sca
     return go.Scatter(x=x, y=y, hovertext=hover_text(view.hover, rows), showlegend=False, name="", **look)
 
 
+def _x_axis(view: NormCloud, rows: pd.DataFrame) -> Axis:
+    """The axis fits the later positions if position 0 would squeeze them into a vertical line."""
+    whole, later = axis(view, view.x, rows), rows[rows["position"] > 0] if "position" in rows else rows
+    bulk = axis(view, view.x, later)
+    if later.empty or not 0 < _SQUEEZED * (span := bulk.high - bulk.low) < whole.high - whole.low:
+        return whole
+    low, high = bulk.low - 0.15 * span, bulk.high + 0.15 * span
+    return replace(whole, low=low, high=high, settings={"range": [low - 0.04 * span, high + 0.04 * span]})
+
+
+def _beyond(view: NormCloud, rows: pd.DataFrame, across: Axis, colours: dict[str, str]) -> list[go.Scatter]:
+    """Triangles at the axis's ends for the inputs beyond them. The furthest has its input printed."""
+    traces = []
+    for end, side, own in (
+        (across.low, "left", rows[rows[view.x] < across.low]),
+        (across.high, "right", rows[rows[view.x] > across.high]),
+    ):
+        if len(own):
+            furthest = own[view.x].abs().idxmax()
+            trace = go.Scatter(
+                x=[end] * len(own),
+                y=own[view.y].tolist(),
+                text=[f"{x:,.0f}".replace("-", "−") if at == furthest else "" for at, x in own[view.x].items()],
+                textposition="middle left" if side == "right" else "middle right",
+                textfont_size=SMALL,
+                mode="markers+text",
+                marker={
+                    "symbol": f"triangle-{side}",
+                    "size": 7,
+                    "color": [colours.get(x, _GREY) for x in own[view.series]],
+                },
+                hovertext=hover_text([view.x, view.y, *view.hover], own),
+                hoverinfo="text",
+            )
+            traces.append(trace)
+    return traces
+
+
 def curves(view: NormCloud, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """A panel for each checkpoint and norm. Panels share no scale."""
     y, series = view.y, view.series
     panels: list[Panel] = []
     traces, keys = [], []
     for (checkpoint, norm), rows in table.groupby(["checkpoint", view.panel], sort=False):
-        across, place = axis(view, view.x, rows), refs(len(panels))
+        across = axis(view, view.x, rows) if "x_limits" in canvas.styling else _x_axis(view, rows)
+        place = refs(len(panels))
         x, (height, alpha) = np.linspace(across.low, across.high, 120), rows[list(view.value)].iloc[0]
         own = [_points(view, rows[rows[series] == ""], _REST)]
         own.append(go.Scatter(x=x.tolist(), y=(height * np.tanh(alpha * x)).tolist(), hoverinfo="skip", **_FIT))
@@ -38,6 +81,8 @@ def curves(view: NormCloud, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
         for name, colour in zip(names, colours, strict=False):
             look = {"mode": "markers", "marker": {"color": colour, "size": 4}}
             own.append(_points(view, rows[rows[series] == name], look))
+        if beyond := _beyond(view, rows, across, dict(zip(names, colours, strict=False))):
+            own, canvas = own + beyond, replace(canvas, footnote=_BEYOND)
         traces += [trace.update(place, showlegend=False) for trace in own]
         keys.append(list(zip(names, colours, strict=False)))
         panels.append(Panel(across, axis(view, y, rows), str(checkpoint), f": {norm}"))
@@ -47,7 +92,7 @@ def curves(view: NormCloud, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     notes = []
     for index, (panel, key) in enumerate(zip(panels, keys, strict=True)):
         # The curve rises through the origin, so the corner on the longer side of the x axis is empty.
-        right, (xref, yref) = panel.x.high > -panel.x.low, refs(index).values()
+        right, (xref, yref) = panel.x.high > -panel.x.low and "range" not in panel.x.settings, refs(index).values()
         side = "right" if right else "left"
         texts = [
             (style.literal(text_fitting.cut(name, 0.62 * grid.panel_width, SMALL)), colour) for name, colour in key

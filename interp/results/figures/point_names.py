@@ -10,6 +10,7 @@ from interp.results.figures import text_fitting
 from interp.results.figures.axes import Axis
 from interp.results.figures.grid import Grid, refs
 from interp.results.figures.style import literal
+from interp.results.text.headers import row_names
 from interp.results.views import Chart, Scatter
 
 _SIZE, _GAP = 10.5, 4
@@ -21,20 +22,17 @@ _PLACES |= {"top center": (0, 1), "bottom center": (0, -1), "top right": (1, 1),
 Box = tuple[float, float, float, float]
 
 
-def _names(view: Chart, rows: pd.DataFrame) -> pd.Series | None:
+def names_of(view: Chart, rows: pd.DataFrame) -> pd.Series | None:
     if view.point_names:
-        names = rows[view.point_names].dropna().astype(str)
-        # Saved results key patching's cells as "9.6", which on a figure would read as a number.
-        return names.str.replace(r"^(\d+)\.(?=\d)", r"L\1H", regex=True) if view.point_names == "cell" else names
+        return rows[view.point_names].dropna().astype(str)
     if not (isinstance(view, Scatter) and view.diagonal and view.hover):
         return None
     cells = rows[list(view.hover)].dropna().convert_dtypes()
-    initials = {"layer": "L", "head": "H", "neuron": "N"}
-    if all(column in initials for column in cells):
-        named = [initials[column] + cells[column].astype(str) for column in cells]
-    else:  # A bare number would say nothing, so it follows its column's name.
-        words = {column: f" {column} " if pd.api.types.is_numeric_dtype(cells[column]) else " " for column in cells}
-        named = [words[column] + cells[column].astype(str) for column in cells]
+    if list(cells) in (["layer", "head"], ["layer", "neuron"]):
+        return row_names(cells, list(cells))[1]
+    # A bare number would say nothing, so it follows its column's name.
+    words = {column: f" {column} " if pd.api.types.is_numeric_dtype(cells[column]) else " " for column in cells}
+    named = [words[column] + cells[column].astype(str) for column in cells]
     return sum(named[1:], named[0]).str.strip()
 
 
@@ -53,7 +51,7 @@ def _meet(a: Box, b: Box) -> bool:
 def named_points(view: Chart, rows: pd.DataFrame, y: str, grid: Grid, index: int) -> list[go.Scatter]:
     """The names in one panel. A name is left out if it has no place that is clear of the other names."""
     rows, panel = rows.reset_index(drop=True), grid.panels[index]
-    if (names := _names(view, rows)) is None:
+    if (names := names_of(view, rows)) is None:
         return []
     across, up = _pixels(rows[view.x], panel.x, grid.panel_width), _pixels(rows[y], panel.y, grid.panel_height)
     inside = across.between(0, grid.panel_width) & up.between(0, grid.panel_height)

@@ -14,14 +14,14 @@ from interp.results.figures.layer_menu import State, add_layer_menu, detail, lon
 from interp.results.figures.style import literal
 from interp.results.views import Ranking
 
-_SHOWN = 20
+MOST_RANKED = 20
 _LONGEST = 130  # pixels of a label
 _REST = "other"  # Drawn in grey, so that the named series stand out.
 
 
 def rankings(view: Ranking, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     rank, series = view.y, view.series
-    table = table[table[rank] <= _SHOWN]
+    table = table[table[rank] <= MOST_RANKED]
     checkpoints, shown = list(table["checkpoint"].unique()), int(table[rank].max())
     named = sorted(set(table[series]) - {_REST})
     colours = dict(zip(named, style.category_palette(len(named)), strict=True))

@@ -75,6 +75,6 @@ def view(
         ticks={"step": "tick"} if "tick" in table else {},
         hover=["checkpoint"],
         log=["step"] * log,
-        twin_caveat=presentation.views[0].twin_caveat if presentation.views else "",
+        metrics=wanted,
         colour="run",
     ), table

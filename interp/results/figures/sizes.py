@@ -44,7 +44,7 @@ def _paper(inches: float) -> FigureSize:
 
 
 SCREEN = FigureSize(760 / 96, 9)
-PHONE = FigureSize(356 / 96, 9, 100)  # For a report on a narrow screen. A finite height leaves out the menus.
+PHONE = FigureSize(356 / 96, 9)  # For a report on a narrow screen.
 PRESETS = {"screen": SCREEN, "column": _paper(3.25), "two-columns": _paper(6.75), "slide": FigureSize(12.5, 14, 7.0)}
 
 

@@ -20,6 +20,8 @@ class Styling(TypedDict, total=False):
     y_limits: Sequence[float]
     colour_limits: Sequence[float]
     names: Mapping[str, str]  # From a checkpoint's label to the name to print.
+    checkpoints: Sequence[str]  # The only ones to draw.
+    quantities: Sequence[str]  # See `narrowing.only_quantities`.
     difference: bool
     scope: str  # For token maps that have a menu of scopes, the one to show.
     head_labels: Any  # See `head_labels.read`.
@@ -46,6 +48,9 @@ def checked_styling(given: Mapping[str, Any]) -> Styling:
         elif key == "names":
             valid = isinstance(value, Mapping) and _are_texts([*value, *value.values()])
             wanted = 'a dict from a checkpoint\'s label to its new name, such as {"gpt2": "GPT-2"}'
+        elif key in ("checkpoints", "quantities"):
+            styling[key] = value = [value] if isinstance(value, str) else value
+            valid, wanted = _are_texts(value) and len(value) > 0, "a name, or a list of one or more"
         elif key == "difference":
             valid, wanted = isinstance(value, bool), "True or False"
         else:

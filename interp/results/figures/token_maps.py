@@ -114,7 +114,7 @@ def _add_scope_menu(
         arguments = [{"visible": visible}, layout, list(range(len(visible)))]
         buttons.append({"label": literal(name), "method": "update", "args": arguments})
     figure.plotly_update(*buttons[list(choices).index(opening)]["args"])
-    add_menu(figure, buttons, list(choices).index(opening))
+    add_menu(figure, "Scope", buttons, list(choices).index(opening))
 
 
 def token_maps(view: TokenMaps, table: pd.DataFrame, canvas: Canvas) -> go.Figure:

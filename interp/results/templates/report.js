@@ -17,6 +17,23 @@ function fit(figure) {
   frame.style.overflowX = scale > LEAST_SCALE ? "hidden" : "";
 }
 
+/** plotly's menus need a mouse, so each becomes a <select>. Its choice outlasts a change of layout. */
+function connectMenus(figure, menus) {
+  const holder = figure.querySelector(".menus");
+  menus.forEach(({ buttons, active, name }, index) => {
+    let select = holder.children[index];
+    if (!select) {
+      select = holder.appendChild(document.createElement("select"));
+      select.ariaLabel = name;
+      const plain = (label) => new DOMParser().parseFromString(label, "text/html").body.textContent;
+      select.append(...buttons.map(({ label }) => new Option(plain(label))));
+      select.selectedIndex = active;
+    }
+    select.onchange = () => Plotly.update(plotOf(figure), ...structuredClone(buttons[select.selectedIndex].args));
+    if (select.selectedIndex !== active) select.onchange();
+  });
+}
+
 /** A figure has its layout for a wide screen, and perhaps one for a narrow screen. */
 function draw(figure, narrow = document.querySelector("main").clientWidth < 560) {
   if (drawn.get(figure) !== narrow) {
@@ -24,16 +41,40 @@ function draw(figure, narrow = document.querySelector("main").clientWidth < 560)
     const { data, layout } = JSON.parse(figure.querySelector("script").textContent).at(narrow ? -1 : 0);
     // On a touch screen, dragging a figure must scroll the page.
     const still = matchMedia("(pointer: coarse)").matches ? { dragmode: false } : {};
-    Plotly.newPlot(plotOf(figure), data, { ...layout, ...still }, { displayModeBar: false });
+    Plotly.newPlot(plotOf(figure), data, { ...layout, ...still, updatemenus: [] }, { displayModeBar: false });
+    connectMenus(figure, layout.updatemenus ?? []);
   }
   fit(figure);
 }
 
-/** The figure as it now stands, with the layer that was chosen, and without the menu that chose it. */
-function withoutMenus(figure) {
+/** The edges of `count` cells with these centres. */
+function cellEdges(centres, count) {
+  const at = centres ?? [...Array(count).keys()];
+  const outer = count > 1 ? [2 * at[0] - at[1], ...at, 2 * at.at(-1) - at.at(-2)] : [at[0] - 1, at[0], at[0] + 1];
+  return outer.slice(1).map((next, index) => (outer[index] + next) / 2);
+}
+
+/** plotly saves a heat map as a bitmap, even in an SVG. The same cells as bars stay vector, as in `vector_maps.py`. */
+function asBars({ x, y, z, xaxis, yaxis, coloraxis, visible }) {
+  const across = cellEdges(x, z[0].length), up = cellEdges(y, z.length);
+  const cells = z.flatMap((row, r) => row.flatMap((value, c) => (value === null ? [] : [{ r, c, value }])));
+  // plotly takes a bar's colour of exactly 0 for a missing one, and warns.
+  const colour = { color: cells.map(({ value }) => value || Number.MIN_VALUE), coloraxis };
+  return {
+    type: "bar", xaxis, yaxis, visible, showlegend: false,
+    x: cells.map(({ c }) => (across[c] + across[c + 1]) / 2),
+    width: cells.map(({ c }) => across[c + 1] - across[c]),
+    base: cells.map(({ r }) => up[r]),
+    y: cells.map(({ r }) => up[r + 1] - up[r]),
+    marker: { ...colour, line: { ...colour, width: 0.4 } },
+  };
+}
+
+/** The figure as it now stands, with the layer that was chosen. */
+function forDownload(figure, format) {
   draw(figure);
   const { data, layout } = plotOf(figure);
-  return { data, layout: { ...layout, updatemenus: [] } };
+  return { data: data.map((trace) => (format === "svg" && trace.type === "heatmap" ? asBars(trace) : trace)), layout };
 }
 
 const nearby = new IntersectionObserver(
@@ -44,7 +85,7 @@ for (const figure of figures) {
   nearby.observe(figure);
   for (const button of figure.querySelectorAll("button"))
     button.onclick = () => {
-      const still = withoutMenus(figure), { width, height } = still.layout, { format } = button.dataset;
+      const { format } = button.dataset, still = forDownload(figure, format), { width, height } = still.layout;
       Plotly.downloadImage(still, { format, width, height, scale: format === "png" ? 3 : 1, filename: figure.dataset.file });
     };
 }

@@ -4,7 +4,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from interp.results.contents import ResultContents
 from interp.results.marks import MARKS
-from interp.results.text import prose, tables
+from interp.results.text import prose
+from interp.results.text.folding import folded
 
 TEMPLATES = Environment(
     loader=PackageLoader("interp.results"),
@@ -14,16 +15,16 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters["visible"] = prose.visible
-TEMPLATES.globals |= {"MARKS": MARKS, "mark_key": tables.mark_key}
+TEMPLATES.globals |= {"MARKS": MARKS, "mark_key": prose.mark_key}
 
 
 def fragment(result: ResultContents) -> str:
-    remarks = prose.agreement(result) + result.notes
     table = prose.comparison_table([result])
     return TEMPLATES.get_template("fragment.html").render(
         title=result._presentation.title,
         leading=prose.leading_tables(result),
         table=table,
-        remarks=remarks,
+        findings=prose.agreement(result),
+        notes=folded([result]),
         has_intervals=result.summary["low"].notna().any(),
     )

@@ -15,9 +15,11 @@ from interp.results.contents import ResultContents
 from interp.results.intervals import filtered
 from interp.results.marks import MARKS
 from interp.results.presentation import Metric
+from interp.results.text.folding import folded
 from interp.results.text.headers import row_names
 
 _ROUNDING = 1e-6  # Relative, in float32.
+_FINER = {"float64": 1e-8}  # How much less another precision rounds.
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
 
@@ -62,6 +64,30 @@ class ComparisonTable:
         return len(self.checkpoints) > 4
 
 
+def _denoised(estimate: Estimate, noise: float) -> Estimate:
+    """Zero, if the value and both ends of any interval are within `noise` of it."""
+    value, low, high = estimate
+    if abs(value) <= noise and not (abs(low) > noise or abs(high) > noise):
+        return 0.0, 0 * abs(low), 0 * abs(high)
+    return estimate
+
+
+def _without_rounding(line: Line, result: ResultContents) -> Line:
+    """Show rounding noise as zero. A small probability or rate is no noise, so a value needs a unit or a mark."""
+    rounding = _ROUNDING * max(_FINER.get(entry.get("dtype", ""), 1) for entry in result.provenance.values())
+    absolute = rounding * line.metric.scale * (line.metric.unit in ("nats", "logits", "%"))
+    estimates = {
+        label: _denoised(estimate, 1e-4 * line.metric.scale if line.marks.get(label) == "algebra" else absolute)
+        for label, estimate in line.estimates.items()
+    }
+    paired = {}
+    for label, estimate in line.paired.items():
+        own = line.estimates.get(label, (0.0,))[0]
+        size = min(abs(own), abs(own - estimate[0]))
+        paired[label] = _denoised(estimate, max(absolute, 3 * rounding * size) if math.isfinite(size) else absolute)
+    return replace(line, estimates=estimates, paired=paired)
+
+
 def _lines(result: ResultContents, headline: bool, overall: bool) -> Iterator[Line]:
     summary, differences, by = result.summary, result.differences, result._by
     if by and overall:
@@ -88,7 +114,7 @@ def comparison_table(
     results: Sequence[ResultContents], *, headline: bool = False, overall: bool = False
 ) -> ComparisonTable:
     """`headline` keeps only the metrics that open a report. `overall` undoes a split by `by=`."""
-    lines = [line for result in results for line in _lines(result, headline, overall)]
+    lines = [_without_rounding(line, result) for result in results for line in _lines(result, headline, overall)]
     labels = list(dict.fromkeys(label for result in results for label in result.provenance))
     return ComparisonTable(
         labels, [label for label in labels if any(label in line.differences for line in lines)], lines
@@ -97,6 +123,12 @@ def comparison_table(
 
 def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
     return {row.checkpoint: (row.value, row.low, row.high) for row in rows.itertuples()}
+
+
+def _beside_largest(estimates: dict[str, Estimate]) -> dict[str, Estimate]:
+    """One of a table's largest rows, with zero for a checkpoint that has only rounding noise there."""
+    noise = _ROUNDING * min(1, max(abs(value) for value, _, _ in estimates.values()))
+    return {label: _denoised(estimate, noise) for label, estimate in estimates.items()}
 
 
 def leading_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]:
@@ -113,7 +145,7 @@ def leading_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]:
         subject, names = row_names(rows, lead.names)
         rows = rows.assign(value=rows[lead.value], low=low, high=high)
         lines = [
-            Line(Metric(name, name, stats=lead.table, top=lead.value), _estimates(own), {}, {})
+            Line(Metric(name, name, stats=lead.table, top=lead.value), _beside_largest(_estimates(own)), {}, {})
             for name, own in islice(rows.groupby(names, sort=False), lead.rows)
         ]
         if lines:
@@ -134,7 +166,7 @@ def verdict(line: Line, label: str, baseline: str) -> str:
     if math.isnan(low):
         return ""
     difference = " ".join(line.differences[label])
-    if max(-low, high) <= _ROUNDING * max(abs(line.estimates[label][0]), abs(line.estimates[label][0] - value), 1e-6):
+    if low == value == high == 0:
         return f"{label} and {baseline} agree to within rounding."
     if low <= 0 <= high:
         return f"This input does not tell {label} from {baseline} (difference {difference})."
@@ -212,14 +244,31 @@ def _printed(table: ComparisonTable, headline: bool) -> list[str]:
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def as_text(results: Sequence[ResultContents], *, headline: bool = False, extra: Sequence[str] = ()) -> str:
-    printed = _printed(comparison_table(results, headline=headline), headline)
+def mark_key(table: ComparisonTable) -> list[str]:
+    """What each symbol in the table means."""
+    used = {kind for line in table.lines for kind in line.marks.values()}
+    return [f"{symbol} {meaning}" for kind, (symbol, meaning) in MARKS.items() if kind in used]
+
+
+def _paragraph(text: str, bullet: str = "") -> str:
+    return textwrap.fill(visible(text), 110, initial_indent=bullet, subsequent_indent="  ")
+
+
+def as_text(
+    results: Sequence[ResultContents], *, headline: bool = False, extra: Sequence[str] = (), fold: bool = True
+) -> str:
+    """`extra` sentences are always printed. With `fold`, only the first few notes are."""
+    summary = comparison_table(results, headline=headline)
+    printed = [*_printed(summary, headline), *mark_key(summary)]
     leading = [] if headline else [lead for result in results for lead in leading_tables(result)]
     if leading:
         largest = [line for title, table in leading for line in (visible(title), *_printed(table, False), "")]
         printed = ["", *largest, *printed]
-    remarks = [] if headline else [sentence for result in results for sentence in agreement(result)]
-    remarks += dict.fromkeys([*(note for result in results for note in result.notes), *extra])
-    wrapped = [textwrap.fill(visible(remark), 110, initial_indent="* ", subsequent_indent="  ") for remark in remarks]
+    findings = [] if headline else [sentence for result in results for sentence in agreement(result)]
+    shown, rest = folded(results) if fold else (list(dict.fromkeys(x for one in results for x in one.notes)), [])
+    wrapped = [*map(_paragraph, [*findings, *extra]), *(_paragraph(note, "* ") for note in shown)]
+    if rest:
+        count = f"{len(rest)} more notes are" if rest[1:] else "One more note is"
+        wrapped.append(f"{count} in result.notes, and on the page that a command's --out writes.")
     title = "Comparison" if headline else ", ".join(result._presentation.title for result in results)
     return "\n".join([f"{title}, with 95% intervals", *printed, *([""] if wrapped else []), *wrapped])

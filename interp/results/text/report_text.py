@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from interp.results.contents import ResultContents
-from interp.results.crossed import plain_label
+from interp.results.crossed import norms_of, plain_label
+from interp.results.marks import joined
+from interp.results.notes import twin_notice
 from interp.results.text import prose
 
 #: The sentence that states a main finding, by analysis and metric. `{}` takes each checkpoint's value.
@@ -45,6 +47,11 @@ _TERMS = [
         "restored norms",
         "The unchanged LN-free model, but in a changed run each former norm also divides by σ(changed) / σ(untouched). "
         "A difference is the norms' doing only if it shows both with frozen and with restored norms.",
+    ),
+    (
+        "Constant norms",
+        "LN-free|constant",
+        "Norms that divide every token by the same fixed number, as in an LN-free model. Live norms divide by its σ.",
     ),
     ("Twin", "twin of", "A copy of a model whose norms normscope replaced, and then fitted to imitate the original."),
     (
@@ -93,12 +100,10 @@ _TERMS = [
     ),
 ]
 _QUALIFIERS = {"algebra": "by algebra", "built in": "built in by its recipe"}
+#: A checkpoint's norms in words, by their stored state. "Frozen" is kept for a live norm that an analysis holds still.
+_NORMS = {"frozen": "constant", "clamped": "constant or clamped", "dyt": "Dynamic Tanh", "absent": "none"}
 #: Options that a call need not spell out when they have these values.
 _SHARED_DEFAULTS = {"pack": False, "seed": 0, "norms": "live"}
-
-
-def _listed(items: Sequence[str]) -> str:
-    return f"{', '.join(items[:-1])} and {items[-1]}" if items[1:] else items[0]
 
 
 def _finding(sentence: str, line: prose.Line, baseline: str) -> str:
@@ -108,7 +113,7 @@ def _finding(sentence: str, line: prose.Line, baseline: str) -> str:
         for label, (value, _) in line.values.items()
     ]
     verdicts = [prose.verdict(line, label, baseline) for label in line.paired if label not in line.marks]
-    return " ".join([sentence.format(_listed(values)), *filter(None, verdicts)])
+    return " ".join([sentence.format(joined(values)), *filter(None, verdicts)])
 
 
 def opening(results: Sequence[ResultContents]) -> list[str]:
@@ -131,6 +136,40 @@ def terms(results: Sequence[ResultContents]) -> dict[str, str]:
         words += [metric.title for metric in about.metrics]
     text = " ".join(words)
     return {term: definition for term, pattern, definition in _TERMS if re.search(pattern, text)}
+
+
+def norms_in_words(entry: dict[str, Any]) -> str:
+    """What a run's norms do: "live", "constant", or "frozen" and "restored" for the runs that change them."""
+    return _NORMS.get(entry["norm_state"], entry["norm_state"]) if norms_of(entry) == "live" else norms_of(entry)
+
+
+def described(label: str, entry: dict[str, Any]) -> str:
+    """What a checkpoint is, in a sentence or a few."""
+    plain = plain_label(label, entry)
+    if norms_of(entry) == "frozen":
+        return f"The weights of {plain}. In a patched or ablated run, each norm divides by the σ of the untouched run."
+    if norms_of(entry) == "restored":
+        return f"The weights of {plain}. In a patched or ablated run, its constant norms respond as live ones would."
+    norms = "no" if entry["norm_state"] == "absent" else norms_in_words(entry)
+    if entry.get("twin"):
+        return f"With {norms} norms: {twin_notice(entry['twin'])}"
+    name = "" if entry["name"] == label else f"{entry['name']}: "
+    return f"{name}A model of the {entry['family']} family, with {norms} norms."
+
+
+def example_prompt(result: ResultContents) -> list[dict[str, str]]:
+    """For maps by position, the first prompt's tokens: each `clean`, any `corrupt` one, and its `role`."""
+    table = result.tables.get("effects")
+    if table is None or not {"pair", "position", "token", "corrupt_token", "role"} <= set(table):
+        return []
+    table = table.dropna(subset=["position", "token"])
+    for key in ("checkpoint", "pair"):
+        table = table[table[key].isin(table[key][:1])]
+    rows = table.drop_duplicates("position").sort_values("position")[["token", "corrupt_token", "role"]]
+    return [
+        {"clean": clean, "corrupt": "" if corrupt == clean else corrupt, "role": role}
+        for clean, corrupt, role in rows.astype("string").fillna("").itertuples(index=False)
+    ]
 
 
 def _reads_pairs(entry: dict[str, Any]) -> bool:

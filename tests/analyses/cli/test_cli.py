@@ -137,7 +137,7 @@ def test_remove_norm_and_describe(run, folder, tmp_path):
     (tmp_path / "own.txt").write_text("\n".join(f"{tiny.P} number {i}" for i in range(40)))
     status, out, err = run("remove-norm", folder(), "--text", tmp_path / "own.txt", "--out", tmp_path / "twin")
     assert (status, "loss gap" in out, "left" in err) == (0, True, True)
-    assert "with frozen (LN-free) norms" in run("describe", tmp_path / "twin")[1]
+    assert "with constant (LN-free) norms" in run("describe", tmp_path / "twin")[1]
 
 
 def test_without_chrome_the_result_and_page_are_still_written(run, folder, text, tmp_path, monkeypatch):

@@ -106,7 +106,7 @@ def test_every_result_says_that_it_is_our_twin(folder, made):
     for shown in (repr(result), result._repr_html_().replace("&#39;", "'"), repr(interp.describe(made))):
         assert "made by normscope" in " ".join(shown.split())
         assert f"{gap['gap']:+.2f}" in shown
-    assert "built in" in result.plot().layout.annotations[-1].text.replace("<br>", " ")
+    assert "Built into twin" in result.plot().layout.annotations[-1].text.replace("<br>", " ")
     assert tiny.value(analyses.direct_effect(made, tiny.TEXTS), "nmae") < 1e-4
 
 

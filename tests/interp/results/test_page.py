@@ -52,6 +52,8 @@ const until = async (done) => { for (let i = 99; i && !done(); i--) await new Pr
 const atFirst = drawn(), figure = document.querySelector("#ff_maps figure");
 figure.scrollIntoView();
 draw(figure);
+figure.querySelector("select").selectedIndex = 0;
+figure.querySelector("select").dispatchEvent(new Event("change"));
 let saved;
 Plotly.downloadImage = async (still, options) => (saved = decodeURIComponent(await Plotly.toImage(still, options)));
 figure.querySelector("button").click();
@@ -62,20 +64,23 @@ return {
   scrolled: scrollY,
   overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
   width: figure.querySelector(".main-svg").getBoundingClientRect().width,
-  menus: [figure.innerHTML, saved].map((svg) => svg.includes("updatemenu-header")),
+  menus: [...figure.querySelectorAll("select")].map((menu) => menu.ariaLabel),
+  chosen: saved.includes("layer 0"),
+  leftOut: ["updatemenu-header", "<image"].filter((tag) => !saved.includes(tag)),
 };
 """
 
 
 @pytest.mark.slow
 @needs_browser
-@pytest.mark.parametrize(("window", "figure", "has_menu"), [(1300, 760, True), (500, 356, False)])
-def test_on_a_screen_it_draws_late_keeps_its_navigation_and_saves_no_menu(report, tmp_path, window, figure, has_menu):
+@pytest.mark.parametrize(("window", "figure"), [(1300, 760), (500, 356)])
+def test_on_a_screen_it_draws_late_has_native_menus_and_saves_vector_maps(report, tmp_path, window, figure):
     found = evaluated(tmp_path, report[0].read_text("utf-8"), _ON_SCREEN, f"--window-size={window},600")
     assert found["atFirst"] <= 2
     assert found["scrolled"] > 1000
     assert (found["navigationTop"], found["overflow"], found["width"]) == (0, 0, figure)
-    assert found["menus"] == [has_menu, False]
+    assert (found["menus"], found["chosen"]) == (["Layer", "Scope"], True)
+    assert found["leftOut"] == ["updatemenu-header", "<image"]
 
 
 @pytest.mark.slow

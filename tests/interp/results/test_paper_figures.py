@@ -207,7 +207,9 @@ def test_the_command_joins_saved_results_and_writes_tables_and_series(tmp_path):
         ("f.pdf", None, {"size": 300}, "2.5 to 20 inches"),
         ("f.pdf", None, {"layer": 1}, "has no menu of layers"),
         ("f.pdf", "series:loss", {}, "Unknown metric 'loss'. Choose from: 'logit'"),
-        ("t.tex", None, {"size": "column"}, "are for figures"),
+        ("t.tex", None, {"y_title": "Error"}, "are for figures"),
+        ("t.md", None, {"size": "column"}, "are for LaTeX tables"),
+        ("f.pdf", None, {"wide": True}, "are for tables"),
         ("t.tex", "nmae", {}, "Unknown table 'nmae'"),
     ],
 )

@@ -143,7 +143,7 @@ def test_a_confidence_result_keeps_one_token_of_each_document(models, tmp_path):
 def test_each_figure_has_its_basis(joint):
     basis = joint.basis.set_index(["checkpoint", "metric"])["basis"]
     assert (basis["a", "nmae"], basis["c", "nmae"], basis["c", "logit"]) == ("measured", "algebra", "measured")
-    assert any(note.startswith("≡ By algebra in c: nmae") for note in joint.notes)
+    assert any(note.startswith("≡ By algebra in c: DLA error over all heads") for note in joint.notes)
 
 
 def test_large_tables_are_saved_in_pieces_and_read_back_whole(joint, tmp_path, monkeypatch):

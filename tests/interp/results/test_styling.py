@@ -127,9 +127,9 @@ def test_a_head_map_prints_labels_with_their_key():
 def test_the_largest_heads_are_named():
     table = HEADS.assign(checkpoint="a", other=HEADS["value"])
     view = Scatter(name="v", title="", x="other", y="value", diagonal=True, hover=["layer", "head"], most_named=2)
-    assert printed(draw(view, table, LIVE)) == ["L2H3", "L2H2"]
+    assert printed(draw(view, table, LIVE)) == ["a2.h3", "a2.h2"]
     cells = table.assign(cell=table["layer"].astype(str) + "." + table["head"].astype(str))
-    assert printed(draw(replace(view, point_names="cell"), cells, LIVE)) == ["L2H3", "L2H2"]
+    assert printed(draw(replace(view, point_names="cell"), cells, LIVE)) == ["a2.h3", "a2.h2"]
 
 
 def test_an_outlier_is_printed_at_the_edge_and_controls_stand_apart():
@@ -168,7 +168,7 @@ def test_a_lettered_figure_has_one_legend_and_one_colour_for_each_checkpoint(sav
     with pytest.raises(interp.NormscopeError, match="too narrow"):
         interp.compose(parts, size="column", columns=3)
     with pytest.raises(interp.NormscopeError, match="Each part is a result"):
-        interp.compose([saved.plot()])
+        interp.compose([saved.summary])
 
 
 @pytest.mark.slow
