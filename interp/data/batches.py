@@ -49,6 +49,11 @@ class Unit:
     scored: Bool[np.ndarray, " position"] | None = None  # The tokens whose prediction counts. None for all.
     token_types: Int[np.ndarray, " position"] | None = None  # Each token's segment, in a BERT sentence pair.
 
+    @property
+    def run_lengths(self) -> tuple[int, ...]:
+        """The length of each text that may be run for this unit."""
+        return (len(self.tokens),)
+
     @cached_property
     def identity(self) -> Identity:
         rest = json.dumps([self.digest, self.group, self.extras], sort_keys=True)

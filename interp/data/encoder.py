@@ -30,9 +30,13 @@ _ANCHORS = "|0a"  # One character of each class that tokenizers split between.
 
 #: Whether a tokenizer puts a BOS before every text, only has one, or has none.
 BosUse = Literal["adds", "has", "none"]
+#: The attribute in which a bridge's tokenizer keeps its `BosUse` from before TransformerLens changed it.
+BOS_MARK = "normscope_bos_use"
 
 
 def bos_use(tokenizer: Any) -> BosUse:
+    if BOS_MARK in vars(tokenizer):
+        return vars(tokenizer)[BOS_MARK]
     if tokenizer.bos_token_id is None:
         return "none"
     return "adds" if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else "has"
@@ -48,7 +52,10 @@ class Encoder:
     causal: bool
     token_types: int = 1  # How many segments the model tells apart: 2 for BERT.
     needs_bos: bool = False  # Whether the model fails without a BOS, as Gemma does, whatever its tokenizer adds.
-    bos: BosUse = "has"  # Of the checkpoint's own tokenizer. TransformerLens makes every tokenizer add one.
+
+    @cached_property
+    def bos(self) -> BosUse:
+        return bos_use(self.tokenizer)
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A text's tokens, with none added. With `limit`, only enough of them to tell whether it has more."""
@@ -120,6 +127,11 @@ class Encoder:
             bos = self.needs_bos or (self.bos == "adds" and isinstance(content, str))
         token = None if self.bos == "none" else self.tokenizer.bos_token_id
         return ([token] if bos and token is not None else []), []
+
+    def bos_record(self, bos: bool | None) -> dict[str, bool]:
+        """For a result's provenance: whether text got a BOS, where the tokenizer decided that and not `bos`."""
+        given = bool(self.frame(bos)[0])
+        return {"bos": given} if self.causal and given != bool(bos) else {}
 
     @cached_property
     def separator(self) -> int:

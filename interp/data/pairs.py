@@ -41,6 +41,13 @@ class Pair(Unit):
     encoder: Encoder | None = field(default=None, repr=False, compare=False)  # To show tokens in an error.
     corrupt_text: str | None = None
 
+    @property
+    def run_lengths(self) -> tuple[int, ...]:
+        """The clean and the corrupt prompt, alone and then with all but the last token of the longest answer."""
+        prompts = len(self.tokens), len(self.tokens if self.corrupt is None else self.corrupt)
+        more = max(map(len, self.answers + self.wrongs), default=1) - 1
+        return *prompts, *(length + more for length in prompts)
+
     @cached_property
     def identity(self) -> Identity:
         text, _, rest = super().identity
@@ -119,7 +126,7 @@ class Prompts:
         notes = [f"{doubts.examples[kind][0]} {kind}: {count}." for kind, count in doubts.counts.items()]
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        record = {"pairs": len(units)} | ({"bos": False} if self.bos and encoder.bos == "none" else {})
+        record = {"pairs": len(units)} | encoder.bos_record(self.bos)
         return Tokenised([unit for unit in units if unit], record, notes)
 
 

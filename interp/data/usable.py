@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from interp.data.encoder import Encoder, bos_use, tokenizer_of
+from interp.data.encoder import Encoder, tokenizer_of
 from interp.data.pairs import Needs, Pairs, PairTokeniser, Prompts, read_pairs
 from interp.errors import NormscopeError
 from interp.validation import validated
@@ -35,9 +35,7 @@ def usable_pairs(pairs: Pairs, tokenizer: Any, *, single_tokens: bool = False) -
         raise NormscopeError("tokenizer must be a tokenizer or a loaded model, not None.")
     rows = read_pairs(pairs)
     prompts = Prompts(rows, _ANY_LENGTH, None, bos=True, needs=Needs(aligned=True))
-    tokeniser = PairTokeniser(
-        prompts, Encoder(tokenizer, _ANY_LENGTH, len(tokenizer), causal=True, bos=bos_use(tokenizer))
-    )
+    tokeniser = PairTokeniser(prompts, Encoder(tokenizer, _ANY_LENGTH, len(tokenizer), causal=True))
     kept = []
     for number, row in enumerate(rows):
         pair = tokeniser.pair(number, row)

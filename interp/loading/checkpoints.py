@@ -24,6 +24,7 @@ from interp.models.architecture.norms import check_ln_free_dtype
 from interp.models.formats import checkpoint
 from interp.models.formats.adapters import Adapter
 from interp.models.formats.text_models import text_model
+from interp.models.lens import own_tokenizer
 from interp.models.lens.bridge import NO_HEAD, Origin, TransformerBridge, boot
 from interp.models.lens.model import encoder_for
 from interp.models.memory import room_for
@@ -190,6 +191,8 @@ def locate(
         tokenizer = "gpt2"  # They were all trained with it, and need not carry its files.
     if tokenizer is None:
         tokenizer = checkpoint.read_tokenizer(folder, parsed.base)
+        if (folder / checkpoint.MANIFEST).is_file():  # Earlier releases saved a bridge's tokenizer with its twin.
+            own_tokenizer.mark_if_edited(tokenizer)
     tokenizer = resolve_tokenizer(tokenizer)
     return Located(parsed, folder, commit, config, tokenizer, on, precision, device_map, adapter)
 
@@ -220,7 +223,7 @@ def resolve_tokenizer(tokenizer: Any) -> Any:
         return checkpoint.read_tokenizer(fetch(Name.parse(tokenizer), weights=False)[0], str(tokenizer))
     if not hasattr(tokenizer, "all_special_ids"):
         raise NormscopeError(f"tokenizer takes a name, a folder or a transformers tokenizer, not {tokenizer!r:.60}.")
-    return tokenizer
+    return own_tokenizer.unedited(tokenizer)
 
 
 def load(

@@ -37,7 +37,7 @@ def _original(model: Folder | TransformerBridge, tokenizer: Any) -> Original:
         check_removable(view.config, view.origin.name)
         with view.evaluating():
             module = unboot(model)
-        vocabulary = model.tokenizer if tokenizer is None else resolve_tokenizer(tokenizer)
+        vocabulary = resolve_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
         return Original(module, vocabulary, view.origin.name, view.origin.revision)
     located = locate(model, tokenizer=tokenizer)
     if located.name.recipe:

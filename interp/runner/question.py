@@ -13,7 +13,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from interp import processes
-from interp.data.batches import Batch, Source, Unit, batches
+from interp.data.batches import Batch, Source, Unit
 from interp.files import public_name
 from interp.models.architecture.changed_norms import NormMode
 from interp.models.architecture.description import Architecture
@@ -88,9 +88,7 @@ class Context:
         title, total = f"{self.label}{stage and ', '}{stage}", sum(len(unit.tokens) for unit in units)
         hidden = not processes.is_main()
         with tqdm(desc=title, total=total, unit=" tokens", delay=2, mininterval=1, leave=False, disable=hidden) as bar:
-            for batch in batches(
-                units, self.model.device, self.batch_size, 0 if self.batch_size else self.token_budget
-            ):
+            for batch in self.model.batches(units, self.batch_size, 0 if self.batch_size else self.token_budget):
                 yield batch
                 bar.update(int(batch.lengths.sum()))
                 _release_freed_memory()

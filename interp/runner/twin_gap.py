@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from interp.data.batches import Unit, batches
+from interp.data.batches import Unit
 from interp.errors import NormscopeError
 from interp.models.lens.model import Model, Tap
 
@@ -33,7 +33,7 @@ def input_loss(model: Model, units: Sequence[Unit], batch_size: int | None) -> d
         chosen.append(unit)
         tokens += len(unit.tokens)
     total, predictions, taps = 0.0, 0, {"final": Tap("resid_post", [model.n_layers - 1])}
-    for batch in batches(chosen, model.device, batch_size, 512):
+    for batch in model.batches(chosen, batch_size, 512):
         if (where := batch.predicting).any():
             residual, targets = model.capture(batch, [taps])[0]["final"][0][where], batch.next_tokens[where]
             for logits, wanted in zip(readout.logits_in_pieces(residual, 64), targets.split(64), strict=True):

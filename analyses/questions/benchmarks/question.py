@@ -41,8 +41,8 @@ class Benchmarks(Question):
         self.sweep = Sweep.of(options, by_default=False)
         options.refuse_packing("benchmarks")
         sources = task_sources(options.tasks)
-        read = {"tasks": list(sources), "bos": bool(options.bos), "max_docs": options.max_docs}
-        self.suite = Suite.load(sources, options.shots, options.seed, read | {"max_tokens": options.max_tokens})
+        read = {"tasks": list(sources), "max_docs": options.max_docs, "max_tokens": options.max_tokens}
+        self.suite = Suite.load(sources, options.shots, options.seed, read, options.bos)
 
     def source(self) -> Source:
         return self.suite

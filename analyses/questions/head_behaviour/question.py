@@ -51,7 +51,7 @@ class _RepeatedTokens:
             ids = before + 2 * pair["clean"][:length]
             encoder.check(ids, f"Input {number}")
             units.append(Unit(number, encoder.digest(ids), "".join(encoder.pieces(ids)), np.array(ids, np.int32)))
-        return Tokenised(units)
+        return Tokenised(units, encoder.bos_record(self.bos))
 
 
 class BehaviourOptions(Options):

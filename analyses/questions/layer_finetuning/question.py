@@ -47,7 +47,7 @@ class LayerFinetuning(Question):
         options.refuse_packing("labelled examples")
         rate = options.learning_rate or (3e-2 if options.head_only else 2e-5)
         self.schedule = Schedule(options.head_only, options.epochs, rate, options.train_batch_size)
-        limits = options.max_tokens, options.max_docs, bool(options.bos)
+        limits = options.max_tokens, options.max_docs, options.bos
         self.task = LabelledTask.read(options.train, options.validation, *limits)
 
     def source(self) -> Source:

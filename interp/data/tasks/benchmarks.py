@@ -138,11 +138,14 @@ class Suite:
     tasks: Mapping[str, Any]
     items: Sequence[Item]
     options: dict[str, Any]
+    bos: bool | None
     notes: list[str] = field(default_factory=list)
     noun: str = "item"
 
     @classmethod
-    def load(cls, sources: Mapping[str, Any], shots: int | None, seed: int, options: dict[str, Any]) -> "Suite":
+    def load(
+        cls, sources: Mapping[str, Any], shots: int | None, seed: int, options: dict[str, Any], bos: bool | None
+    ) -> "Suite":
         tasks, notes = {}, []
         items: list[Item] = []
         for name, source in sources.items():
@@ -159,7 +162,7 @@ class Suite:
                 raise NormscopeError(f"{where} is not in the format of lm-eval's {name}: {error!r}.") from error
             if source is not None and task.config.num_fewshot:
                 notes.append(f"The examples in {name}'s prompts come from the other items of your data.")
-        return cls(tasks, items, options, notes)
+        return cls(tasks, items, options | {"bos": bool(bos)}, bos, notes)
 
     def tokenise(self, encoder: Encoder) -> Tokenised:
         units = []
@@ -169,9 +172,8 @@ class Suite:
             encoder.check(tokens, f"{item.task} item {item.index}")
             text = f"{item.task} {item.index}: {item.prompts[0]}"[:PREVIEW]
             units.append(Unit(number, f"{item.task}-{encoder.digest(*prompts)}", text, np.array(tokens, np.int32)))
-        return Tokenised(
-            units, {"max_tokens": min(self.options["max_tokens"] or encoder.context, encoder.context)}, self.notes
-        )
+        length = min(self.options["max_tokens"] or encoder.context, encoder.context)
+        return Tokenised(units, {"max_tokens": length} | encoder.bos_record(self.bos), self.notes)
 
 
 def _items(name: str, task: Any) -> Iterator[Item]:

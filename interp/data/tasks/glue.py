@@ -160,4 +160,4 @@ class LabelledTask:
         seen = {example.texts for example in self.train}
         if leaked := sum(example.texts in seen for example in self.validation):
             notes.append(f"{leaked} of {len(held)} validation examples are also in the training set.")
-        return Tokenised(units, {"max_tokens": length, "documents_cut": cut}, notes)
+        return Tokenised(units, {"max_tokens": length, "documents_cut": cut} | encoder.bos_record(self.bos), notes)

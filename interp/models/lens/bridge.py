@@ -11,10 +11,12 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import PreTrainedModel
 
+from interp.data.encoder import bos_use
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import fuse_activations, model_class, quiet, read_manifest
 from interp.models.formats.text_models import MULTIMODAL
+from interp.models.lens import own_tokenizer
 from interp.models.lens.activation_cache import apply_gain_in_caches
 from interp.models.lens.float32 import in_float32
 from interp.models.lens.replaced_norms import call_replaced_norms
@@ -50,6 +52,8 @@ def origin_of(bridge: TransformerBridge) -> Origin:
     config = inner.config
     if config.model_type in MULTIMODAL:
         raise NormscopeError("This bridge holds a vision tower. Open the checkpoint's text model with interp.load.")
+    if bridge.tokenizer is not None:
+        own_tokenizer.mark_from_files(bridge.tokenizer)
     twin = read_manifest(Path(config.name_or_path)) if config.name_or_path else None
     return Origin(bridge.cfg.model_name, getattr(config, "_commit_hash", None), Architecture(config).has_head, twin)
 
@@ -84,11 +88,12 @@ def boot(module: Any, tokenizer: Any, origin: Origin, device: torch.device) -> T
     if not expected.isfinite().all():
         raise NormscopeError(f"{origin.name} {NOT_FINITE}.")
     # TransformerLens would reload a named tokenizer, losing tokens that were added to it, and edits what it is given.
-    tokenizer = copy.deepcopy(tokenizer)
+    use, tokenizer = bos_use(tokenizer), copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
     module.config.architectures = [type(module).__name__]
     with quiet():
         bridge = TransformerBridge.boot_transformers("checkpoint", hf_model=module, tokenizer=tokenizer)
+    own_tokenizer.mark(bridge.tokenizer, use)
     bridge.cfg.device = str(device)
     apply_gain_in_caches(bridge)
     call_replaced_norms(bridge, Architecture(module.config))

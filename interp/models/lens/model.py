@@ -273,8 +273,11 @@ class Model:
 
     def batches(self, units: Sequence[Unit], batch_size: int | None, budget: int) -> Iterator[Batch]:
         """Batches on this model's device, in which no row changes another's numbers."""
-        for long in (True, False):
-            alike = [unit for unit in units if self.architecture.has_long_angles(len(unit.tokens)) == long]
+        kinds: dict[tuple[bool, ...], list[Unit]] = {}
+        for unit in sorted(units, key=lambda unit: -len(unit.tokens)):
+            long = tuple(map(self.architecture.has_long_angles, unit.run_lengths))
+            kinds.setdefault(long, []).append(unit)
+        for alike in kinds.values():
             yield from batches(alike, self.device, batch_size, budget)
 
     def _pass_options(self, batch: Batch) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import transformers
 from tiny import PAIRS, P
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import interp
 from interp.data.encoder import Encoder
@@ -205,3 +205,15 @@ def test_greater_than_years_are_two_tokens_for_gpt2(no_warning):
     for pair in units(pairs, tokenizer, corrupt=True, answer=True, wrong=True, single_tokens=True):
         assert (len(pair.tokens), pair.differences, pair.roles) == (13, [8], {8: "YY", 12: "END"})
         assert pair.wrongs[-1] == (pair.tokens[8],) and len(pair.answers) == 99 - pair.extras["year"]
+
+
+def test_greater_than_is_refused_where_digits_are_taken_three_at_a_time():
+    words = ["?", "year", *(f"{n:0{size}}" for size in (1, 2, 3) for n in range(10**size))]
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "?"))
+    in_threes = pre_tokenizers.Split(Regex(r"\d{1,3}"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), in_threes])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    with pytest.raises(interp.NormscopeError, match=r"writes 'year 1732' as \['year', '173', '2'\]"):
+        interp.greater_than(1, tokenizer=tokenizer)
+    with pytest.raises(interp.NormscopeError, match=r"so the model never sees '\d\d' after ' 1\d'"):
+        Prompts(interp.greater_than(1), 64, None, True).needing("a test").tokenise(Encoder(tokenizer, 64, 2000, True))

@@ -7,19 +7,17 @@ import pytest
 import tiny
 import torch
 
+import analyses
 import interp
 from interp.loading import names
 
 TOKENS = tiny.ids(tiny.P)
 
 
-@pytest.mark.parametrize("has_safetensors", [True, False])
-def test_pickled_weights_are_fetched_only_where_there_are_no_others(folder, tmp_path, monkeypatch, has_safetensors):
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """A repository's folder, and the one that its files are downloaded to."""
     remote, local = shutil.copytree(folder(), tmp_path / "remote"), tmp_path / "local"
-    torch.save(tiny.plain().state_dict(), remote / "pytorch_model.bin")
-    (remote / "training_args.bin").touch()
-    if not has_safetensors:
-        (remote / "model.safetensors").unlink()
     local.mkdir()
 
     def download(_, allow_patterns, **__):
@@ -28,6 +26,22 @@ def test_pickled_weights_are_fetched_only_where_there_are_no_others(folder, tmp_
         return local
 
     monkeypatch.setattr(names, "snapshot_download", download)
+    return remote, local
+
+
+def test_a_chat_template_in_a_file_of_its_own_is_fetched_and_used(hub):
+    (hub[0] / "chat_template.jinja").write_text("{{ messages[0].content }} waved")
+    result = analyses.confidence("someone/tiny", [[{"role": "user", "content": "Mary"}]])
+    assert result.tables["documents"]["text"].tolist() == ["Mary waved"]
+
+
+@pytest.mark.parametrize("has_safetensors", [True, False])
+def test_pickled_weights_are_fetched_only_where_there_are_no_others(hub, has_safetensors):
+    remote, local = hub
+    torch.save(tiny.plain().state_dict(), remote / "pytorch_model.bin")
+    (remote / "training_args.bin").touch()
+    if not has_safetensors:
+        (remote / "model.safetensors").unlink()
     interp.load("someone/tiny")
     assert [file.name for file in local.glob("*.bin")] == ([] if has_safetensors else ["pytorch_model.bin"])
 

@@ -184,3 +184,16 @@ def test_a_granite_may_have_no_positions(bridge):
 def test_a_twin_of_a_family_that_the_recipes_do_not_cover_is_refused(folder, family):
     with pytest.raises(interp.NormscopeError, match="do not cover its family"):
         interp.load(f"{folder(family)}:ln-free")
+
+
+def test_under_longrope_the_batch_changes_no_number():
+    """The second prompt is short, but its answer takes it past the threshold."""
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 8}
+    plain = tiny.plain("llama", rope_parameters={"rope_type": "longrope", "rope_theta": 100.0, "factor": 8.0} | factors)
+    model = interp.load(plain, tokenizer=tiny.tokenizer(), dtype="float64")
+    texts = [" Mary John" * count for count in (2, 3, 4, 5, 8)]
+    losses = analyses.confidence(model, texts).tables["documents"]["loss"].tolist()
+    assert losses == pytest.approx([plain(tiny.ids(x), labels=tiny.ids(x)).loss.item() for x in texts], rel=1e-5)
+    pairs = [{"clean": text, "answer": " Mary" * (4 if text == texts[1] else 1)} for text in texts]
+    together, alone = (analyses.score(model, pairs, metric="log_probability", batch_size=size) for size in (5, 1))
+    assert together.tables["pairs"]["clean"].tolist() == pytest.approx(alone.tables["pairs"]["clean"].tolist())
