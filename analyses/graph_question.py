@@ -24,6 +24,10 @@ class GraphQuestion(InterventionQuestion):
         replaced = "corrupt" if self.options.has_gap else "replaced"
         return Metric("gap", f"Clean minus {replaced}", stats="pairs", top="gap", unit=self.options.unit)
 
+    def sign(self, subject: str) -> str:
+        """What an effect's sign means, for a figure's title."""
+        return f"Below 0: replacing {subject} lowers the {self.options.measured}"
+
     def check(self, architecture: Architecture) -> None:
         architecture.require_summed_stream(self.presentation.title)
         self.check_graph(Graph.of(architecture))
@@ -55,7 +59,7 @@ class GraphProbe(InterventionProbe[Given]):
     def batched(self, units: list[Unit]) -> Iterator[Batch]:
         """Batches that fit in memory with a vector for every sender and receiver at each token."""
         model, graph = self.model, self.graph
-        per_token = 8 * graph.d_model * (len(graph.senders) + len(graph.receivers))
+        per_token = 8 * model.d_model * (len(graph.senders) + len(graph.receivers))
         fitting = max(1, free_bytes(model.device) // (2 * per_token))
         tokens = min(token_budget(model.architecture, model.device) // 4, 1 << (fitting.bit_length() - 1))
         widths = [self.replacement.changed(unit) + len(tail_of(unit, self.options.metric)) for unit in units]

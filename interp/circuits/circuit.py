@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from interp.circuits import circuit_file, search
+from interp.circuits import search
+from interp.circuits.circuit_file import Additions, read_circuit, read_ranking, write
 from interp.circuits.graph import Graph, node_of, place_of, split_edge
-from interp.circuits.scores import EdgeScores
+from interp.circuits.scores import EdgeScores, Meaning
 from interp.components import Head, head_name, parse_head, parse_heads
 from interp.errors import NormscopeError, UnsupportedError
 from interp.results.contents import ResultContents
@@ -49,7 +50,7 @@ class Circuit:
 
     Attributes:
         edges: The edges' names.
-        effects: Each edge's mean effect, if it is known.
+        effects: Each edge's mean effect, if it is known. From `integrated` it is a ranking score with an effect's sign.
         heads: For a circuit from `of_heads`, the positions at which each head is kept. Otherwise None.
         stability: From `top` and `greedy`, the mean Jaccard overlap of the circuits that resampled pairs choose.
 
@@ -67,34 +68,39 @@ class Circuit:
         values = checked("effects", _Effects, list(edges.values())) if isinstance(edges, Mapping) else []
         if values and len(values) != len(self.edges):
             raise NormscopeError("An edge is given two effects, under two spellings.")
-        self.effects: dict[str, float] = dict(zip(self.edges, values, strict=False))
+        self._values: dict[str, float] = dict(zip(self.edges, values, strict=False))  # May cover the whole graph.
+        self._meaning = Meaning()
         self.heads: dict[Head, Positions] | None = None
         self.stability = math.nan
         self._graph = _graph_of(model)
-        self._chosen_on: frozenset[str] = frozenset()  # The `prompt_hash` of each pair that chose the edges.
-        self._all_effects: np.ndarray | None = None  # Of every edge in the graph, which MIB reads from the file.
+        self._chosen_on: frozenset[str] = frozenset()  # The digests of the pairs that chose the edges.
         if self._graph:
             self._graph.numbers(self.edges)
 
+    @property
+    def effects(self) -> dict[str, float]:
+        known = {} if self._meaning.quantity == "score" else self._values  # Another tool's scores may be anything.
+        return {edge: known[edge] for edge in self.edges if edge in known}
+
     @classmethod
     def _chosen(cls, scores: EdgeScores, how: str, n: int, signed: bool, prune: bool) -> "Circuit":
-        graph, effects = scores.graph, scores.effects()
+        graph, means = scores.graph, scores.means()
 
-        def choose(effects: np.ndarray) -> search.Edges:
-            edges = search.chosen(graph, scores.priority(effects, signed), n, how)
+        def choose(means: np.ndarray) -> search.Edges:
+            edges = search.chosen(graph, scores.priority(means, signed), n, how)
             return search.pruned(graph, edges) if prune else edges
 
-        edges = choose(effects)
-        circuit = cls(dict(zip(graph.names(edges), effects[edges].tolist(), strict=True)), graph)
+        circuit = cls(graph.names(choose(means)), graph)
         circuit.stability = search.stability(graph, [*map(choose, scores.resampled(0))])
-        circuit._chosen_on, circuit._all_effects = frozenset(scores.folds), effects
+        circuit._values = dict(zip(graph.names(), means.tolist(), strict=True))
+        circuit._meaning, circuit._chosen_on = scores.meaning, frozenset(scores.folds)
         return circuit
 
     @classmethod
     @validated
     def top(
         cls,
-        result: ResultContents,
+        result: ResultContents | str | os.PathLike[str],
         n: Count,
         *,
         checkpoint: str | None = None,
@@ -105,10 +111,10 @@ class Circuit:
         """The n edges with the largest effects, less those that lie on no path from the input to the logits.
 
         Args:
-            result: A result of `analyses.edge_patching`.
+            result: A result of `analyses.edge_patching`, its folder, or a circuit file that has scores.
             n: How many edges to take, before pruning.
             checkpoint: Whose effects to read. By default the first checkpoint's.
-            estimator: "exact", or an estimator. By default exact if every edge was patched, else the first estimator.
+            estimator: "exact", "effect" (from `tolerance=`) or an estimator. By default the first that the result has.
             signed: Rank edges by how much they help the task, and not by the size of their effect.
             prune: Drop the edges that lie on no path from the input to the logits.
 
@@ -120,13 +126,13 @@ class Circuit:
             >>> len(interp.Circuit.top(result, 50)) <= 50
             True
         """
-        return cls._chosen(EdgeScores.of(result, checkpoint, estimator), "top", n, signed, prune)
+        return cls._chosen(EdgeScores.of(read_ranking(result), checkpoint, estimator), "top", n, signed, prune)
 
     @classmethod
     @validated
     def greedy(
         cls,
-        result: ResultContents,
+        result: ResultContents | str | os.PathLike[str],
         n: Count,
         *,
         checkpoint: str | None = None,
@@ -137,7 +143,7 @@ class Circuit:
         """Grow n edges back from the logits: each is the largest edge into a node that the circuit already has.
 
         Args:
-            result: A result of `analyses.edge_patching`.
+            result: A result of `analyses.edge_patching`, its folder, or a circuit file that has scores.
             n: How many edges to take, before pruning.
             checkpoint: As in `top`.
             estimator: As in `top`.
@@ -152,7 +158,7 @@ class Circuit:
             >>> len(interp.Circuit.greedy(result, 20, prune=False))
             20
         """
-        return cls._chosen(EdgeScores.of(result, checkpoint, estimator), "greedy", n, signed, prune)
+        return cls._chosen(EdgeScores.of(read_ranking(result), checkpoint, estimator), "greedy", n, signed, prune)
 
     @classmethod
     def of_heads(cls, heads: Iterable[Head | str] | Mapping[Any, Any], model: Any = None) -> "Circuit":
@@ -219,7 +225,7 @@ class Circuit:
             places = [", ".join(map(str, positions or ())) for positions in self.heads.values()]
             columns = {"sender": [head_name(*head) for head in self.heads], "receiver": "", "positions": places}
             return pd.DataFrame(columns).assign(effect=math.nan)
-        rows = [(*ends, self.effects.get(edge, math.nan)) for edge, ends in self._ends.items()]
+        rows = [(*ends, self._values.get(edge, math.nan)) for edge, ends in self._ends.items()]
         return pd.DataFrame(rows, columns=["sender", "receiver", "effect"]).astype({"receiver": "str", "effect": float})
 
     def plot(
@@ -248,8 +254,9 @@ class Circuit:
             raise NormscopeError("A difference is drawn between two circuits of edges, as in a.plot(b).")
         if isinstance(names, str) or len(set(names)) != 2 or len(names) != 2:
             raise NormscopeError(f"names must be two different names, not {names!r:.80}.")
-        circuits = zip(names, [self] if other is None else [self, other], strict=False)
-        return draw_circuits({str(name): circuit._table() for name, circuit in circuits}, size)
+        circuits = dict(zip(map(str, names), [self] if other is None else [self, other], strict=False))
+        tables = {name: circuit._table() for name, circuit in circuits.items()}
+        return draw_circuits(tables, size)
 
     def export(self, path: str | os.PathLike[str], *, size: str | float = "screen") -> Path:
         """Write the drawing to `.pdf`, `.svg`, `.png` or `.html`.
@@ -270,7 +277,7 @@ class Circuit:
         return export(self.plot(size=size), path, size=size)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the JSON that EAP-IG and MIB read. Its scores are for a loss: each is the negative of an effect.
+        """Write the JSON that EAP-IG and MIB read. An edge that helps the task has a positive score.
 
         Args:
             path: The file. One that is there is replaced.
@@ -283,12 +290,10 @@ class Circuit:
             'circuit.json'
         """
         heads = None if self.heads is None else {head_name(*head): at for head, at in self.heads.items()}
-        graph, effects = self._graph, self.effects
-        if graph and self._all_effects is not None:
-            effects = dict(zip(graph.names(), self._all_effects.tolist(), strict=True))
         stability = None if math.isnan(self.stability) else self.stability
-        added = {"chosen_on": sorted(self._chosen_on), "stability": stability, "heads": heads}
-        circuit_file.write(path := Path(path).expanduser(), graph, self.nodes, self.edges, effects, added)
+        known = {"chosen_on": sorted(self._chosen_on), "scored": bool(self._values), **vars(self._meaning)}
+        added = Additions(stability=stability, heads=heads, **known)
+        write(path := Path(path).expanduser(), self._graph, self.nodes, self.edges, self._values, added)
         return path
 
     @classmethod
@@ -299,28 +304,20 @@ class Circuit:
             path: The file.
 
         Returns:
-            The circuit of the edges that are marked `in_graph`.
+            The circuit of the edges that are marked `in_graph`. Another tool's scores give it no `effects`.
 
         Example:
             >>> circuit = interp.Circuit({"input->m0": -4.2, "m0->logits": 0.1})
             >>> interp.Circuit.load(circuit.save("circuit.json")).effects
             {'input->m0': -4.2, 'm0->logits': 0.1}
         """
-        file = circuit_file.read(Path(path).expanduser())
-        graph, added = Graph.from_cfg(file.cfg) if file.cfg else None, file.normscope
+        file = read_circuit(Path(path).expanduser())
+        added, values = file.normscope, file.values
         if added.heads is not None:
-            heads = {parse_head(name): places for name, places in added.heads.items()}
-            return cls.of_heads(heads, graph)
-        scored = {name: edge.score for name, edge in file.edges.items() if added.scored and edge.score is not None}
-        effects = {name: 0.0 - score for name, score in scored.items() if math.isfinite(score)}
-        kept = [name for name, edge in file.edges.items() if edge.in_graph]
-        circuit = cls(sorted(kept, key=lambda name: -abs(effects.get(name, 0))), graph)
-        circuit.effects = {name: effects[name] for name in circuit.edges if name in effects}
-        circuit._chosen_on = frozenset(added.chosen_on)
+            return cls.of_heads({parse_head(name): places for name, places in added.heads.items()}, file.graph)
+        circuit = cls(sorted(file.kept, key=lambda name: -abs(values.get(name, 0))), file.graph)
+        circuit._values, circuit._meaning, circuit._chosen_on = values, added.meaning, frozenset(added.chosen_on)
         circuit.stability = math.nan if added.stability is None else added.stability
-        if graph and effects:
-            circuit._all_effects = np.zeros(len(graph))
-            circuit._all_effects[graph.numbers(effects)] = list(effects.values())
         return circuit
 
     def __len__(self) -> int:

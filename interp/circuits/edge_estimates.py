@@ -9,6 +9,8 @@ With Δ a sender's replacement minus its clean output, x a receiver's input and 
 The first two estimate the edge's effect. The last is a score for ranking edges into circuits.
 """
 
+from typing import NamedTuple
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -19,11 +21,22 @@ from interp.circuits.runs import GraphRuns, SplitReceivers
 from interp.patching.metrics import Score
 
 
-def estimates(runs: GraphRuns, score: Score, estimator: str, steps: int) -> Float[Tensor, "pair edge"]:
+class EdgeEstimates(NamedTuple):
+    values: Float[Tensor, "pair edge"]
+    risk: Float[Tensor, "pair edge"]  # A guess at the size of each one's error; see `audit`.
+
+
+def estimates(runs: GraphRuns, score: Score, estimator: str, steps: int) -> EdgeEstimates:
     if estimator == "local":
-        return local_estimates(runs, score)
-    graph, start, changes = runs.graph, runs.passes.embedded["clean"], runs.changes
+        return EdgeEstimates(*local_estimates(runs, score))
     points = [0.0] if estimator == "gradient" else [(step + 0.5) / steps for step in range(steps)]
+    values = _by_gradients(runs, score, points)
+    return EdgeEstimates(values, values.abs())
+
+
+def _by_gradients(runs: GraphRuns, score: Score, points: list[float]) -> Float[Tensor, "pair edge"]:
+    """Δ · the mean gradient at some points between the clean embeddings (0) and their replacement (1)."""
+    graph, start, changes = runs.graph, runs.passes.embedded["clean"], runs.changes
     gradients = start.new_zeros(len(graph.receivers), *start.shape)
 
     def read(receivers: slice, x: ByHead) -> ByHead:

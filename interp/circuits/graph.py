@@ -64,7 +64,7 @@ class Graph:
     n_layers: int
     n_heads: int
     parallel: bool
-    d_model: int
+    d_model: int | None = None  # Only files read it, and some leave it out.
 
     def __post_init__(self) -> None:
         if self.n_layers**2 * (self.n_heads + 1) * (3 * self.n_heads + 1) // 2 > MOST_EDGES:
@@ -79,16 +79,16 @@ class Graph:
 
     @classmethod
     def from_cfg(cls, cfg: Mapping[str, Any]) -> "Graph":
-        sizes = [cfg.get(name) for name in ("n_layers", "n_heads", "d_model")]
+        sizes = [cfg.get("n_layers"), cfg.get("n_heads"), cfg.get("d_model") or 1]
         if not all(type(size) is int and size > 0 for size in sizes):
-            raise NormscopeError(f"cfg needs whole numbers for n_layers, n_heads and d_model, and has {sizes}.")
-        return cls(cfg["n_layers"], cfg["n_heads"], bool(cfg.get("parallel_attn_mlp")), cfg["d_model"])
+            raise NormscopeError(f"cfg needs whole numbers for n_layers, n_heads and any d_model, and has {cfg!r:.80}.")
+        return cls(cfg["n_layers"], cfg["n_heads"], bool(cfg.get("parallel_attn_mlp")), cfg.get("d_model"))
 
     @property
     def cfg(self) -> dict[str, Any]:
         """The graph as EAP-IG's files describe it."""
-        sizes = {"n_layers": self.n_layers, "n_heads": self.n_heads}
-        return sizes | {"parallel_attn_mlp": self.parallel, "d_model": self.d_model}
+        cfg = {"n_layers": self.n_layers, "n_heads": self.n_heads, "parallel_attn_mlp": self.parallel}
+        return cfg | ({"d_model": self.d_model} if self.d_model else {})
 
     def heads_at(self, layer: int) -> slice:
         """The numbers of a layer's heads as senders. Its MLP's is the slice's `stop`."""
@@ -135,6 +135,11 @@ class Graph:
         """Each edge's sender and receiver."""
         receivers, senders = self.exists.nonzero()
         return senders, receivers
+
+    @cached_property
+    def depth_after(self) -> Float[np.ndarray, " edge"]:
+        """The share of the model's branches that an edge's change passes through, its receiver's included."""
+        return 1 - self.streams[self.ends[1]] / (2 * self.n_layers)
 
     def __len__(self) -> int:
         """The number of edges."""

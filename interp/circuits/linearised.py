@@ -25,6 +25,8 @@ KL_PROBES = 16
 class Linearised:
     slopes: Float[Tensor, "quantity pair read d_model"]  # At the final norm's output.
     effect: Effect
+    #: The same for changes whose signs are unknown, so that they cannot cancel. It is proportional to them.
+    size: Effect
 
 
 def _slope(quantity: Callable[[Final], Float[Tensor, " pair"]], final: Final) -> Final:
@@ -39,7 +41,11 @@ def _probability_difference(score: Score, final: Final, everyone: Index) -> Line
 
     right, wrong = score.by_side(final, everyone).exp().T[..., None]
     slopes = torch.stack([_slope(partial(side, index), final) for index in range(2)])
-    return Linearised(slopes, lambda change: right * change[0].expm1() - wrong * change[1].expm1())
+    return Linearised(
+        slopes,
+        lambda change: right * change[0].expm1() - wrong * change[1].expm1(),
+        lambda change: right * change[0] + wrong * change[1],
+    )
 
 
 def _kl_from_itself(score: Score, final: Final, everyone: Index) -> Linearised:
@@ -60,7 +66,11 @@ def _kl_from_itself(score: Score, final: Final, everyone: Index) -> Linearised:
         return score.over_vocabulary(measure, final, everyone).sum((1, 2))
 
     slopes = torch.stack([_slope(partial(probe, seed), final) for seed in range(KL_PROBES)])
-    return Linearised(slopes, lambda change: change.square().mean(0) / (2 * score.counts.clamp(min=1)[:, None]))
+
+    def effect(change: Tensor) -> Tensor:
+        return change.square().mean(0) / (2 * score.counts.clamp(min=1)[:, None])
+
+    return Linearised(slopes, effect, lambda change: effect(change).sqrt())
 
 
 def linearised(score: Score, final: Final) -> Linearised:
@@ -70,4 +80,4 @@ def linearised(score: Score, final: Final) -> Linearised:
         return _probability_difference(score, final, everyone)
     if score.metric == "kl" and torch.equal(score.reference, final):
         return _kl_from_itself(score, final, everyone)
-    return Linearised(score.slope(final)[None], lambda change: change[0])
+    return Linearised(score.slope(final)[None], lambda change: change[0], lambda change: change[0])

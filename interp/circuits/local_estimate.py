@@ -5,13 +5,16 @@
 Most of the plain gradient's error arises in the receiver's own norm, softmax or activation. An edge into the logits is
 exact. Where a branch writes straight to the stream, its last matrix is linear, so the gradient is taken before it: at a
 head's z and at an MLP's neurons.
+
+The estimate is a sum of many terms that largely cancel, and its error follows their size much better than it follows
+the sum. An edge's risk (see `audit`) is therefore made from the terms' root sum of squares.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -23,8 +26,10 @@ from interp.models.architecture.block import Block, Residual
 from interp.models.architecture.changed_norms import ChangedPass, Key
 from interp.patching.metrics import Index, Score
 
-#: For each of `Linearised`'s quantities, its change through each of some receivers, for each sender and pair.
-Changes = Float[Tensor, "quantity sender pair receiver"]
+#: For each of `Linearised`'s quantities, its change through each of some receivers: the terms' sum, and their size.
+Changes = Float[Tensor, "2 quantity sender pair receiver"]
+#: An error is of second order in the receiver's change, and levels off where that is large.
+_RISK_POWER = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,11 @@ class _Output:
     def response(self, changed: Float[Tensor, "row column width"], parts: int = 1) -> Changes:
         """The first-order response to each of `parts` equal slices of `changed`, whose rows go by sender and pair."""
         change = (changed.unflatten(0, (-1, len(self.clean))) - self.clean).unflatten(-1, (parts, -1))
-        axes = "quantity pair column part d, sender pair column part d -> quantity sender pair part"
-        return einsum(self.slopes.unflatten(-1, (parts, -1)), change, axes)
+        found = change.new_empty(2, len(self.slopes), *change.shape[:2], parts)
+        for quantity, slope in enumerate(self.slopes.unflatten(-1, (parts, -1))):
+            terms = change * slope
+            found[0, quantity], found[1, quantity] = terms.sum(-1).sum(2), terms.norm(dim=-1).norm(dim=2)
+        return found
 
 
 @dataclass
@@ -98,15 +106,19 @@ def _changed_inputs(runs: GraphRuns, receiver: int) -> Iterator[tuple[Index, Res
         yield runs.everyone.repeat(len(changes)), (stream + changes).flatten(0, 1)
 
 
-def local_estimates(runs: GraphRuns, score: Score) -> Float[Tensor, "pair edge"]:
+def local_estimates(runs: GraphRuns, score: Score) -> tuple[Float[Tensor, "pair edge"], Float[Tensor, "pair edge"]]:
+    """Each edge's estimate, and its risk."""
     graph, metric = runs.graph, linearised(score, runs.clean.final)
-    outputs, effects = _outputs(runs, metric.slopes), []
+    outputs, effects, sizes = _outputs(runs, metric.slopes), [], []
     for block in runs.blocks:
         readers = graph.readers_at(block.layer)
         for first, into in ((readers.start, _into_heads), (readers.stop, _into_mlp)):
-            changes = torch.cat([into(runs, block, outputs, *inputs) for inputs in _changed_inputs(runs, first)], 1)
-            effects.append(metric.effect(rearrange(changes, "q sender pair receiver -> q pair (receiver sender)")))
+            changes = torch.cat([into(runs, block, outputs, *inputs) for inputs in _changed_inputs(runs, first)], 2)
+            change, size = rearrange(changes, "kind q sender pair receiver -> kind q pair (receiver sender)")
+            effects.append(metric.effect(change))
+            sizes.append(metric.size(size))
     last = _changed_inputs(runs, len(graph.receivers) - 1)
     patched = torch.cat([score(runs.final(x, runs.visitor(pair)), pair) for pair, x in last])
-    into_logits = patched.unflatten(0, (-1, len(runs.pairs))) - score(runs.clean.final, runs.everyone)
-    return torch.cat([*effects, into_logits.T], 1)
+    into_logits = (patched.unflatten(0, (-1, len(runs.pairs))) - score(runs.clean.final, runs.everyone)).T
+    size = torch.cat([*sizes, torch.zeros_like(into_logits)], 1)
+    return torch.cat([*effects, into_logits], 1), size**_RISK_POWER * size.new_tensor(graph.depth_after)

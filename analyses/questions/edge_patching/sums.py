@@ -6,17 +6,18 @@ import numpy as np
 from jaxtyping import Float
 
 from interp import processes
-from interp.circuits.scores import deal_folds, prompt_hash
+from interp.circuits.folds import deal_folds
+from interp.circuits.search import Edges
 from interp.data.batches import Unit
 
 
 class FoldSums:
     """Under `by=`, each value of that column has sums of its own."""
 
-    def __init__(self, units: Sequence[Unit], by: str | None) -> None:
-        self.prompts = {unit.number: prompt_hash(unit.text) for unit in units}
-        folds = deal_folds({self.prompts[unit.number]: unit.group for unit in units})
-        self.folds = {number: folds[prompt] for number, prompt in self.prompts.items()}
+    def __init__(self, units: Sequence[Unit], by: str | None, edges: int) -> None:
+        self.edges = edges
+        self.prompts = {unit.number: unit.identity.text for unit in units}
+        self.folds = deal_folds(units)
         wanted = {by.strip().casefold(), by.strip().casefold().removeprefix("input_")} if by else set()
 
         def level(unit: Unit) -> str:
@@ -26,10 +27,12 @@ class FoldSums:
         self._levels = {unit.number: level(unit) for unit in units}
         self._sums: dict[tuple[str, str, int], Float[np.ndarray, " edge"]] = {}
 
-    def add(self, name: str, pairs: Sequence[Unit], effects: Float[np.ndarray, "pair edge"]) -> None:
+    def add(
+        self, name: str, pairs: Sequence[Unit], effects: Float[np.ndarray, "pair edge"], edges: Edges | slice
+    ) -> None:
         for pair, own in zip(pairs, effects, strict=True):
             key = name, self._levels[pair.number], self.folds[pair.number]
-            self._sums[key] = self._sums.get(key, 0) + own
+            self._sums.setdefault(key, np.zeros(self.edges))[edges] += own
 
     def join(self, names: Collection[str]) -> None:
         """Add the other processes' sums, once all have finished with these estimators."""
@@ -41,7 +44,7 @@ class FoldSums:
         """The sums over all pairs, or over the levels that `units` have."""
         levels = {self._levels[unit] for unit in (self._levels if units is None else units)}
         own = [(key[2], sums) for key, sums in self._sums.items() if key[0] == name and key[1] in levels]
-        total = np.zeros((max(self.folds.values()) + 1, len(own[0][1])))
+        total = np.zeros((max(self.folds.values()) + 1, self.edges))
         for fold, sums in own:
             total[fold] += sums
         return total

@@ -44,11 +44,13 @@ def _circuit(given: Any) -> Any:
 
 
 def _ranking(given: Any) -> Any:
-    return interp.load_result(given) if isinstance(given, str | os.PathLike) else given
+    from interp.circuits.circuit_file import read_ranking
+
+    return read_ranking(given)
 
 
 GivenCircuit = Annotated[Any, PlainValidator(_circuit), Flag(Path, "A circuit's JSON file.")]
-Ranking = Annotated[Any, PlainValidator(_ranking), Flag(Path, "The folder of a saved result of edge-patching.")]
+Ranking = Annotated[Any, PlainValidator(_ranking), Flag(Path, "A saved result of edge-patching, or a file of scores.")]
 
 
 @analysis("Faithfulness")
@@ -60,7 +62,7 @@ def faithfulness(
     circuit: GivenCircuit = None,
     ranking: Ranking = None,
     ranked_on: str | None = None,
-    estimator: Literal["exact", "integrated", "gradient"] | None = None,
+    estimator: Literal["exact", "effect", "local", "integrated", "gradient"] | None = None,
     sizes: Counts | None = None,
     search: Literal["top", "greedy"] = "top",
     random: Whole = 3,
@@ -87,10 +89,10 @@ def faithfulness(
             from the ones that `edge_patching` takes: `max_docs` of them, or 32.
         texts: In place of `pairs`, plain text. Each document counts once, whatever its length.
         circuit: An `interp.Circuit`, a list of edges, or a circuit's file. It is scored in every checkpoint.
-        ranking: In place of `circuit`, a result of `edge_patching` or its folder. Each checkpoint takes its own
-            ranking, or the only one that there is.
+        ranking: In place of `circuit`, a result of `edge_patching`, its folder, or a circuit file that has scores. Each
+            checkpoint takes its own ranking, or the only one that there is.
         ranked_on: The checkpoint of `ranking` whose circuits to score in all the models.
-        estimator: Which of the ranking's scores to read. By default exact if it has them all, else its first estimator.
+        estimator: Which of the ranking's scores to read. As in `interp.Circuit.top`.
         sizes: With `ranking`, the numbers of edges to take before pruning. By default MIB's ten shares of the graph.
         search: Take the top edges, or grow the circuit greedily from the logits. See `interp.Circuit.greedy`.
         random: How many random circuits of the same size to average, for comparison.

@@ -23,6 +23,8 @@ from interp.errors import NormscopeError
 #: MIB's sizes, as shares of the graph's edges.
 SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
 CIRCUIT, BY_SIZE, BY_SIGN, RANDOM = "circuit", "by size", "by signed effect", "random"
+Folds = frozenset[int]
+NO_FOLDS: Folds = frozenset()
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,14 @@ class Candidate:
     method: str
     share: float  # Of the graph's edges, in percent, before pruning.
     size: int
-    #: Given a fold of the ranking's pairs, the edges chosen without it. Given None, those that all the pairs choose.
-    edges: Callable[[int | None], search.Edges]
+    #: The edges that are chosen without some folds of the ranking's pairs.
+    edges: Callable[[Folds], search.Edges]
     weight: float = 0.0  # In the area under the curve.
     stability: float = np.nan
     heads: Mapping[Head, Positions] | None = None
 
 
-def _fixed(edges: search.Edges) -> Callable[[int | None], search.Edges]:
+def _fixed(edges: search.Edges) -> Callable[[Folds], search.Edges]:
     return lambda _: edges
 
 
@@ -72,19 +74,19 @@ def of_ranking(scores: EdgeScores, options: FaithfulnessOptions) -> list[Candida
     def first(size: int, ordered: search.Edges) -> search.Edges:
         return search.pruned(graph, ordered[:size]) if size < len(graph) else np.arange(len(graph))
 
-    without = cache(lambda signed, fold: order(scores.effects(fold), signed))
+    without = cache(lambda signed, folds: order(scores.means(folds), signed))
 
-    def edges(size: int, signed: bool, fold: int | None) -> search.Edges:
-        return first(size, without(signed, fold))
+    def edges(size: int, signed: bool, folds: Folds) -> search.Edges:
+        return first(size, without(signed, folds))
 
     found = []
-    for method in [BY_SIZE] if options.sizes else [BY_SIZE, BY_SIGN]:
+    for method in [BY_SIZE, BY_SIGN] if options.ranks_by_sign else [BY_SIZE]:
         resampled = [order(effects, method == BY_SIGN) for effects in scores.resampled(options.seed)]
         for share, size, weight in points:
             stability = search.stability(graph, [first(size, ordered) for ordered in resampled])
             found.append(Candidate(method, share, size, partial(edges, size, method == BY_SIGN), weight, stability))
     for like in found[: len(points)] * options.random:
-        drawn = search.random_circuit(graph, len(like.edges(None)), random)
+        drawn = search.random_circuit(graph, len(like.edges(NO_FOLDS)), random)
         found.append(Candidate(RANDOM, like.share, like.size, _fixed(drawn)))
     return found
 
@@ -122,10 +124,8 @@ def columns_kept(heads: Mapping[Head, Positions], runs: GraphRuns) -> Bool[Tenso
     return torch.as_tensor(kept, device=runs.device)
 
 
-def edges_kept(
-    candidate: Candidate, runs: GraphRuns, folds: Sequence[int | None]
-) -> Bool[Tensor, "#pair receiver sender"]:
-    """`folds` has the fold of the ranking that each pair was in, if any."""
+def edges_kept(candidate: Candidate, runs: GraphRuns, folds: Sequence[Folds]) -> Bool[Tensor, "#pair receiver sender"]:
+    """`folds` has, for each pair, the folds of the ranking that it is not independent of."""
     masks = {fold: runs.graph.mask(candidate.edges(fold)) for fold in set(folds)}
     stacked = np.stack([masks[fold] for fold in (folds if len(masks) > 1 else masks)])
     return torch.as_tensor(stacked, device=runs.device)

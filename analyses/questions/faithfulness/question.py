@@ -16,6 +16,11 @@ from interp.results.views import Bars, Lines, View
 from interp.runner import Context, Probe
 
 
+def _digest(scores: EdgeScores) -> str:
+    folds = sorted((digest, sorted(own)) for digest, own in scores.folds.items())
+    return hashlib.sha256(scores.sums.tobytes() + repr((folds, scores.meaning)).encode()).hexdigest()[:16]
+
+
 class Faithfulness(GraphQuestion):
     options: FaithfulnessOptions
 
@@ -23,6 +28,8 @@ class Faithfulness(GraphQuestion):
     def own(self) -> dict[str, Any]:
         if (ranking := self.options.ranking) is None:
             return super().own
+        if isinstance(ranking, EdgeScores):
+            return super().own | {"ranking": {"file": _digest(ranking)}}
         # Results of different checkpoints' rankings compare, if these agree.
         return super().own | {"ranking": {name: ranking.options[name] for name in ("estimator", "ablation", "metric")}}
 
@@ -33,8 +40,8 @@ class Faithfulness(GraphQuestion):
             return (
                 f"{super().__repr__()} {[circuit.edges, circuit.heads, sorted(circuit._chosen_on), circuit.stability]}"
             )
-        every = [EdgeScores.of(ranking, label, self.options.estimator) for label in ranking.provenance]
-        return f"{super().__repr__()} {[(hashlib.sha256(own.sums.tobytes()).hexdigest(), own.folds) for own in every]}"
+        every = [EdgeScores.of(ranking, label, self.options.estimator) for label in self.options.rankings]
+        return f"{super().__repr__()} {[*map(_digest, every)]}"
 
     def check_graph(self, graph: Graph) -> None:
         if self.options.circuit is not None:
@@ -71,7 +78,8 @@ class Faithfulness(GraphQuestion):
                 range=ranges.NON_NEGATIVE,
                 **area,
             )
-            yield Metric("cpr", "CPR", top="area", where={"method": [BY_SIGN]}, **area)
+            if options.ranks_by_sign:
+                yield Metric("cpr", "CPR", top="area", where={"method": [BY_SIGN]}, **area)
 
     def _views(self) -> Iterator[View]:
         if self.options.circuit is not None:
@@ -101,6 +109,7 @@ class Faithfulness(GraphQuestion):
                 "share": "Edges taken, before pruning (% of the graph)",
                 "size": "Edges taken, before pruning",
                 "stability": "Jaccard overlap",
+                "faithfulness": "Faithfulness (0: no edges, 1: all edges)",
                 "order": "",
             },
         )

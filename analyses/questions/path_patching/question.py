@@ -12,7 +12,7 @@ from interp.circuits.paths import path_effects
 from interp.circuits.runs import GraphRuns
 from interp.errors import NormscopeError, UnsupportedError
 from interp.results.intervals import UnitStatistics
-from interp.results.presentation import Metric, Presentation
+from interp.results.presentation import Leading, Metric, Presentation
 from interp.results.views import Heatmap, Points
 from interp.runner import Context, Probe, Rows
 
@@ -75,6 +75,7 @@ class PathPatching(GraphQuestion):
         )
         heads: dict[str, Any] = {"table": "paths", "where": {"kind": ["head"]}, "value": "effect", "diverging": True}
         mlps: dict[str, Any] = {"table": "paths", "where": {"kind": ["mlp"]}}
+        title, sign = f"effect through {target}", self.sign("it")
         return Presentation(
             name="path_patching",
             title="Path patching",
@@ -82,10 +83,15 @@ class PathPatching(GraphQuestion):
             reading="With a positive gap, a sender that helps the task along those paths has a negative effect.",
             metrics=[self.gap],
             views=[
-                Heatmap(name="heads", title=f"Each head's effect through {target}", x="head", y="layer", **heads),
-                Points(name="mlps", title=f"Each MLP's effect through {target}", x="layer", y="effect", **mlps),
+                Heatmap(name="heads", title=f"Each head's {title}. {sign}", x="head", y="layer", **heads),
+                Points(name="mlps", title=f"Each MLP's {title}. {sign}", x="layer", y="effect", **mlps),
             ],
             headline=["gap"],
+            leading=[
+                Leading(
+                    title=f"Senders with the largest {title}. {sign}", table="paths", names=["sender"], value="effect"
+                )
+            ],
             components=[
                 Metric("effect", "Path effect", stats="paths", top="effect", by=["sender"], unit=self.options.unit)
             ],

@@ -42,7 +42,10 @@ class SelfRepair(GraphQuestion):
         }
         points: dict[str, Any] = {"table": "heads", "hover": ["layer", "head"], "diagonal": True}
         maps: dict[str, Any] = {"table": "heads", "x": "head", "y": "layer", "diverging": True, "grey_gaps": True}
-        title = "Each head's total effect against its direct effect: self-repair is the distance from the diagonal"
+        measured = "true token's logit" if self.options.on_logit else self.options.measured
+        title = f"Self-repair is a head's distance from the diagonal. Below 0: replacing the head lowers the {measured}"
+        parts = f"Each head's self-repair, by what does it. Above 0: that response raises the {measured}"
+        layers = "Self-repair by the head's layer. Above 0: the response makes up for the head"
         return Presentation(
             name="self_repair",
             title="Self-repair",
@@ -52,8 +55,8 @@ class SelfRepair(GraphQuestion):
             metrics=metrics,
             views=[
                 Scatter(name="effects", title=title, x="direct_effect", y="total_effect", **points),
-                Heatmap(name="heads", title="Each head's self-repair, by what does it", value=list(_PARTS), **maps),
-                Lines(name="layers", title="Self-repair by the head's layer", x="layer", y="repaired", panel="part"),
+                Heatmap(name="heads", title=parts, value=list(_PARTS), **maps),
+                Lines(name="layers", title=layers, x="layer", y="repaired", panel="part"),
             ],
             headline=["repaired"],
             components=[Metric("self_repair", "Self-repair", top="self_repair", **by_head)],

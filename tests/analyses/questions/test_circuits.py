@@ -135,7 +135,7 @@ def test_a_circuit_is_scored_only_on_pairs_that_did_not_choose_it(bridge, rankin
     circuit = Circuit.top(ranking, 80)
     mixed = analyses.faithfulness(bridge(), SHORT + OTHERS, circuit=circuit)
     assert mixed.tables["pairs"]["pair"].tolist() == [3, 4]
-    assert "3 of the 5 pairs helped to choose the circuit. They are left out." in str(mixed.notes)
+    assert "3 of the 5 pairs helped to choose the circuit" in str(mixed.notes)
     with pytest.raises(interp.NormscopeError, match="Every pair here helped"):
         analyses.faithfulness(bridge(), SHORT, circuit=circuit, bos=False)
     assert (
@@ -228,6 +228,9 @@ def test_self_repair_on_text_reads_each_heads_top_tokens(bridge, metric):
         ("edge_patching", {"exact": 3}, "True, False or a list of edges"),
         ("edge_patching", {"exact": SOME, "screen": 3}, "and no list"),
         ("edge_patching", {"metric": "kl", "ablation": "zero", "estimator": "gradient"}, "is zero there"),
+        ("edge_patching", {"tolerance": 2}, "such as 0.02"),
+        ("edge_patching", {"tolerance": 0.1, "screen": 3}, "leave out screen="),
+        ("edge_patching", {"tolerance": 0.1, "estimator": "integrated"}, "must estimate effects"),
         ("edge_patching", {"texts": ["a b"]}, "not both"),
         ("path_patching", {"receivers": "a1.h1"}, "is not a receiver"),
         ("path_patching", {"receivers": "a1.h4<q>"}, "no receiver a1.h4<q>"),

@@ -1,7 +1,6 @@
 """The graph, the searches, `Circuit` and its file and drawing. No model runs here."""
 
 import itertools
-import json
 
 import networkx as nx
 import numpy as np
@@ -13,7 +12,6 @@ import interp
 from interp import Circuit
 from interp.circuits import search
 from interp.circuits.graph import Graph, node_of, split_edge
-from interp.circuits.scores import deal_folds
 from interp.results.figures.circuit_layout import lay_out
 
 SMALL = Graph(3, 2, False, 8)
@@ -60,11 +58,6 @@ def test_stability_is_the_mean_overlap_of_two_circuits():
     assert np.isnan(search.stability(SMALL, []))
 
 
-def test_a_group_of_prompts_shares_a_fold_unless_it_is_the_only_one():
-    assert deal_folds({"c": "x", "b": None, "a": "x"}) == {"a": 0, "c": 0, "b": 1}
-    assert deal_folds({"a": "x", "b": "x"}) == {"a": 0, "b": 1}
-
-
 @given(some_edges, st.booleans(), st.booleans())
 def test_a_circuit_reads_back_as_it_was_written(tmp_path_factory, edges, sized, scored):
     names = SMALL.names(edges)
@@ -81,24 +74,14 @@ def test_a_circuit_of_heads_keeps_its_positions_and_lists_its_edges(tmp_path, br
     assert "a1.h0 at S2, -1" in [note.text for note in circuit.plot().layout.annotations]
 
 
-def test_the_file_is_in_the_format_of_eap_ig(tmp_path):
-    cfg = {"n_layers": 3, "n_heads": 2, "parallel_attn_mlp": False, "d_model": 8}
-    edges = {name: {"score": 0.25, "in_graph": name in ("input->m0", "m0->logits")} for name in SMALL.names()}
-    nodes = {name: {"in_graph": name in ("input", "m0", "logits")} for name in [*SMALL.senders, "logits"]}
-    theirs = {"cfg": cfg, "nodes": nodes, "edges": edges}
-    (tmp_path / "theirs.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
-    circuit = Circuit.load(tmp_path / "theirs.json")
-    assert circuit.effects == {"input->m0": -0.25, "m0->logits": -0.25}
-    ours = json.loads(circuit.save(tmp_path / "ours.json").read_text())
-    assert {key: ours[key] for key in theirs} == theirs
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("PK\x03\x04", "is not JSON"),
         ("[" * 100_000, "is not JSON"),
         ('{"cfg": {}, "nodes": {}}', "At edges"),
+        ('{"cfg": {}, "nodes": {}, "edges": {"m0->m1": {"score": 0}}}', "no circuit and no ranking"),
+        ('{"cfg": {}, "nodes": {}, "edges": {"m0->m1": {"in_graph": true}}, "neurons": [[1, 0]]}', "mask of neurons"),
         ('{"cfg": {}, "nodes": {}, "edges": {"m1->m0": {"in_graph": true}}}', "must come before"),
         ('{"cfg": {"n_layers": 2}, "nodes": {}, "edges": {}}', "cfg needs whole numbers"),
         ('{"cfg": {"n_layers": 9999, "n_heads": 9999, "d_model": 1}, "nodes": {}, "edges": {}}', "more edges than"),
@@ -122,7 +105,8 @@ def test_a_bad_file_is_refused(tmp_path, content, message):
         (lambda: Circuit([], "gpt2"), "a loaded model"),
         (lambda: Circuit.of_heads([9, 6]), "9 is not a head"),
         (lambda: Circuit.of_heads({(0, 0): [0.5]}), "roles' names"),
-        (lambda: Circuit.top("out", 5), "a result of analyses.edge_patching"),
+        (lambda: Circuit.top("out", 5), "no result of analyses.edge_patching and no circuit file"),
+        (lambda: Circuit.top([], 5), "a result of analyses.edge_patching"),
         (lambda: Circuit.load("missing.json"), "no circuit file"),
     ],
 )

@@ -46,8 +46,8 @@ def test_edges_masks_paths_and_self_repair_equal_their_definitions(bridge, famil
     for estimator, points in {"gradient": [0.0], "integrated": [0.25, 0.75]}.items():
         with torch.enable_grad():
             expected = literal.estimate(EDGES, points)
-        check(estimates(runs, score, estimator, 2)[1, numbers], expected)
-    check(estimates(runs, score, "local", 0)[1, numbers], [literal.local(edge) for edge in EDGES])
+        check(estimates(runs, score, estimator, 2).values[1, numbers], expected)
+    check(estimates(runs, score, "local", 0).values[1, numbers], [literal.local(edge) for edge in EDGES])
 
     def kept(edges):
         return score(masked_final(runs, torch.tensor(graph.mask(edges))[None]), runs.everyone)[1].item()
