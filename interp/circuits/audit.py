@@ -29,7 +29,7 @@ def draws_each(pairs: int) -> int:
     return max(_LEAST_EACH, math.ceil(_LEAST_DRAWS / pairs))
 
 
-def draw(
+def draw_edges(
     risk: EdgeValues, rest: search.Edges, count: int, random: np.random.Generator
 ) -> tuple[Int[np.ndarray, " draw"], Float[np.ndarray, " draw"]]:
     """Some of the `rest`, and how many edges each stands for: the inverse of its chance, over the number of draws."""
@@ -50,7 +50,7 @@ def upper_bound(errors: Float[np.ndarray, "pair draw"], total: float) -> float:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class PatchOrder:
     """The order in which edges are patched, and how many by the end of each round."""
 
     order: search.Edges
@@ -58,7 +58,7 @@ class Schedule:
     first: int
 
     @classmethod
-    def of(cls, graph: Graph, estimates: EdgeValues, risk: EdgeValues) -> "Schedule":
+    def of(cls, graph: Graph, estimates: EdgeValues, risk: EdgeValues) -> "PatchOrder":
         """Edges into the logits cost next to nothing, and come first. The rest go by their risk for their cost."""
         free, risk = graph.depth_after == 0, np.nan_to_num(risk, posinf=0)
         worth = np.divide(risk, graph.depth_after, out=np.full(len(graph), np.inf), where=~free)

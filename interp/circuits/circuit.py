@@ -12,7 +12,7 @@ import pandas as pd
 from pydantic import Field
 
 from interp.circuits import search
-from interp.circuits.circuit_file import Additions, read_circuit, read_ranking, write
+from interp.circuits.circuit_file import Additions, read_circuit, read_ranking, write_circuit
 from interp.circuits.graph import Graph, node_of, place_of, split_edge
 from interp.circuits.scores import EdgeScores, Meaning
 from interp.components import Head, head_name, parse_head, parse_heads
@@ -87,7 +87,7 @@ class Circuit:
         graph, means = scores.graph, scores.means()
 
         def choose(means: np.ndarray) -> search.Edges:
-            edges = search.chosen(graph, scores.priority(means, signed), n, how)
+            edges = search.first_edges(graph, scores.priority(means, signed), n, how)
             return search.pruned(graph, edges) if prune else edges
 
         circuit = cls(graph.names(choose(means)), graph)
@@ -256,7 +256,8 @@ class Circuit:
             raise NormscopeError(f"names must be two different names, not {names!r:.80}.")
         circuits = dict(zip(map(str, names), [self] if other is None else [self, other], strict=False))
         tables = {name: circuit._table() for name, circuit in circuits.items()}
-        return draw_circuits(tables, size)
+        quantities = {circuit._meaning.quantity for circuit in circuits.values()}
+        return draw_circuits(tables, size, quantities.pop() if len(quantities) == 1 else "score")
 
     def export(self, path: str | os.PathLike[str], *, size: str | float = "screen") -> Path:
         """Write the drawing to `.pdf`, `.svg`, `.png` or `.html`.
@@ -293,7 +294,7 @@ class Circuit:
         stability = None if math.isnan(self.stability) else self.stability
         known = {"chosen_on": sorted(self._chosen_on), "scored": bool(self._values), **vars(self._meaning)}
         added = Additions(stability=stability, heads=heads, **known)
-        write(path := Path(path).expanduser(), self._graph, self.nodes, self.edges, self._values, added)
+        write_circuit(path := Path(path).expanduser(), self._graph, self.nodes, self.edges, self._values, added)
         return path
 
     @classmethod

@@ -127,7 +127,7 @@ def read_ranking(given: Any) -> Any:
     return EdgeScores(graph, scores, np.ones(1, int), folds, file.normscope.meaning)
 
 
-def write(
+def write_circuit(
     path: Path,
     graph: Graph | None,
     nodes: Sequence[str],

@@ -83,7 +83,7 @@ def _normed_one_head_at_a_time(runs: GraphRuns, block: Block, pair: Index, z: Fl
 
 
 def _into_heads(runs: GraphRuns, block: Block, outputs: dict[Key, _Output], pair: Index, x: Residual) -> Changes:
-    changes = []
+    changes: list[Changes] = []
     for z in runs.changed_z(block, pair, x, PARTS):
         if block.architecture.normed_outputs:
             changes += map(outputs["attn_out", block.layer].response, _normed_one_head_at_a_time(runs, block, pair, z))

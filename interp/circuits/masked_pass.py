@@ -17,13 +17,13 @@ from interp.models.architecture.changed_norms import ChangedPass
 from interp.patching.metrics import Final
 
 Kept = Bool[Tensor, "#pair receiver sender"]
-Columns = Bool[Tensor, "sender pair column"]
+KeptColumns = Bool[Tensor, "sender pair column"]
 
 
 class _Masked(ChangedPass):
     """Each branch adds its replacement to the stream, and what its kept senders differ by goes to `sent`."""
 
-    def __init__(self, runs: GraphRuns, keep: Kept, at: Columns | None) -> None:
+    def __init__(self, runs: GraphRuns, keep: Kept, at: KeptColumns | None) -> None:
         super().__init__(runs.clean.record, slice(None))
         self.runs, self.graph, self.at, self.wanted = runs, runs.graph, at, keep.any(0).any(0)
         self.senders, self.slots = self.wanted.nonzero()[:, 0], [0, *self.wanted.cumsum(0).tolist()]
@@ -65,7 +65,7 @@ class _Masked(ChangedPass):
         return replaced
 
 
-def masked_final(runs: GraphRuns, keep: Kept, at: Columns | None = None) -> Final:
+def masked_final(runs: GraphRuns, keep: Kept, at: KeptColumns | None = None) -> Final:
     """The final norm's output. With `at`, a sender is kept only in those columns."""
     visitor, start = _Masked(runs, keep, at), runs.source.sites["resid_pre", 0]
     if visitor.wanted[0]:

@@ -20,7 +20,7 @@ from interp.patching.partial_passes import PartialPasses
 #: The sites whose replacements give every sender's.
 SENDING = ("resid_pre", "z", "mlp_out")
 #: Given some receivers' numbers and a copy of the stream for each, returns what they read.
-Reader = Callable[[slice, ByHead], ByHead]
+ReceiverInputs = Callable[[slice, ByHead], ByHead]
 
 
 @dataclass
@@ -53,7 +53,7 @@ class SplitReceivers(ChangedPass):
 
     runs: "GraphRuns"
     layers: Container[int]
-    read: Reader
+    read: ReceiverInputs
 
     def attention(self, block: Block, x: Residual, inputs: AttentionInputs, past: KeyValues, last: int) -> Residual:
         if block.layer not in self.layers:

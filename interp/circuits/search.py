@@ -47,7 +47,7 @@ def greedy(graph: Graph, scores: EdgeValues, n: int) -> Edges:
     return np.array(chosen, int)
 
 
-def chosen(graph: Graph, scores: EdgeValues, n: int, search: str) -> Edges:
+def first_edges(graph: Graph, scores: EdgeValues, n: int, search: str) -> Edges:
     """The `top` n edges or the `greedy` ones, before pruning. A smaller circuit is the start of a larger one."""
     return greedy(graph, scores, n) if search == "greedy" else ranked(scores)[:n]
 

@@ -17,7 +17,7 @@ from interp.models.architecture.block import Residual
 from interp.models.architecture.changed_norms import ChangedNorm
 from interp.patching.metrics import Final, Index
 
-PARTS = ("direct_effect", "by_heads", "by_mlps", "by_norm")
+STAGES = ("direct_effect", "by_heads", "by_mlps", "by_norm")
 
 
 @dataclass
@@ -42,7 +42,7 @@ def at_clean_scale(runs: GraphRuns) -> Callable[[Residual, Index], Final]:
 
 
 def repair_stages(runs: GraphRuns, layer: int, pair: Index, head: Index) -> Iterator[tuple[Index, Sequence[Final]]]:
-    """Some of the rows at a time, and their final norm's output after each of the `PARTS`."""
+    """Some of the rows at a time, and their final norm's output after each of the `STAGES`."""
     changes: Float[Tensor, "head pair column d_model"] = runs.head_changes(layer)
     normed, needed, reads = at_clean_scale(runs), runs.needed(layer), runs.reads
     for rows in runs.batched(torch.arange(len(pair), device=runs.device)):

@@ -31,7 +31,7 @@ from analyses.options import (
 )
 from interp.validation import SCALAR, Count, Several, Whole
 
-Estimators = Annotated[
+EdgeEstimators = Annotated[
     Several[Literal["auto", "local", "gradient", "integrated"]],
     DISTINCT,
     Flag(list[str], "Any of local, gradient and integrated; or none.", lambda x: None if x == ["none"] else x),
@@ -50,7 +50,7 @@ def edge_patching(
     pairs: Pairs | None = None,
     *,
     texts: Texts | None = None,
-    estimator: Estimators | None = "auto",
+    estimator: EdgeEstimators | None = "auto",
     tolerance: Tolerance | None = None,
     steps: Count = 5,
     exact: Exact = False,

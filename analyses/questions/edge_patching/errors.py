@@ -14,7 +14,7 @@ ByDraw = Float[np.ndarray, "pair draw"]
 _KEYS = ["unit", "estimator"]
 
 
-def verified(units: Sequence[int], found: Mapping[str, ByEdge], edges: Edges, exact: ByEdge) -> pd.DataFrame:
+def on_patched(units: Sequence[int], found: Mapping[str, ByEdge], edges: Edges, exact: ByEdge) -> pd.DataFrame:
     """Each pair's and estimator's sums over some edges that were patched."""
     size = np.abs(exact).sum(1)
     errors = {name: np.abs(estimate[:, edges] - exact).sum(1) for name, estimate in found.items()}
@@ -44,7 +44,7 @@ def audited(
 
 
 def by_pair(patched: pd.DataFrame, audit: pd.DataFrame) -> pd.DataFrame:
-    """Each pair's and estimator's sums over all the edges that `verified` and `audited` rows stand for."""
+    """Each pair's and estimator's sums over all the edges that `on_patched` and `audited` rows stand for."""
     sums = keeping_nan(patched.groupby(_KEYS, sort=False), "sum")
     rest = keeping_nan(audit.groupby(_KEYS)[["error", "missed"]], "sum").reindex(sums.index, fill_value=0.0)
     whole = {"abs_error": sums["verified_error"] + rest["error"], "abs_exact": sums["verified_exact"] + rest["missed"]}

@@ -63,7 +63,9 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
         drawn, weights = np.zeros((len(units), 0), int), np.zeros((len(units), 0))
         if draws:
             randoms = [np.random.default_rng([*seed, *pair.digest.encode()]) for pair in runs.pairs]
-            audits = [audit.draw(risk, rest, draws, own) for risk, own in zip(found["risk"], randoms, strict=True)]
+            audits = [
+                audit.draw_edges(risk, rest, draws, own) for risk, own in zip(found["risk"], randoms, strict=True)
+            ]
             drawn, weights = (np.stack(part) for part in zip(*audits, strict=True))
         edges = torch.as_tensor(np.hstack([np.tile(new, (len(units), 1)), drawn]), device=runs.device)
         pair = runs.everyone.repeat_interleave(edges.shape[1])
@@ -74,7 +76,7 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
         guess = np.zeros((len(units), len(self.graph)))
         if self.options.tolerance:
             guess[:, rest] = np.abs(own[self.options.estimator[0]][:, rest])
-        rows["verified"] = errors.verified(units, own, new, exact[:, : len(new)])
+        rows["verified"] = errors.on_patched(units, own, new, exact[:, : len(new)])
         return rows | {"audit": errors.audited(units, own, drawn, weights, exact[:, len(new) :], guess)}
 
     def _estimate(self, runs: GraphRuns) -> Rows:
@@ -139,7 +141,7 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
 
     def _to_tolerance(self, tolerance: float) -> Iterator[Rows]:
         options, seed, estimator = self.options, self.context.seed, self.options.estimator[0]
-        schedule = audit.Schedule.of(self.graph, *(self.sums.by_fold(name).sum(0) for name in (estimator, "risk")))
+        schedule = audit.PatchOrder.of(self.graph, *(self.sums.by_fold(name).sum(0) for name in (estimator, "risk")))
         count, draws, rounds = schedule.first, audit.draws_each(len(self.units)), 1
         while True:
             audits = self._round(f"round {rounds}", schedule.order[len(self.patched) : count], draws, [seed, rounds])
@@ -168,4 +170,4 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
         self.only_group = None
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        return tables.of(self.graph, self.sums, self.patched, sample, self.options)
+        return tables.edge_tables(self.graph, self.sums, self.patched, sample, self.options)

@@ -75,7 +75,7 @@ class EdgePatching(GraphQuestion):
     def _views(self) -> Iterator[View]:
         options, quantity = self.options, self.quantity
         title = f"The {options.drawn} edges with the largest {quantity}s, pruned"
-        yield CircuitDiagram(name="circuit", title=title, x="sender", y="receiver", value="effect")
+        yield CircuitDiagram(name="circuit", title=title, x="sender", y="receiver", value="effect", quantity=quantity)
         yield Points(
             name="largest", title=self._largest(), x="rank", y="effect", ticks={"rank": "edge"}, panel="checkpoint"
         )

@@ -35,7 +35,7 @@ def _means(sums: Float[np.ndarray, "fold edge"], counts: Int[np.ndarray, " fold"
     return means
 
 
-def of(
+def edge_tables(
     graph: Graph, sums: FoldSums, patched: search.Edges, sample: UnitStatistics, options: EdgeOptions
 ) -> dict[str, pd.DataFrame]:
     pairs = sample["pairs"].assign(

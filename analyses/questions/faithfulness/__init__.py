@@ -50,7 +50,9 @@ def _ranking(given: Any) -> Any:
 
 
 GivenCircuit = Annotated[Any, PlainValidator(_circuit), Flag(Path, "A circuit's JSON file.")]
-Ranking = Annotated[Any, PlainValidator(_ranking), Flag(Path, "A saved result of edge-patching, or a file of scores.")]
+GivenRanking = Annotated[
+    Any, PlainValidator(_ranking), Flag(Path, "A saved result of edge-patching, or a file of scores.")
+]
 
 
 @analysis("Faithfulness")
@@ -60,7 +62,7 @@ def faithfulness(
     *,
     texts: Texts | None = None,
     circuit: GivenCircuit = None,
-    ranking: Ranking = None,
+    ranking: GivenRanking = None,
     ranked_on: str | None = None,
     estimator: Literal["exact", "effect", "local", "integrated", "gradient"] | None = None,
     sizes: Counts | None = None,

@@ -22,7 +22,7 @@ from interp.errors import NormscopeError
 
 #: MIB's sizes, as shares of the graph's edges.
 SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
-CIRCUIT, BY_SIZE, BY_SIGN, RANDOM = "circuit", "by size", "by signed effect", "random"
+CIRCUIT, BY_SIZE, BY_SIGN, AT_RANDOM = "circuit", "by size", "by signed effect", "random"
 Folds = frozenset[int]
 NO_FOLDS: Folds = frozenset()
 
@@ -51,11 +51,11 @@ def of_circuit(circuit: Circuit, graph: Graph, options: FaithfulnessOptions) -> 
     found = [same(CIRCUIT, edges=_fixed(edges), stability=circuit.stability, heads=circuit.heads)]
     for _ in range(options.random):
         if circuit.heads is None:
-            found.append(same(RANDOM, edges=_fixed(search.random_circuit(graph, len(edges), random))))
+            found.append(same(AT_RANDOM, edges=_fixed(search.random_circuit(graph, len(edges), random))))
         else:  # As many heads, at the same positions.
             drawn = np.sort(random.permutation(graph.n_layers * graph.n_heads)[: len(circuit.heads)]).tolist()
             heads = {divmod(n, graph.n_heads): at for n, at in zip(drawn, circuit.heads.values(), strict=True)}
-            found.append(same(RANDOM, edges=_fixed(graph.between(heads)), heads=heads))
+            found.append(same(AT_RANDOM, edges=_fixed(graph.between(heads)), heads=heads))
     return found
 
 
@@ -69,7 +69,7 @@ def of_ranking(scores: EdgeScores, options: FaithfulnessOptions) -> list[Candida
     most = max((size for _, size, _ in points if size < len(graph)), default=0)
 
     def order(effects: np.ndarray, signed: bool) -> search.Edges:
-        return search.chosen(graph, scores.priority(effects, signed), most, options.search)
+        return search.first_edges(graph, scores.priority(effects, signed), most, options.search)
 
     def first(size: int, ordered: search.Edges) -> search.Edges:
         return search.pruned(graph, ordered[:size]) if size < len(graph) else np.arange(len(graph))
@@ -87,7 +87,7 @@ def of_ranking(scores: EdgeScores, options: FaithfulnessOptions) -> list[Candida
             found.append(Candidate(method, share, size, partial(edges, size, method == BY_SIGN), weight, stability))
     for like in found[: len(points)] * options.random:
         drawn = search.random_circuit(graph, len(like.edges(NO_FOLDS)), random)
-        found.append(Candidate(RANDOM, like.share, like.size, _fixed(drawn)))
+        found.append(Candidate(AT_RANDOM, like.share, like.size, _fixed(drawn)))
     return found
 
 

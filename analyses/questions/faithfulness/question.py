@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from analyses.graph_question import GraphQuestion
-from analyses.questions.faithfulness.candidates import BY_SIGN, BY_SIZE, CIRCUIT, RANDOM
+from analyses.questions.faithfulness.candidates import AT_RANDOM, BY_SIGN, BY_SIZE, CIRCUIT
 from analyses.questions.faithfulness.options import FaithfulnessOptions
 from analyses.questions.faithfulness.probe import FaithfulnessProbe
 from interp.circuits.graph import Graph
@@ -63,7 +63,7 @@ class Faithfulness(GraphQuestion):
             yield Metric("circuit_score", "Score of the circuit", top="circuit_score", **score)
             yield faithful("faithfulness", "Faithfulness", method=[CIRCUIT])
             if options.random:
-                yield faithful("random_faithfulness", "Faithfulness of random circuits", method=[RANDOM])
+                yield faithful("random_faithfulness", "Faithfulness of random circuits", method=[AT_RANDOM])
         elif options.sizes:
             for size in options.sizes:
                 yield faithful(f"faithfulness_{size}", f"Faithfulness at {size:,} edges", method=[BY_SIZE], size=[size])

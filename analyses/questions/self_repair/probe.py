@@ -16,18 +16,18 @@ from analyses.intervention import Intervention, array
 from interp import processes
 from interp.circuits.by_head import head_outputs
 from interp.circuits.runs import GraphRuns
-from interp.circuits.self_repair import PARTS, at_clean_scale, repair_stages
+from interp.circuits.self_repair import STAGES, at_clean_scale, repair_stages
 from interp.components import Head
 from interp.errors import NormscopeError
 from interp.patching.metrics import Final
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Rows
 
-REPAIRS = ("self_repair", *PARTS[1:])
+REPAIRS = ("self_repair", *STAGES[1:])
 ByRead = Float[Tensor, "row read"]
-Wanted = Bool[Tensor, "row read"]
+Counted = Bool[Tensor, "row read"]
 #: The metric in some pairs' runs, in the places that are wanted.
-Measure = Callable[[Final, Int[Tensor, " row"], Wanted], ByRead]
+MetricAt = Callable[[Final, Int[Tensor, " row"], Counted], ByRead]
 
 
 class RepairOptions(Intervention):
@@ -57,14 +57,14 @@ class PairProbe(GraphProbe[RepairOptions]):
         heads = sorted(self.options.heads or product(range(self.graph.n_layers), range(self.graph.n_heads)))
         return {layer: [head for _, head in own] for layer, own in groupby(heads, lambda head: head[0])}
 
-    def measure(self, runs: GraphRuns) -> Measure:
+    def measure(self, runs: GraphRuns) -> MetricAt:
         score = self.score(runs)
         return lambda final, pair, _: score(final, pair)[:, None]
 
     def wanted(self, runs: GraphRuns, layer: int) -> Bool[Tensor, "head pair read"]:
         return runs.everyone.new_ones(len(self.layers[layer]), len(runs.pairs), 1, dtype=torch.bool)
 
-    def _repairs(self, runs: GraphRuns, measure: Measure, layer: int) -> Iterator[pd.DataFrame]:
+    def _repairs(self, runs: GraphRuns, measure: MetricAt, layer: int) -> Iterator[pd.DataFrame]:
         wanted, units = self.wanted(runs, layer), [pair.number for pair in runs.pairs]
         index, pair = wanted.any(-1).nonzero().T
         head, unpatched = (
@@ -74,7 +74,7 @@ class PairProbe(GraphProbe[RepairOptions]):
         for rows, finals in repair_stages(runs, layer, pair, head):
             counted = wanted[index[rows], pair[rows]]
             stages = torch.stack([unpatched[pair[rows]], *(measure(final, pair[rows], counted) for final in finals)])
-            parts = dict(zip(PARTS, array(stages.diff(dim=0).masked_fill(~counted, 0)), strict=True))
+            parts = dict(zip(STAGES, array(stages.diff(dim=0).masked_fill(~counted, 0)), strict=True))
             direct = parts["direct_effect"]
             parts["total_effect"] = sum(parts.values())
             parts["self_repair"] = parts["total_effect"] - direct
@@ -97,7 +97,7 @@ class PairProbe(GraphProbe[RepairOptions]):
         heads = sample.table("heads", ["layer", "head"], **means, repaired=share)
         shares = [
             sample.table("heads", ["layer"], repaired=ratio(f"against_{name}", "direct_squared", 100)).assign(part=name)
-            for name in PARTS[1:]
+            for name in STAGES[1:]
         ]
         return {"heads": heads, "layers": pd.concat(shares, ignore_index=True)}
 
@@ -109,14 +109,14 @@ class TextProbe(PairProbe):
         """Each column's true next token, or -1 where nothing is predicted."""
         return runs.score("loss", runs.clean.final).following[..., 0]
 
-    def measure(self, runs: GraphRuns) -> Measure:
+    def measure(self, runs: GraphRuns) -> MetricAt:
         return self._logit(runs) if self.options.on_logit else self._divergence(runs)
 
-    def _logit(self, runs: GraphRuns) -> Measure:
+    def _logit(self, runs: GraphRuns) -> MetricAt:
         unembed, targets = self.model.unembed, self._targets(runs).clamp(min=0)
         mean = None if unembed.cap else self._mean_logit
 
-        def logit(final: Final, pair: Tensor, _: Wanted) -> ByRead:
+        def logit(final: Final, pair: Tensor, _: Counted) -> ByRead:
             return unembed.at(final, targets[pair]) - (0 if mean is None else final @ mean)
 
         return logit
@@ -127,10 +127,10 @@ class TextProbe(PairProbe):
         weight = self.model.unembed.weight
         return weight.mean(1, dtype=torch.promote_types(weight.dtype, torch.float32))
 
-    def _divergence(self, runs: GraphRuns) -> Measure:
+    def _divergence(self, runs: GraphRuns) -> MetricAt:
         unembed, targets = self.model.unembed, self._targets(runs)
 
-        def divergence(final: Final, pair: Tensor, wanted: Wanted) -> ByRead:
+        def divergence(final: Final, pair: Tensor, wanted: Counted) -> ByRead:
             values = final.new_zeros(wanted.shape)
             for row, read in (places.T for places in wanted.nonzero().split(128)):
                 log_q = unembed(final[row, read]).log_softmax(-1)

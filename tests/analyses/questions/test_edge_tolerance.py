@@ -46,8 +46,8 @@ def test_a_tolerance_is_met_and_its_audit_says_what_is_left(bridge, sweep, estim
 
 
 def test_the_reported_audit_is_not_the_one_that_ended_the_rounds(bridge, monkeypatch):
-    draws, draw = [], audit.draw
-    monkeypatch.setattr(audit, "draw", lambda *given: draws.append(draw(*given)) or draws[-1])
+    draws, draw = [], audit.draw_edges
+    monkeypatch.setattr(audit, "draw_edges", lambda *given: draws.append(draw(*given)) or draws[-1])
     analyses.edge_patching(bridge(), SHORT[1], tolerance=0.05)
     assert len(draws[-1][0]) == len(draws[-2][0])
     assert not np.array_equal(draws[-1][0], draws[-2][0])
