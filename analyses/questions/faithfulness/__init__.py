@@ -50,9 +50,7 @@ def _ranking(given: Any) -> Any:
 
 
 GivenCircuit = Annotated[Any, PlainValidator(_circuit), Flag(Path, "A circuit's JSON file.")]
-GivenRanking = Annotated[
-    Any, PlainValidator(_ranking), Flag(Path, "A saved result of edge-patching, or a file of scores.")
-]
+GivenRanking = Annotated[Any, PlainValidator(_ranking), Flag(Path, "A result of edge-patching, or a file of scores.")]
 
 
 @analysis("Faithfulness")

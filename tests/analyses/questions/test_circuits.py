@@ -253,3 +253,32 @@ def test_a_users_hook_is_refused_and_not_ignored(bridge, name):
     with model.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x / 2)]), pytest.raises(interp.NormscopeError) as error:
         ask(name, model)
     assert "your hooks on blocks.0" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "table", "column"),
+    [
+        ("edge_patching", {"tolerance": 0.1}, "edges", "effect"),
+        ("faithfulness", {"circuit": SOME, "random": 0}, "pairs", "circuit_score"),
+        ("path_patching", {}, "paths", "effect"),
+        ("self_repair", {"heads": ["a1.h2"]}, "heads", "total_effect"),
+    ],
+)
+def test_crossed_norms_are_the_four_runs_made_apart(bridge, name, options, table, column):
+    models, analysis = {"a": bridge(), "b": bridge("gpt2-ln-free")}, getattr(analyses, name)
+    rows = analysis(models, pairs=SHORT[:2], norms="crossed", **options).tables[table]
+    found = {label: own[column].to_numpy() for label, own in rows.groupby("checkpoint")}
+    assert set(found) == {"a", "a (frozen norms)", "b", "b (restored norms)"}
+    for label, norms in (("a", "frozen"), ("b", "restored")):
+        apart = analysis(models[label], pairs=SHORT[:2], norms=norms, **options).tables[table][column]
+        np.testing.assert_allclose(found[f"{label} ({norms} norms)"], apart, atol=1e-12)
+        assert not np.allclose(found[label], apart, atol=1e-9, rtol=0)
+
+
+def test_each_crossed_run_scores_the_circuits_of_its_own_ranking(bridge):
+    models = {"a": bridge(), "b": bridge("gpt2-ln-free")}
+    ranking = analyses.edge_patching(models, SHORT, estimator="gradient", norms="crossed")
+    result = analyses.faithfulness(models, OTHERS, ranking=ranking, sizes=[40], random=0, norms="crossed")
+    assert {label: entry["ranked_on"] for label, entry in result.provenance.items()} == {
+        x: x for x in ranking.provenance
+    }
