@@ -1,6 +1,5 @@
 """What every analysis that intervenes shares: its specification, and its passes over each group of the input."""
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -8,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp import processes
 from interp.data.batches import Batch, Source, Unit
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
@@ -17,7 +15,6 @@ from interp.patching.metrics import MetricFunction, label_of, prompts_for, promp
 from interp.patching.passes import Passes
 from interp.patching.replacement import Replacement
 from interp.runner import Context, Options, Probe, Question, Rows
-from interp.runner.resume import key_of
 
 
 def array(tensor: Tensor) -> np.ndarray:
@@ -47,8 +44,6 @@ class Intervention(Options):
             raise NormscopeError("Plain text has no corrupt prompt. Use ablation='mean', 'resample' or 'zero'.")
         if self.on_text and self.metric not in ("loss", "kl"):
             raise NormscopeError("Plain text has no answers, so its metric must be 'loss' or 'kl'. Or pass pairs=.")
-        if self.resume is not None and callable(self.metric):
-            raise NormscopeError("resume= takes only a named metric: a change to your function could go unnoticed.")
 
     @property
     def has_gap(self) -> bool:
@@ -131,13 +126,10 @@ class InterventionProbe(Probe, Generic[Given]):
 
         `given` is whatever an earlier stage decided that `measure` reads, as JSON values.
         """
-        journal, name, left = self.context.journal, key_of(stage, given)[:16], dict(self.units)
-        for numbers, kept in journal.read(name) if journal else ():
-            yield [left.pop(number) for number in numbers], kept
-        if (count := len(self.units) - len(left)) and processes.is_main():
-            print(f"Resuming {self.context.label}. Finished inputs reused: {count}.", file=sys.stderr)
-        for group in groups(stage, lambda unit: unit.number in left and wanted(unit)):
-            rows = measure(group)
-            if journal:
-                journal.write(name, [pair.number for pair in group.pairs], rows)
-            yield list(group.pairs), rows
+
+        def measured(finished: Collection[int]) -> Iterator[tuple[list[int], Rows]]:
+            for group in groups(stage, lambda unit: unit.number not in finished and wanted(unit)):
+                yield [pair.number for pair in group.pairs], measure(group)
+
+        for numbers, rows in self.context.resumed(measured, stage, given):
+            yield [self.units[number] for number in numbers], rows

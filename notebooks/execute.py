@@ -46,7 +46,8 @@ def _is_kept(output):
     """plotly also sends its whole library, as a script, ahead of the first figure."""
     data = output.get("data", {})
     is_script = PLOTLY not in data and "<script" in data.get("text/html", "")
-    return output.get("name") != "stderr" and not is_script
+    is_progress = output.get("name") == "stderr" or output.get("metadata", {}).get("progress")
+    return not (is_progress or is_script)
 
 
 def execute(path):

@@ -25,7 +25,8 @@ If it is interrupted, the same command goes on from the parts that were finished
 
 Args:
     brief: Only the five analyses that read all the text.
-    norms: For the analyses that intervene: live norms, frozen norms, or both side by side.
+    norms: For the analyses that intervene: what the norms do in a changed run. crossed adds frozen norms to
+        a checkpoint that has norms, and restored norms to one that has none.
 """
 
 
@@ -63,7 +64,7 @@ def _question(declaration: Declaration, section: Section, arguments: dict[str, A
     limits = {name: min(given.get(name) or most, most) for name, most in section.at_most.items()}
     if _reads_prompts(declaration):
         given = {name: value for name, value in given.items() if name not in ("texts", "by")}
-    given = {"norms": "both"} | given if "norms" in declaration.parameters else given
+    given = {"norms": "crossed"} | given if "norms" in declaration.parameters else given
     return declaration.question(**given | limits | dict(section.options) | ({} if section.leads else {"pack": False}))
 
 
@@ -80,7 +81,7 @@ def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
     from interp.files import public_name
     from interp.results.text.prose import as_text
     from interp.runner import answer_all
-    from interp.runner.resume import Store
+    from interp.runner.store import Store
 
     out, groups = (
         output.out or Path("normscope-report"),
@@ -109,7 +110,7 @@ def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
 
 
 _SHARED = declarations()["confidence"].parameters.values()  # It has no options of its own.
-_NORMS = Parameter("norms", Parameter.KEYWORD_ONLY, default="both", annotation=Norms)
+_NORMS = Parameter("norms", Parameter.KEYWORD_ONLY, default="crossed", annotation=Norms)
 _BRIEF = Parameter("brief", Parameter.KEYWORD_ONLY, default=False, annotation=bool)
 _ARGUMENTS = "".join(f"    {parameter.name}: {DOCUMENTATION[parameter.name]}\n" for parameter in list(_SHARED)[2:])
 report = command("report", _HELP + _ARGUMENTS, [*_SHARED, _BRIEF, _NORMS], _run)

@@ -55,7 +55,7 @@ def reproduce(
     from interp.files import check_writable, public_name, staged
     from interp.results.figures.sizes import size_of
     from interp.results.result import unique_label
-    from interp.runner.resume import folder_for_this_code
+    from interp.runner.store import Store
 
     size_of(size)
     columns: dict[str, str] = {}
@@ -66,14 +66,14 @@ def reproduce(
         raise NormscopeError(f"{out} exists, and `normscope reproduce` did not write it. Choose a new or empty folder.")
     check_writable(out)
     texts = read_texts(text, column=column) if text else None
-    workspace = Workspace(SIZES["full" if full else "quick"], texts, folder_for_this_code(out / "parts"), device)
+    workspace = Workspace(SIZES["full" if full else "quick"], texts, Store(out / "parts"), device)
     read = text.name if text else "the model-written text that ships with normscope"
     source = f"The {workspace.size.name} size, on {read}."
 
     drawn, ledger = {}, Ledger(out)
     for chosen, outcomes in zip(papers, run(papers, columns, workspace).values(), strict=True):
         print(pages.as_text(chosen, outcomes, source), flush=True)
-        workspace.folder.mkdir(parents=True, exist_ok=True)
+        workspace.store.folder.mkdir(parents=True, exist_ok=True)
         with staged(out / f"{chosen.name}.md") as scratch:
             scratch.write_text(pages.as_markdown(chosen, outcomes, source), encoding="utf-8")
         saved = []

@@ -91,7 +91,7 @@ def subcommand(declaration: Declaration) -> Callable[..., None]:
 
     def run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
         from interp import processes
-        from interp.runner.resume import Store
+        from interp.runner.store import Store
 
         if keeps_runs and output.out:
             arguments["out"], output = output.out, replace(output, out=output.out / "result")

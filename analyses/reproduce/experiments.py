@@ -1,12 +1,8 @@
 """Experiments whose results are kept on disk, each under a hash of all that it read."""
 
-import hashlib
-import json
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +10,11 @@ import analyses
 from analyses.declaration import declarations
 from analyses.reproduce.sizes import SampleSizes
 from interp.errors import NormscopeError
-from interp.files import staged
 from interp.models.lens.model import Model
-from interp.results.result import Result, load_result
+from interp.progress import say
+from interp.results.result import Result
 from interp.runner import answer_all
+from interp.runner.store import Store
 
 
 def slug(label: str) -> str:
@@ -30,22 +27,15 @@ class Workspace:
 
     size: SampleSizes
     texts: list[str] | None
-    folder: Path
+    store: Store
     device: str | None = None
 
     def kept(self, name: str, inputs: Any, make: Callable[[], Mapping[str, Result]]) -> dict[str, Result]:
         """The results that `make` gave for these inputs, made now if they are missing or damaged."""
-        digest = hashlib.sha256(json.dumps([version("normscope"), inputs], default=repr).encode()).hexdigest()
-        place = self.folder / f"{slug(name)}-{digest[:16]}"
-        try:
-            return {part: load_result(place / part) for part in json.loads((place / "parts.json").read_bytes())}
-        except (OSError, ValueError):
-            print(f"Running {name}.", file=sys.stderr, flush=True)
-        results = dict(make())
-        with staged(place) as scratch:
-            for part, result in results.items():
-                result.save(scratch / part)
-            (scratch / "parts.json").write_text(json.dumps(list(results)), encoding="utf-8")
+        place = self.store.at(name, repr(inputs))
+        if (results := place.read()) is None:
+            say(f"Running {name}.")
+            place.write(results := dict(make()))
         return results
 
     def ask(self, part: str, analysis: str, **arguments: Any) -> dict[str, Result]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Int
-from tqdm.auto import tqdm
 
 from interp.data import segments
 from interp.data.batches import PREVIEW, Tokenised, Unit
@@ -16,6 +15,7 @@ from interp.data.encoder import Encoder
 from interp.data.problems import Problems
 from interp.data.texts import Document
 from interp.errors import NormscopeError
+from interp.progress import progress_bar
 
 MAX_PACKED_CHARACTERS = 5_000_000  # in one document
 SAMPLE_NOTE = "The text is the model-written sample that ships with normscope, not a corpus of real text."
@@ -56,7 +56,7 @@ class Corpus:
         return {"max_tokens": self.max_tokens, "max_docs": self.max_docs, "pack": self.pack, "bos": bool(self.bos)}
 
     def _each(self) -> Iterator[tuple[int, Document]]:
-        for number, given in tqdm(self.documents.items(), "Tokenising", unit=" documents", delay=2, leave=False):
+        for number, given in progress_bar("Tokenising", self.documents.items(), unit=" documents"):
             yield number, Document(given) if isinstance(given, str) else given
 
     def tokenise(self, encoder: Encoder) -> Tokenised:

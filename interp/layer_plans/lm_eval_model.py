@@ -1,6 +1,5 @@
 """A model under layer plans, as lm-eval sees one. lm-eval writes the prompts and scores the answers."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.evaluator import evaluate
-from tqdm.auto import tqdm
 
 from interp.data.batches import Batch, Unit
 from interp.data.tasks.benchmarks import hushed
@@ -20,6 +18,7 @@ from interp.layer_plans.running import finals, log_probs, spans
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.models.memory import token_budget
+from interp.progress import progress_bar
 
 #: The tokens that the model reads, and those that its last positions are scored on.
 Request = tuple[tuple[int, ...], tuple[int, ...]]
@@ -35,7 +34,7 @@ class LmEvalModel(TemplateLM):
         super().__init__()
         self.model, self.runner, self.plans, self.plan = model, model.runner, plans, plans[0]
         self.length, self.rows, self.before = length, batch_size, model.encoder.frame(bos)[0]
-        self.bar = {"desc": label, "file": sys.stderr, "delay": 2, "mininterval": 1, "leave": False}
+        self.label = label
         self.scores: dict[Plan, dict[Request, tuple[float, bool]]] = defaultdict(dict)
         self.encoded: dict[str, list[int]] = {}
         self.cut: set[object] = set()
@@ -74,7 +73,7 @@ class LmEvalModel(TemplateLM):
                 targets[key[0]].append(key)
         units = [Unit(number, "", "", np.array(tokens)) for number, tokens in enumerate(targets)]
         budget = token_budget(self.model.architecture, self.model.device, max(map(len, targets), default=0))
-        with tqdm(total=sum(map(len, targets)), unit=" tokens", **self.bar) as bar, FastProducts():
+        with progress_bar(self.label, total=sum(map(len, targets)), unit=" tokens") as bar, FastProducts():
             for batch in self.model.batches(units, self.rows, budget):
                 self._read(batch, targets)
                 bar.update(int(batch.lengths.sum()))
@@ -108,7 +107,7 @@ class LmEvalModel(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
         prompts, texts = [self._prompt(*request.args) for request in requests], [""] * len(requests)
         written = continuations(self.model, self.plan, prompts, self.eot_token_id, rows=self.rows)
-        for index, continuation in tqdm(written, total=len(requests), unit=" items", **self.bar):
+        for index, continuation in progress_bar(self.label, written, total=len(requests), unit=" items"):
             texts[index] = continuation.text
             if continuation.overflowed:
                 self.overflowed.add(requests[index].doc_id)

@@ -14,10 +14,12 @@ from interp.errors import UnsupportedError
 from interp.layer_plans.steps import Step, Steps, steps_of
 from interp.models.architecture.attention import AttentionInputs, KeyValues
 from interp.models.architecture.block import Residual
+from interp.models.architecture.changed_norms import NormMode, NormRecord
 from interp.models.architecture.norms import precise
 from interp.models.architecture.readout import logit_rows
 from interp.models.lens.bridge import NO_HEAD
 from interp.models.lens.model import Model
+from interp.models.lens.norm_hooks import changing_norms
 
 P = TypeVar("P", bound=Steps)
 #: A frozen norm divides by sqrt(variance + ε). Past this share of ε it starts to normalise again.
@@ -58,13 +60,28 @@ def final(
 
 
 def finals(
-    model: Model, plans: Iterable[P], residual: Residual, attention: AttentionInputs
+    model: Model, plans: Iterable[P], residual: Residual, attention: AttentionInputs, norms: NormMode = "live"
 ) -> Iterator[tuple[P, Residual]]:
     """Each distinct plan's last residual. The first plan comes first, unless another is a prefix of it.
 
     The plans make a tree, which is walked depth first, so only the residuals at its open forks are held. No block runs
     twice on one residual, even where it is a step of one plan and a branch of another's group.
+
+    With frozen or restored `norms`, a layer's untouched σ is the one that it saw in its own place. The unmodified model
+    is run first to learn that, and plans that start as it does go on from its residuals.
     """
+    record, in_blocks = NormRecord(norms), [name for name in model.norms if name.startswith("blocks.")]
+    unmodified = [residual]
+    if norms != "live":
+        with changing_norms(model, record, names=in_blocks):
+            unmodified += states(model, Steps(range(model.n_layers)), residual, attention)
+
+    def block(layer: int, x: Residual) -> Residual:
+        if layer + 1 < len(unmodified) and x is unmodified[layer]:
+            return unmodified[layer + 1]
+        with changing_norms(model, record, names=[name for name in in_blocks if name.startswith(f"blocks.{layer}.")]):
+            return model.runner.block(layer, x, attention)
+
     steps = {plan: steps_of(plan, model.n_layers) for plan in plans}
     forks = [(0, list(steps), residual)]
     while forks:
@@ -75,7 +92,7 @@ def finals(
                 yield plan, residual
             else:
                 following[steps[plan][depth]].append(plan)
-        outputs = {layer: model.runner.block(layer, residual, attention) for layer in sorted(set().union(*following))}
+        outputs = {layer: block(layer, residual) for layer in sorted(set().union(*following))}
         for step, rest in reversed(following.items()):
             forks.append((depth + 1, rest, _mean([outputs[layer] for layer in step])))
 

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -107,18 +107,24 @@ class Located:
             raise NormscopeError(f"{self.name.base} {NO_HEAD} for a twin to imitate.")
         return Original(module, self.tokenizer, self.name.base, self.commit)
 
-    def weights_folder(self) -> Path:
-        """The folder to read the weights from. A twin is made if need be, and only then is its original read."""
+    def _made(self, original: Callable[[], Original]) -> Path | None:
+        """The folder of the weights, unless they are a twin's that is still to be made."""
         if not self.name.recipe:
             return self.folder
-        original, documents = cache(self.original), load_texts(FITTING)
         if self.adapter:
             weights_hash = original().weights_hash
         else:
             weights_hash = twins.remembered_hash(self.folder, lambda: original().weights_hash)
         identity = twins.Identity(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
-        found = twins.find(identity, self.name.recipe, documents)
-        return found or twins.cached(original(), self.name.recipe, documents, self.device)
+        return twins.find(identity, self.name.recipe, load_texts(FITTING))
+
+    def is_made(self) -> bool:
+        return self._made(self.original) is not None
+
+    def weights_folder(self) -> Path:
+        """The folder to read the weights from. A twin is made if need be, and only then is its original read."""
+        original = cache(self.original)
+        return self._made(original) or twins.cached(original(), str(self.name.recipe), load_texts(FITTING), self.device)
 
     def manifest(self) -> dict[str, Any] | None:
         """What a twin says of how it was made. None for any other checkpoint."""

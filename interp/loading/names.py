@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from interp.errors import NormscopeError
 from interp.models.formats.checkpoint import ADAPTER, ADAPTER_WEIGHTS, MANIFEST, has_weights, weight_files
+from interp.progress import bar_options
 
 _PAPER = {"small": ("gpt2", 300), "medium": ("gpt2-medium", 500), "large": ("gpt2-large", 600), "xl": ("gpt2-xl", 800)}
 
@@ -48,7 +49,7 @@ class _SlowOnly(tqdm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*args, **options | {"delay": 2})
+        super().__init__(*args, **options | bar_options())
 
     def refresh(self, *args: Any, **options: Any) -> None:
         if self.n:  # Setting a description would draw the bar at once.

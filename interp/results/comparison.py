@@ -10,6 +10,7 @@ from jaxtyping import Float
 from scipy.stats import rankdata
 
 from interp.results import improvement, splits
+from interp.results.crossed import identity, squares
 from interp.results.intervals import Draws, UnitStatistics
 from interp.results.jackknife import Replicates, correlation_between
 from interp.results.presentation import Metric, Presentation
@@ -34,12 +35,6 @@ class Measurements:
 
     def sample(self, seed: int) -> UnitStatistics:
         return UnitStatistics.of(self.stats, self.units, seed)
-
-
-def identity(provenance: Mapping[str, Any]) -> list[Any]:
-    """Equal for two runs of the same model. A hook can do anything, so a hooked run equals only itself."""
-    keys = ("weights_hash", "epsilon", "dtype", "hooked_run")
-    return [provenance.get(key) for key in keys] + ["frozen norms"] * provenance.get("frozen_norms", False)
 
 
 def _unlike_choices(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
@@ -227,7 +222,19 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
     if gains:
         result.tables |= improvement.tables(gains)
         result.views += improvement.views(presentation, baseline)
+    if crossed := _crossed(presentation, parts, seed):
+        result.tables["crossed"] = pd.concat(crossed, ignore_index=True)
     return result
+
+
+def _crossed(presentation: Presentation, parts: Mapping[str, Measurements], seed: int) -> list[pd.DataFrame]:
+    """The norms' effect in each set of weights, and the weights' own, each as a paired difference of two runs."""
+    found = squares({label: part.provenance for label, part in parts.items()})
+    overall, tables = replace(presentation, components=[], improvements=[]), []
+    for effect, label, baseline in dict.fromkeys(contrast for square in found for contrast in square.contrasts):
+        differences = _compare(overall, {baseline: parts[baseline], label: parts[label]}, seed).differences
+        tables.append(differences.assign(effect=effect)[["effect", "checkpoint", "baseline", *SUMMARY[1:]]])
+    return [table for table in tables if len(table)]
 
 
 def compare_checkpoints(

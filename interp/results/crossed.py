@@ -75,8 +75,8 @@ def squares(provenance: Mapping[str, Provenance]) -> Iterator[Square]:
     originals = _run_twice(provenance, "frozen")
     for ln_free, restored in _run_twice(provenance, "restored").items():
         entry = provenance[ln_free]
-        source = entry["twin"]["source"].get("weights_hash") if entry.get("twin") else None
-        sources = [label for label in originals if provenance[label]["weights_hash"] == source]
+        source = entry["twin"]["source"] if entry.get("twin") else {}
+        sources = [x for x in originals if all(provenance[x][key] == source.get(key) for key in ("name", "revision"))]
         alike = [x for x in originals if all(provenance[x].get(key) == entry.get(key) for key in ("family", "shape"))]
         for original in sources or alike:
             yield Square(original, originals[original], ln_free, restored)

@@ -55,9 +55,10 @@ def gaps_on_input(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
         if (twin := provenance[label].get("twin")) and alike:
             source = public_name(twin["source"]["name"])
             original = next((other for other in alike if provenance[other]["name"] == source), alike[0])
-            where = "this input" if own["whole"] else f"a sample of {own['predictions']:,} tokens of this input"
+            scored = "answer" if own.get("of") == "answers" else "token"
+            where = "this input" if own["whole"] else f"a sample of {own['predictions']:,} {scored}s of this input"
             gap = own["loss"] - losses[original]["loss"]
-            notes.append(f"On {where}, the loss of {label} minus that of {original} is {gap:+.2f} nats per token.")
+            notes.append(f"On {where}, the loss of {label} minus that of {original} is {gap:+.2f} nats per {scored}.")
     return notes
 
 

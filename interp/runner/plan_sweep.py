@@ -158,11 +158,16 @@ def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
     ]
 
 
-def case_table(context: Context, cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Scores by `case`, described. A case whose `column` is NaN is marked as an overflow, and named in the notes."""
+def described(cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Scores by `case`, with each one's plan. A case whose `column` is NaN is marked as an overflow."""
     table = cases.merge(scores, on="case")
     table["status"] = table[column].isna().map({True: "overflow", False: "ok"})
-    if lost := list(dict.fromkeys(table["change"][table["status"] == "overflow"])):
+    return table.assign(plan=table["plan"].map(str)).drop(columns=["case", "group", "change"])
+
+
+def case_table(context: Context, cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
+    """`described`, with a note that names the cases which overflowed."""
+    if lost := list(cases.merge(scores[scores[column].isna()], on="case")["change"].unique()):
         named = some([f"({change})" for change in lost])
         context.notes.append(f"These plans overflowed, so they have no score, nor has any mean over them: {named}.")
-    return table.assign(plan=table["plan"].map(str)).drop(columns=["case", "group", "change"])
+    return described(cases, scores, column)

@@ -12,23 +12,22 @@ from interp.results.comparison import Measurements, compare_checkpoints
 from interp.results.crossed import SUFFIXES
 from interp.results.result import Result, unique_label
 from interp.runner.question import Question
-from interp.runner.resume import Finished
 from interp.runner.spill import Spill
 
 #: The folders of an absolute path that opens a message, as a checkpoint's name does.
 _ABSOLUTE = re.compile(r"^(?:[A-Z]:|~)?[/\\][^:,]*[/\\]")
 
 
-@dataclass
+@dataclass(eq=False)
 class Progress:
     question: Question
     spill: Spill
     lenient: bool
     memo: dict[str, Any] = field(default_factory=dict)
-    parts: dict[str, Measurements] = field(default_factory=dict)
+    #: By checkpoint, and then by the label of each of its runs.
+    finished: dict[str, dict[str, Measurements]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    key: str = ""  # The resume key of the last checkpoint that was finished.
-    restored: dict[str, Finished] = field(default_factory=dict)
+    baseline_key: str = ""  # In a run that can be resumed, the key of the first checkpoint's part.
 
     @contextmanager
     def attempt(self, label: str) -> Iterator[None]:
@@ -49,9 +48,10 @@ class Progress:
             return live | changed
         return changed if wanted == other else live
 
-    def result(self, source_options: dict[str, Any], seed: int) -> Result:
+    def result(self, labels: Sequence[str], source_options: dict[str, Any], seed: int) -> Result:
         question = self.question
+        parts = {run: part for label in labels for run, part in self.finished.get(label, {}).items()}
         saved = question.saved_options | question.runner_options | source_options | {"seed": seed}
-        derived = compare_checkpoints(question.presentation, self.parts, seed, question.options.by)
+        derived = compare_checkpoints(question.presentation, parts, seed, question.options.by)
         derived.notes += [f"{label} is left out. {reason}" for label, reason in self.skipped.items()]
-        return Result(question.presentation, saved, self.parts, derived, question.defaults)
+        return Result(question.presentation, saved, parts, derived, question.defaults)

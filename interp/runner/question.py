@@ -4,26 +4,28 @@ import ctypes
 import json
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from interp import processes
 from interp.data.batches import Batch, Source, Unit
 from interp.files import public_name
+from interp.keys import key_of
 from interp.models.architecture.changed_norms import NormMode
 from interp.models.architecture.description import Architecture
 from interp.models.lens.model import Activations, Model, Tap
 from interp.models.memory import token_budget
+from interp.progress import progress_bar, say
 from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Presentation
-from interp.runner.journal import Journal
+from interp.runner.function_keys import function_key
 from interp.runner.options import Options
 from interp.runner.spill import Spill
+from interp.runner.store import Store
 
 #: Statistics by table name. Each table has a `unit` column, and numbers that add up over units.
 Rows = Mapping[str, pd.DataFrame]
@@ -57,7 +59,7 @@ class Context:
     #: Every checkpoint's twin manifest or None, by label, if the question `reads_manifests`.
     manifests: Mapping[str, dict[str, Any] | None] = field(default_factory=dict)
     #: In a run that can be resumed, where a slow probe may keep each group of inputs that it has finished.
-    journal: Journal | None = None
+    journal: Store | None = None
 
     def choose(self, name: str, pick: Callable[[], Any], shape: Sequence[Any] | None = None) -> Any:
         """Choose heads, neurons or cells once, on the baseline, so that a paired difference compares like with like.
@@ -86,12 +88,32 @@ class Context:
         """
         units = self.units[processes.index() :: processes.count()] if self.sharded else self.units
         title, total = f"{self.label}{stage and ', '}{stage}", sum(len(unit.tokens) for unit in units)
-        hidden = not processes.is_main()
-        with tqdm(desc=title, total=total, unit=" tokens", delay=2, mininterval=1, leave=False, disable=hidden) as bar:
+        with progress_bar(title, total=total, unit=" tokens") as bar:
             for batch in self.model.batches(units, self.batch_size, 0 if self.batch_size else self.token_budget):
                 yield batch
                 bar.update(int(batch.lengths.sum()))
                 _release_freed_memory()
+
+    def resumed(
+        self, measure: Callable[[Collection[int]], Iterable[tuple[list[int], Rows]]], *stage: object
+    ) -> Iterator[tuple[list[int], Rows]]:
+        """Groups of units' numbers with their statistics: first those that an interrupted run finished, then the rest.
+
+        `measure` is given the finished units. `stage` names the work, with whatever an earlier stage decided for it.
+        """
+        journal, finished = self.journal and self.journal.at(*stage), set[int]()
+        kept = journal.size if journal else 0
+        for place in range(kept):
+            group = journal and journal.at(place).read()
+            if group and finished.isdisjoint(group["units"]):  # Two runs at once may both have kept a unit.
+                finished.update(group["units"])
+                yield group["units"], group["rows"]
+        if finished:
+            say(f"Resuming {self.label}. Finished inputs reused: {len(finished)}.")
+        for place, (units, rows) in enumerate(measure(finished), kept):
+            if journal:
+                journal.at(place).write({"units": units, "rows": dict(rows)})
+            yield units, rows
 
 
 class Probe(ABC):
@@ -150,6 +172,12 @@ class Question(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.own | self.runner_options})"
+
+    @cached_property
+    def key(self) -> str:
+        """All that the call brings to the key of a finished part. `__repr__` must show every option in full."""
+        functions = [value for name in self._own_names if callable(value := getattr(self.options, name, None))]
+        return key_of(repr(self), [function_key(function) for function in functions])
 
     @property
     def saved_options(self) -> dict[str, Any]:

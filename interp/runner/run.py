@@ -1,17 +1,16 @@
 """Ask questions of checkpoints, one checkpoint and one batch at a time."""
 
 import gc
-import sys
 import tempfile
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -19,10 +18,12 @@ from interp import processes
 from interp.data.batches import Source
 from interp.errors import UnsupportedError
 from interp.files import check_writable, public_name
+from interp.keys import key_of
 from interp.models.architecture.changed_norms import NormMode
 from interp.models.architecture.kernels import FastProducts
 from interp.models.lens.model import Model
 from interp.models.memory import halving_batches
+from interp.progress import say
 from interp.results import splits
 from interp.results.comparison import Measurements
 from interp.results.crossed import identity
@@ -33,8 +34,8 @@ from interp.runner.checkpoints import PreparedCheckpoint, prepare_checkpoints
 from interp.runner.options import Options
 from interp.runner.progress import Progress
 from interp.runner.question import Context, Probe, Question, Rows
-from interp.runner.resume import Finished, Store, key_of
 from interp.runner.spill import Spill
+from interp.runner.store import Store
 from interp.runner.twin_gap import input_loss
 from interp.runner.waiting import waiting
 
@@ -68,82 +69,92 @@ class _Run:
         kinds = {manifest is None for manifest in self.manifests.values()}
         return len(kinds) > 1 and progress.question.needs_twin_gap and self.source.noun in ("document", "row", "pair")
 
-    def _open(self, checkpoint: PreparedCheckpoint) -> tuple[Model, pd.DataFrame, dict[str, Any]]:
+    def _baseline(self, progress: Progress) -> PreparedCheckpoint:
+        return next(one for one in self.checkpoints if one.label not in progress.skipped)
+
+    def _key(self, progress: Progress, checkpoint: PreparedCheckpoint, model: Model, record: dict[str, Any]) -> str:
+        """All that one question's runs on one checkpoint read."""
+        question, tokenizer = progress.question, model.encoder.tokenizer
+        config = {name: repr(value) for name, value in model.config.to_dict().items() if not name.startswith("_")}
+        units = [(unit.number, unit.identity) for unit in checkpoint.tokenised.units]
+        read = [self.source.options, units, model.encoder.vocabulary_digest, repr(tokenizer.special_tokens_map)]
+        record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
+        others = [self._has_others(progress), self.manifests if question.reads_manifests else None]
+        if checkpoint is not self._baseline(progress):
+            others += [progress.baseline_key, None if question.reads_baseline else progress.memo]
+        settings = [question.presentation.name, question.key, self.options.batch_size, self._needs_twin_gap(progress)]
+        return key_of(settings, checkpoint.label, record, config, read, others)
+
+    def _reuse(self, store: Store, keys: Mapping[Progress, str], checkpoint: PreparedCheckpoint) -> list[Progress]:
+        """Take up the parts that an earlier run finished, and return the questions that still need this checkpoint."""
+        wanted = []
+        for progress, key in keys.items():
+            if checkpoint is self._baseline(progress):
+                progress.baseline_key = key
+            if kept := store.at(key).read():
+                progress.finished[checkpoint.label] = {label: Measurements(**x) for label, x in kept["parts"].items()}
+                progress.memo |= kept["memo"]
+            else:
+                wanted.append(progress)
+        if count := len(keys) - len(wanted):
+            say(f"Resuming {checkpoint.label}. Finished parts reused: {count}.")
+        processes.wait()  # Until all have read the parts, none may write one.
+        return wanted
+
+    def visit(self, checkpoint: PreparedCheckpoint, in_progress: Sequence[Progress], reuse: bool = True) -> None:
+        """Put every question to one checkpoint. They share one forward pass."""
         if checkpoint.by_name and (checkpoint is not self.checkpoints[0] or self.store):
             gc.collect()  # A bridge is full of cycles, so the last one's weights are still held.
         model, units = checkpoint.open(), provenance.inputs_table(checkpoint.tokenised)
-        return model, units, provenance.record(model, checkpoint.tokenised, units, self.options.seed)
+        record = provenance.record(model, checkpoint.tokenised, units, self.options.seed)
+        keys = {one: self._key(one, checkpoint, model, record) for one in in_progress if self.store}
+        if self.store and reuse:
+            in_progress = self._reuse(self.store, keys, checkpoint)
+            # What a question reads of its baseline is too large to keep, so a reused baseline is then run again.
+            if stale := [one for one in in_progress if one.question.reads_baseline and one.finished and not one.memo]:
+                del model
+                for progress in stale:
+                    self.visit(self._baseline(progress), [progress], reuse=False)
+                return self.visit(checkpoint, in_progress, reuse=False)
+        return self._measure(checkpoint, model, units, record, in_progress, keys) if in_progress else None
 
-    def _inputs(self, checkpoint: PreparedCheckpoint, model: Model, units: pd.DataFrame, record: dict[str, Any]) -> str:
-        """All that a checkpoint and its tokens bring to a resume key."""
-        config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
-        read = [self.source.options, units.to_dict("list"), model.encoder.vocabulary_digest]
-        special = model.encoder.tokenizer.special_tokens_map
-        record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
-        return key_of(checkpoint.label, record, config, read, special, self.options.batch_size)
-
-    def _key(self, progress: Progress, previous: str, inputs: str) -> str:
-        manifests = self.manifests if progress.question.reads_manifests else self._needs_twin_gap(progress)
-        return key_of(previous, repr(progress.question), self._has_others(progress), inputs, manifests)
-
-    def restore(self, in_progress: Sequence[Progress], store: Store) -> None:
-        """Find the parts that are still good. Only a checkpoint's weights tell that, so each one is opened."""
-        unbroken = dict.fromkeys(range(len(in_progress)), "")  # The last key of each question with no gap so far.
-        for place, checkpoint in enumerate(self.checkpoints):
-            inputs = ""
-            for index, previous in list(unbroken.items()):
-                progress = in_progress[index]
-                if checkpoint.label in progress.skipped:
-                    continue
-                if found := store.get(progress.question.presentation.name, place):
-                    inputs = inputs or self._inputs(checkpoint, *self._open(checkpoint))
-                if found and found.key == self._key(progress, previous, inputs):
-                    progress.restored[checkpoint.label], unbroken[index] = found, found.key
-                else:
-                    del unbroken[index]
-        for index, progress in enumerate(in_progress):
-            if progress.restored and progress.question.reads_baseline and index not in unbroken:
-                del progress.restored[next(iter(progress.restored))]  # What the others read of it was not kept.
-        if (count := sum(len(progress.restored) for progress in in_progress)) and processes.is_main():
-            print(f"Resuming from {store.folder.name}. Finished parts reused: {count}.", file=sys.stderr)
-        processes.wait()  # Until all have read the parts, none may replace one.
-
-    def visit(self, place: int, in_progress: Sequence[Progress]) -> None:
-        """Put every question to one checkpoint. They share one forward pass."""
-        checkpoint = self.checkpoints[place]
-        model, units, record = self._open(checkpoint)
-        inputs = self._inputs(checkpoint, model, units, record) if self.store else ""
+    def _measure(
+        self,
+        checkpoint: PreparedCheckpoint,
+        model: Model,
+        units: pd.DataFrame,
+        record: dict[str, Any],
+        in_progress: Sequence[Progress],
+        keys: Mapping[Progress, str],
+    ) -> None:
         has_live_norms = any(norm.state == "live" for norm in model.norms.values())
         labels = [other.label for other in self.checkpoints]
-        runs = [(progress, progress.runs(checkpoint.label, has_live_norms, labels)) for progress in in_progress]
-        longest = max(len(unit.tokens) for unit in checkpoint.tokenised.units)
+        runs = {progress: progress.runs(checkpoint.label, has_live_norms, labels) for progress in in_progress}
+        parts: dict[Progress, dict[str, Measurements]] = {progress: {} for progress in in_progress}
 
-        def take(turn: int, memos: Sequence[dict[str, Any]]) -> None:
+        def take(turn: int, memos: Mapping[Progress, dict[str, Any]]) -> None:
             """After an out-of-memory error this is called again, and starts each unfinished question afresh."""
             active = []
-            for (progress, own), memo in zip(runs, memos, strict=True):
-                if (
-                    turn < len(own)
-                    and checkpoint.label not in progress.skipped
-                    and list(own)[turn] not in progress.parts
-                ):
-                    progress.memo = dict(memo)
+            for progress, own in runs.items():
+                if len(parts[progress]) == turn < len(own) and checkpoint.label not in progress.skipped:
+                    progress.memo = dict(memos[progress])
                     with progress.attempt(checkpoint.label):
-                        active.append(self._start(progress, checkpoint, model, record, own, turn, inputs))
+                        active.append(self._start(progress, checkpoint, model, record, own, turn, keys.get(progress)))
             for sharded in (False, True):
                 _listen([one for one in active if one.probe.taps and one.context.sharded == sharded])
             for one in active:
-                with one.progress.attempt(checkpoint.label):
-                    one.progress.parts[one.context.label] = self._finish(one, units)
-                own = next(own for progress, own in runs if progress is one.progress)
-                if self.store and turn == len(own) - 1 and checkpoint.label not in one.progress.skipped:
-                    self._keep(self.store, one.progress, list(own), place, inputs)
+                progress = one.progress
+                with progress.attempt(checkpoint.label):
+                    parts[progress][one.context.label] = self._finish(one, units)
+                if len(parts[progress]) == len(runs[progress]):
+                    self._keep(progress, checkpoint, parts[progress], keys.get(progress))
 
         with model.evaluating():
             if any(map(self._needs_twin_gap, in_progress)):
                 record["input_loss"] = input_loss(model, checkpoint.tokenised.units, self.options.batch_size)
-            for turn in range(max(len(own) for _, own in runs)):  # A frozen run may read what the live one chose.
-                memos = [progress.memo for progress in in_progress]
+            longest = max(len(unit.tokens) for unit in checkpoint.tokenised.units)
+            for turn in range(max(map(len, runs.values()))):  # A later run may read what the live one chose.
+                memos = {progress: progress.memo for progress in in_progress}
                 halving_batches(partial(take, turn, memos), checkpoint.label, longest)
 
     def _start(
@@ -154,7 +165,7 @@ class _Run:
         record: dict[str, Any],
         runs: Mapping[str, NormMode],
         turn: int,
-        inputs: str,
+        key: str | None,
     ) -> _Probing:
         label, norms = list(runs.items())[turn]
         record = provenance.of_run(record, model, norms)
@@ -167,14 +178,14 @@ class _Run:
             self.options.seed,
             self.options.batch_size,
             identity(record),
-            is_baseline=not progress.parts,
+            is_baseline=checkpoint is self._baseline(progress) and not turn,
             has_others=self._has_others(progress) or len(runs) > 1,
             memo=progress.memo,
             spill=progress.spill,
             sharded=progress.question.sharded and processes.count() > 1,
             norms=norms,
             manifests=self.manifests,
-            journal=self.store.journal(self._key(progress, progress.key, inputs), label) if self.store else None,
+            journal=self.store and self.store.at(key, "groups").at(label, processes.index(), processes.count()),
         )
         return _Probing(progress, context, progress.question.probe(context), record, [])
 
@@ -201,13 +212,14 @@ class _Run:
             tables |= splits.split_tables(tables, units, by, tables_of)
         return Measurements(record, units, stats, tables)
 
-    def _keep(self, store: Store, progress: Progress, labels: Sequence[str], place: int, inputs: str) -> None:
-        progress.key = self._key(progress, progress.key, inputs)
-        memo = {} if progress.question.reads_baseline else progress.memo
-        parts = {label: progress.parts[label] for label in labels}
-        store.put(progress.question.presentation.name, place, Finished(progress.key, parts, memo))
-        for label in labels:
-            store.journal(progress.key, label).clear()
+    def _keep(
+        self, progress: Progress, checkpoint: PreparedCheckpoint, parts: dict[str, Measurements], key: str | None
+    ) -> None:
+        progress.finished[checkpoint.label] = parts
+        if self.store and processes.is_main():
+            memo = {} if progress.question.reads_baseline else progress.memo
+            self.store.at(key).write({"parts": {label: vars(part) for label, part in parts.items()}, "memo": memo})
+            self.store.at(key, "groups").clear()
 
 
 def _listen(listeners: Sequence[_Probing]) -> None:
@@ -256,48 +268,58 @@ def _check(in_progress: Sequence[Progress], checkpoints: Sequence[PreparedCheckp
                 progress.question.check(checkpoint.architecture)
 
 
-def answer_all(
-    questions: Sequence[Question], *, source: Source | None = None, lenient: bool = True, store: Store | None = None
-) -> tuple[list[Result], dict[str, str]]:
-    """The results, and for each question that no checkpoint could answer, its title and the reason.
+class Answers(NamedTuple):
+    results: list[Result]
+    unanswered: dict[str, str]  # For each question that no checkpoint could answer, its title and the reason.
+
+
+def answer_in_stages(
+    questions: Sequence[Question],
+    *,
+    source: Source | None = None,
+    lenient: bool = True,
+    store: Store | None = None,
+    later: Collection[int] = (),
+) -> Iterator[Answers]:
+    """The answers of all the checkpoints but those at the places `later`, and then, if there are any, of all.
 
     The questions share the first one's checkpoints and shared options, and its input unless `source` is given.
     If `lenient`, a checkpoint for which a question has no meaning is left out of that result, with a note.
     Each finished part is put in `store`, and those that are there from the same inputs are not computed again.
+    `later` is for twins that are still to be made. None of them may be the baseline.
     """
     options, source = questions[0].options, source or questions[0].source()
-    with _TURN, ExitStack() as files:
-        checkpoints = prepare_checkpoints(options.models, source, options)
+    with ExitStack() as files:
+        with _TURN:
+            checkpoints = prepare_checkpoints(options.models, source, options)
         checkpoints = checkpoints if isinstance(options.models, Mapping) else _without_paths(checkpoints)
         in_progress = [
             Progress(question, Spill(files.enter_context(tempfile.TemporaryFile())), lenient) for question in questions
         ]
         _check(in_progress, checkpoints)
         wants_manifests = len(checkpoints) > 1 or any(question.reads_manifests for question in questions)
-        manifests = {one.label: one.manifest() for one in checkpoints} if wants_manifests else {}
-        run = _Run(checkpoints, source, options, store, manifests)
-        if store:
-            run.restore(in_progress, store)
-        for place, checkpoint in enumerate(checkpoints):
-            wanted = []
-            for progress in in_progress:
-                if found := progress.restored.get(checkpoint.label):
-                    progress.parts |= found.parts
-                    progress.memo |= found.memo
-                    progress.key = found.key
-                elif checkpoint.label not in progress.skipped:
-                    wanted.append(progress)
-            if wanted:
-                run.visit(place, wanted)
+        last = [checkpoints[place] for place in later]
+        manifests: dict[str, dict[str, Any] | None] = {one.label: {} for one in last}
+        run, labels = _Run(checkpoints, source, options, store, manifests), [one.label for one in checkpoints]
+        for stage in filter(None, ([one for one in checkpoints if one.label not in manifests], last)):
+            with _TURN:
+                manifests |= {one.label: one.manifest() for one in stage if wants_manifests}
+                for checkpoint in stage:
+                    if wanted := [one for one in in_progress if checkpoint.label not in one.skipped]:
+                        run.visit(checkpoint, wanted)
+            with waiting("Comparing the checkpoints"):
+                results = [one.result(labels, source.options, options.seed) for one in in_progress if one.finished]
+            unanswered = {
+                one.question.presentation.title: " ".join(dict.fromkeys(one.skipped.values()))
+                for one in in_progress
+                if not one.finished
+            }
+            yield Answers(results, unanswered)
 
-    with waiting("Comparing the checkpoints"):
-        results = [progress.result(source.options, options.seed) for progress in in_progress if progress.parts]
-    unanswered = {
-        progress.question.presentation.title: " ".join(dict.fromkeys(progress.skipped.values()))
-        for progress in in_progress
-        if not progress.parts
-    }
-    return results, unanswered
+
+def answer_all(questions: Sequence[Question], **options: Any) -> Answers:
+    """The last of `answer_in_stages`."""
+    return list(answer_in_stages(questions, **options))[-1]
 
 
 def answer(question: Question, source: Source | None = None) -> Result:
@@ -306,4 +328,4 @@ def answer(question: Question, source: Source | None = None) -> Result:
     if (folder := question.options.resume) is not None:
         store = Store.under(Path(folder).expanduser())
         check_writable(store.folder)
-    return answer_all([question], source=source, lenient=False, store=store)[0][0]
+    return answer_all([question], source=source, lenient=False, store=store).results[0]

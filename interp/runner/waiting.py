@@ -5,9 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tqdm.auto import tqdm
-
-from interp import processes
+from interp.progress import progress_bar
 
 DELAY = 2.0  # seconds
 
@@ -15,11 +13,11 @@ DELAY = 2.0  # seconds
 @contextmanager
 def waiting(title: str) -> Iterator[None]:
     """Shows nothing if the stage ends within `DELAY`."""
-    done, started, hidden = threading.Event(), time.monotonic(), not processes.is_main()
+    done, started = threading.Event(), time.monotonic()
 
     def tick() -> None:
         if not done.wait(DELAY):
-            with tqdm(desc=title, bar_format="{desc}", leave=False, disable=hidden) as bar:
+            with progress_bar(title, bar_format="{desc}", delay=0) as bar:
                 while not done.wait(DELAY / 4):
                     bar.set_description_str(f"{title}: {time.monotonic() - started:.0f} s")
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from interp import processes
+from interp.progress import progress_bar
 from interp.training.saving import History, Saving
 
 
@@ -114,7 +114,9 @@ def train(
         saving.restore(task, optimizer)
     processes.wait()  # Until all have read the state, none may replace it.
     saved_at, start = -math.inf if resumed is None else time.monotonic(), len(history)
-    bar = tqdm(desc=label, total=steps, initial=start, unit="step", disable=not (label and processes.is_main()))
+    bar = progress_bar(
+        label, total=steps, initial=start, unit="step", leave=True, disable=not (label and processes.is_main())
+    )
     with bar, torch.random.fork_rng([parameters[0].device] if parameters[0].is_cuda else []):
         for step in range(start, steps):
             optimizer.zero_grad()

@@ -1,7 +1,6 @@
 """A run's state in one safetensors file, from which it resumes exactly."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,7 +66,5 @@ class Saving:
             address = tensor.untyped_storage().data_ptr()
             tensors[name] = (tensor.clone() if address in seen else tensor).contiguous()
             seen.add(address)
-        for leftover in self.file.parent.glob(f".{self.file.name}.partial-*"):  # From a process that was killed.
-            shutil.rmtree(leftover)
         with staged(self.file) as scratch:
             save_file(tensors, scratch, {"format": _FORMAT, "key": self.key, "history": json.dumps(history)})

@@ -1,6 +1,5 @@
 """Train one small transformer from scratch, and measure it on the way."""
 
-import hashlib
 import json
 import math
 import time
@@ -18,6 +17,7 @@ from interp import processes
 from interp.data.training_text import Rows, TrainingText
 from interp.errors import NormscopeError
 from interp.files import staged
+from interp.keys import key_of
 from interp.models.architecture.dyt import DyT
 from interp.models.formats.toy_files import write_small
 from interp.models.toy.transformer import MLP_MATRICES, SmallTransformer, ToyConfig
@@ -53,7 +53,7 @@ class Trial:
         return [*range(0, self.steps, math.ceil(self.steps / _POINTS)), self.steps]
 
     def key(self, streams: TrainingText) -> str:
-        return hashlib.sha256(json.dumps([_FORMAT, asdict(self), streams.digest]).encode()).hexdigest()[:16]
+        return key_of(_FORMAT, asdict(self), streams.digest)[:16]
 
 
 class _NextToken(nn.Module):

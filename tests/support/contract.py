@@ -49,7 +49,7 @@ METRICS = {
     "head_behaviour": "previous_token duplicate_token induction sink",
     "layer_finetuning": "accuracy loss",
     "layer_order": "loss reverse_loss_increase looped_parallel_loss_increase reverse_kl looped_parallel_kl "
-    "reverse_agreement looped_parallel_agreement",
+    "reverse_agreement looped_parallel_agreement overflow",
     "layer_similarity": "middle_flattened middle_per_token",
     "logit_lens": "loss settling_depth mean_kl",
     "norm_curves": "tanh_r2 line_r2 tanh_r2_tails line_r2_tails tanh_r2_later line_r2_later tanh_r2_tails_later "

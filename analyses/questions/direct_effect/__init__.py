@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import By, Device, DType, Models, Norms, Pairs, Result, Texts
+from analyses.options import By, Device, DType, Models, Norms, Pairs, Result, Resume, Texts
 from interp.validation import Count, Whole
 
 
@@ -28,6 +28,7 @@ def direct_effect(
     pairs: Pairs | None = None,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

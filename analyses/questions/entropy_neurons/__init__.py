@@ -15,7 +15,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import By, Device, DType, Models, Norms, Result, Texts
+from analyses.options import By, Device, DType, Models, Norms, Result, Resume, Texts
 from interp.validation import Count, Several, Whole
 
 
@@ -28,6 +28,7 @@ def entropy_neurons(
     controls: Whole = 5,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

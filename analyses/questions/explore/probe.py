@@ -23,6 +23,7 @@ from interp.models.architecture.block import Block
 from interp.models.lens.prompt_pass import PromptPass, run_prompt
 from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Probe, Rows
+from interp.runner.twin_gap import loss_record
 
 _TOP = 5  # Predictions at each position.
 _LENS_PASSES = 4.1  # The most arithmetic for the lens, in forward passes. All of GPT-2's depths fit in it.
@@ -106,6 +107,8 @@ class PromptProbe(Probe):
         totals = {"loss": torch.tensor(losses.sum()), "predicted": torch.tensor(len(losses))}
         totals |= {"entropy": entropy[-1:]} | ({"probability": answer.exp()} if given else {})
         totals |= {"logit_difference": answer - wrong} if given[1:] else {}
+        if given:  # So that a twin's note gives its gap on the answer.
+            self.context.provenance["input_loss"] = loss_record([pair], -answer.item(), 1, whole=True, of="answers")
         return [{"prompt": batch.frame({}, totals)}]
 
     def _add_shares(

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from analyses.questions.ff_maps import scopes
 from analyses.questions.ff_maps.amplification import Amplification, Document
@@ -23,6 +22,7 @@ from interp.measures.ranks import dot, standard_ranks
 from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length, ordinary_dimensions
 from interp.models.lens.block_activations import block_activations
 from interp.models.placement import rounding
+from interp.progress import progress_bar
 from interp.results import ranges
 from interp.results.groupwise import keeping_nan
 from interp.results.intervals import UnitStatistics, ratio
@@ -78,7 +78,7 @@ class Maps(Probe):
             documents = {unit.number: Document(unit, self.pairs) for unit in batch.units} if self.pairs else {}
             outputs: dict[int, list[Tensor]] = defaultdict(list)  # Σ |FF output| over a document's tokens, by layer.
             found = block_activations(self.model, batch, self.layers)
-            for layer, by_row in tqdm(found, total=len(self.layers), unit=" layers", delay=10, leave=False):
+            for layer, by_row in progress_bar(None, found, total=len(self.layers), unit=" layers", delay=10):
                 splitter = SourceSplitter(
                     self.model, layer, self.activation, sum(len(unit.tokens) for unit in batch.units)
                 )

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from interp import processes
 from interp.data.batches import Source
@@ -18,6 +17,7 @@ from interp.data.tasks.glue import LabelledTask
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.models.placement import is_spread
+from interp.progress import progress_bar
 from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
@@ -123,7 +123,7 @@ class _Finetuning(Probe):
         rows, held = (task.features(examples, model.encoder) for examples in (task.train, task.validation))
         labels = torch.from_numpy(np.array([row["label"] for row in held]))
         plans = self.cases.groupby("plan", sort=False)
-        for plan, cases in tqdm(plans, desc=context.label, unit=" plans", delay=2, leave=False):
+        for plan, cases in progress_bar(context.label, plans, unit=" plans"):
             outputs = fine_tuned_outputs(
                 model,
                 plan,

@@ -1,4 +1,4 @@
-"""What breaks when frozen layers are skipped, repeated, reordered or run in parallel?
+"""What breaks when trained layers are skipped, repeated, reordered or run in parallel?
 
 The variants are those of Sun et al. (arXiv 2407.09298), with the indexing of their code: see `interp.Plan.variant`.
 Each plan is scored on every next-token prediction, or in a masked model on 15% of the tokens, hidden at random:
@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import By, Counts, Device, DType, Indices, Models, Plans, Result, Texts, Variants
+from analyses.options import By, Counts, Device, DType, Indices, Models, Norms, Plans, Result, Resume, Texts, Variants
 from interp.validation import Count, Whole
 
 
@@ -32,7 +32,9 @@ def layer_order(
     starts: Indices | None = None,
     loops: Counts = 3,
     permutations: Count = 10,
+    norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -48,10 +50,13 @@ def layer_order(
     Args:
         variants: The paper's changes to the layer order. See `interp.Plan.variant`. By default all, or none if you give
             only `plans`.
+        norms: live, frozen, restored, both or crossed, as in `patching`. The untouched run is the unmodified model, so
+            wherever a plan runs a layer, its norms are held to the σ that they saw in the layer's own place.
 
     Returns:
         Each plan's loss, its KL from the unmodified model and its top-1 agreement with it, in the table `variants`. A
-        plan that overflows has the `status` "overflow" and no scores.
+        plan that overflows has the `status` "overflow", a count in `overflows`, and no loss or KL. In the summary, a
+        document that overflows, or whose loss or KL passes 100 nats a token, counts as 100.
 
     Example:
         >>> result = analyses.layer_order(["gpt2", "gpt2:ln-free"], variants="skip", starts=0, max_docs=2)

@@ -38,7 +38,8 @@ def logit_lens(
 
     Returns:
         The metrics `loss`, `mean_kl` and `settling_depth`, and the table `depths`, with `loss`, `accuracy`,
-        `agreement` and `kl` at each depth. With `wrong`, both also have `logit_difference`.
+        `agreement` and `kl` at each depth. With `wrong`, both also have `logit_difference`, which between sets is
+        the difference of their mean logits, as in `score`.
 
     Example:
         >>> depths = analyses.logit_lens("gpt2", max_docs=4).tables["depths"]

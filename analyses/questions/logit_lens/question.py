@@ -104,6 +104,10 @@ def _marked(sets: Sequence[Phrases], vocabulary: int, device: torch.device) -> B
     return marks
 
 
+def _mean_over(values: Float[Tensor, "token vocab"], marks: Bool[Tensor, "token vocab"]) -> Float[Tensor, " token"]:
+    return values.where(marks, 0).sum(-1) / marks.sum(-1)
+
+
 class _Lens(Probe):
     def __init__(self, model: Model, on_pairs: bool) -> None:
         self.readout, self.on_pairs = model.readout, on_pairs
@@ -130,7 +134,7 @@ class _Lens(Probe):
             # Adding 0 · best keeps an overflow's NaN, which a comparison would turn into a plain miss.
             scores |= {"accuracy": is_right + 0 * best, "agreement": (top == last) + 0 * best}
             if wrongs is not None:
-                scores["logit_difference"] = -scores["loss"] - log_probability(own, wrongs)
+                scores["logit_difference"] = _mean_over(own, targets) - _mean_over(own, wrongs)
             rows.append(scores)
         return {name: torch.stack([row[name] for row in rows], 1) for name in rows[0]}
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from interp.data.texts import SAMPLE, load_texts
 from interp.data.training_text import BYTES, TrainingText
@@ -13,6 +12,7 @@ from interp.errors import NormscopeError
 from interp.loading.checkpoints import pick_device
 from interp.measures.initialisation import measure, untrained
 from interp.models.toy.transformer import MLP_MATRICES
+from interp.progress import progress_bar
 from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.intervals import ratio
@@ -212,7 +212,7 @@ def at_initialisation(given: PlacementOptions) -> Result:
     device, rows = pick_device(given.device), given.batch_size or 8
 
     found: dict[str, list[dict[str, float]]] = {label: [] for label in _PLACEMENTS}
-    for seed, depth, label in tqdm(list(product(numbers, depths, found)), unit=" models", delay=2, leave=False):
+    for seed, depth, label in progress_bar(None, list(product(numbers, depths, found)), unit=" models"):
         model = untrained(init, seed, width=width, depth=depth, context=streams.context, placement=_PLACEMENTS[label])
         records = measure(model.to(device), streams.batch(rows, seed, 0).to(device), depth == depths[-1])
         found[label] += [{"unit": seed, "depth": depth, "blocks": n, **record} for n, record in enumerate(records, 1)]

@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from analyses.questions.norm_training import alpha, presets, replacements, warmup
 from analyses.questions.norm_training.planning import TrainingOptions, experiment_for
 from analyses.questions.norm_training.runs import Runs
@@ -15,6 +13,7 @@ from interp.data.training_text import TrainingText
 from interp.errors import NormscopeError
 from interp.files import check_writable
 from interp.loading.checkpoints import pick_device
+from interp.progress import progress_bar
 from interp.results.result import Result
 from interp.training.pool import side_by_side
 
@@ -33,6 +32,6 @@ def train_all(options: TrainingOptions) -> Result:
     jobs = [partial(replace(runs, found=[]).do, job) for job in presets.jobs(preset, experiment)]
     unit, each = (" arms", len(experiment.seeds)) if preset == "replacements" else (" runs", 1)
     done = side_by_side(jobs, device, len(jobs) * each * experiment.steps)
-    for found in tqdm(done, preset, len(jobs), unit=unit, delay=2, disable=not processes.is_main()):
+    for found in progress_bar(preset, done, total=len(jobs), unit=unit, leave=True):
         runs.found += found
     return {"warmup": warmup, "replacements": replacements, "alpha": alpha}[preset].result(runs)

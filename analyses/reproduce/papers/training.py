@@ -14,7 +14,7 @@ def preset(name: str) -> Callable[[Workspace], Mapping[str, Result]]:
                 f"it trains dozens of models, for about ten minutes. Use --full, or `normscope norm-training {name}`."
             )
         return workspace.ask(
-            name, "norm_training", preset=name, out=workspace.folder / f"runs-{name}", **workspace.size.training
+            name, "norm_training", preset=name, out=workspace.store.at("runs", name).folder, **workspace.size.training
         )
 
     return run

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from interp.results import splits
+from interp.results import crossed, splits
 from interp.results.contents import ResultContents
 from interp.results.intervals import filtered
 from interp.results.marks import MARKS
@@ -40,11 +40,12 @@ class Line:
     estimates: dict[str, Estimate]
     paired: dict[str, Estimate]  # Each checkpoint minus the baseline.
     marks: dict[str, str]  # The key of `MARKS`, for each checkpoint whose figure is not measured.
+    signed: bool = False  # Whether the estimates are themselves differences.
 
     @property
     def values(self) -> dict[str, tuple[str, str]]:
         """Each value and its interval, as they are printed."""
-        return {label: self.metric.interval(*estimate) for label, estimate in self.estimates.items()}
+        return {label: self.metric.interval(*x, signed=self.signed) for label, x in self.estimates.items()}
 
     @property
     def differences(self) -> dict[str, tuple[str, str]]:
@@ -151,6 +152,32 @@ def leading_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]:
         if lines:
             labels = [label for label in provenance if any(label in line.estimates for line in lines)]
             tables.append((lead.title, ComparisonTable(labels, [], lines, subject)))
+    return tables + _crossed_tables(result)
+
+
+def _crossed_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]:
+    """For each original and its LN-free partner, the four effects on each metric that the norms move at all."""
+    if (rows := result.tables.get("crossed")) is None:
+        return []
+    metrics, by, tables = {metric.name: metric for metric in result._presentation.metrics}, result._by, []
+    built_in = result.basis[result.basis["basis"] == "built in"]
+    for square in crossed.squares(result.provenance):
+        own, lines = rows.merge(pd.DataFrame(square.contrasts)), []
+        for _, cells in own.groupby(["metric", by] if by else "metric", sort=False):
+            name, of_norms = cells["metric"].iloc[0], cells["effect"].isin([crossed.IN_ORIGINAL, crossed.IN_LN_FREE])
+            if not (cells["value"][of_norms].abs() > _ROUNDING * max(1, cells["value"].abs().max())).any():
+                continue
+            level = f", {splits.level_label(by, cells[by].iloc[0])}" if by else ""
+            marked = cells["checkpoint"].isin(built_in["checkpoint"][built_in["metric"] == name])
+            estimates = _estimates(cells.assign(checkpoint=cells["effect"]))
+            metric = replace(metrics[name], name=name + level, label=metrics[name].label + level)
+            lines.append(Line(metric, estimates, {}, dict.fromkeys(cells["effect"][marked], "built in"), signed=True))
+        if lines:
+            title = (
+                f"Crossed norms. The norms' effect is responding minus constant norms, and the weights' effect is "
+                f"{square.ln_free}'s minus {square.original}'s"
+            )
+            tables.append((title, ComparisonTable([contrast.effect for contrast in square.contrasts], [], lines)))
     return tables
 
 

@@ -65,7 +65,12 @@ def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
     assert f"Loss: {tiny.value(saved['confidence'], 'loss', name):.3f} nats" in page
     assert all(f'id="{analysis}"' in page for analysis in saved)
     assert len(saved) > 7
-    assert list(saved["entropy_neurons"].provenance) == [name, f"{name} (frozen norms)", f"{name}:ln-free"]
+    assert list(saved["entropy_neurons"].provenance) == [
+        name,
+        f"{name} (frozen norms)",
+        f"{name}:ln-free",
+        f"{name}:ln-free (restored norms)",
+    ]
     for path in (tmp_path / "out").rglob("*.*"):
         assert str(folder().parent).encode() not in path.read_bytes(), path
 
@@ -90,7 +95,7 @@ def test_a_second_report_replaces_the_first_and_nothing_else(run, folder, text, 
     monkeypatch.setattr("interp.results.figures.export.write_figures", draw)
     monkeypatch.setattr(interp.Result, "views", ["heads"])
     monkeypatch.setattr(interp.Result, "plot", lambda *_, **__: None)
-    monkeypatch.setattr("interp.results.page.write_page", lambda *_: None)
+    monkeypatch.setattr("interp.results.page.write_page", lambda *_, **__: None)
     out, options = tmp_path / "out", ["--brief", "--text", text, "--norms", "live"]
     assert run("report", folder(), *options, "--out", out, "--figures", "svg")[0] == 0
     (out / "confidence" / "notes.txt").write_text("mine")

@@ -210,7 +210,7 @@ def test_the_logit_lens_scores_a_set_of_answers_at_the_last_token(bridge):
     ]
     own = literal_lens("gpt2", TOKENS)[0][:, -1].log_softmax(-1)
     close(depths["loss"], -own[:, [MARY, 9]].logsumexp(-1))
-    close(depths["logit_difference"], own[:, [MARY, 9]].logsumexp(-1) - own[:, JOHN])
+    close(depths["logit_difference"], own[:, [MARY, 9]].mean(-1) - own[:, JOHN])
 
 
 def test_gpt2s_logit_lens(gpt2):

@@ -67,17 +67,29 @@ def test_a_masked_model_is_scored_on_the_tokens_that_were_hidden(folder, family)
     assert result.tables["variants"]["loss"].item() == pytest.approx(loss.item(), abs=1e-5)
 
 
-def test_a_plan_that_overflows_is_named_and_never_averaged(folder):
+def test_a_plan_that_overflows_is_named_counted_and_summarised(folder):
     model = interp.load(folder())
     model.add_hook("blocks.1.hook_resid_post", lambda tensor, hook: tensor * 1e9)
     result = analyses.layer_order(model, tiny.TEXTS, variants=["skip", "full_repeat"], loops=3)
     table = result.tables["variants"].set_index("variant")
     assert table["status"].to_dict() == {"skip": "ok", "full_repeat": "overflow"}
-    assert table.loc["full_repeat", ["loss", "kl", "agreement"]].isna().all()
-    assert np.isnan(tiny.value(result, "full_repeat_agreement"))
+    assert table.loc["full_repeat", ["loss", "kl"]].isna().all()
+    predictions = sum(tiny.ids(text).numel() - 1 for text in tiny.TEXTS)
+    assert table["overflows"].to_dict() == {"skip": 0, "full_repeat": predictions}
+    summary = [tiny.value(result, name) for name in ("full_repeat_agreement", "full_repeat_kl", "overflow")]
+    assert summary == [0, 100, 50]
+    assert result.summary["value"].notna().all()
     assert any("overflowed" in note and "full repeat ×3, start 0" in note for note in result.notes)
     similarity = analyses.layer_similarity(model, tiny.TEXTS, plan=[1, 1, 1, 0])
     assert similarity.tables["variance"]["variance"].isna().tolist() == [False, False, False, True, True]
+
+
+def test_a_huge_loss_is_capped_in_the_summary_and_true_in_the_table(folder):
+    model = interp.load(folder("gpt2-ln-free"))
+    model.add_hook("blocks.1.hook_resid_post", lambda tensor, hook: tensor * 3)
+    result = analyses.layer_order(model, tiny.TEXTS, plans=[0, 1, 1, 1, 1, 1, 2])
+    assert result.tables["variants"]["loss_increase"].item() > 100 >= tiny.value(result, "plan_1_loss_increase")
+    assert any("lower bounds" in note for note in result.notes)
 
 
 def test_loops_are_swept_and_the_main_figure_has_a_line_for_each_variant(bridge):

@@ -110,7 +110,7 @@ def test_it_resumes_and_never_reuses_a_part_whose_inputs_changed(folder, tmp_pat
     assert ran() == []
     assert (out / "dyt.md").read_bytes() == page
     assert not (out / "ln-free.md").exists()
-    next(out.glob("parts/*/*/curves/summary.parquet")).write_text("damaged")
+    next(out.glob("parts/*/0/summary.parquet")).write_text("damaged")
     assert ran() == ["a"]
     assert ran(f"b={folder('gpt2-ln-free')}") == ["b"]
     for line in tiny.TEXTS[:2]:
@@ -120,7 +120,7 @@ def test_it_resumes_and_never_reuses_a_part_whose_inputs_changed(folder, tmp_pat
     (out / "dyt" / "mine.txt").write_text("mine")
     assert ran() == ["a"]
     assert (out / "dyt" / "mine.txt").exists()
-    monkeypatch.setattr("interp.runner.resume._code", lambda: "edited")
+    monkeypatch.setattr("interp.runner.store._code", lambda: "edited")
     assert ran() == ["a"]
 
 

@@ -10,8 +10,9 @@ from same import assert_same
 import interp
 from analyses.cli import main
 from interp.files import UNFINISHED
-from interp.runner import answer_all, resume
-from interp.runner.resume import Store
+from interp.runner import answer_all
+from interp.runner.run import _Run
+from interp.runner.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -24,15 +25,16 @@ class Watch(list):
 
 @pytest.fixture
 def computed(monkeypatch):
-    seen, put = Watch(), Store.put
+    seen, keep = Watch(), _Run._keep
 
-    def watched(store, analysis, index, finished):
-        if (analysis, index) == seen.stop:
+    def watched(run, progress, checkpoint, *part):
+        name = progress.question.presentation.name, [one.label for one in run.checkpoints].index(checkpoint.label)
+        if name == seen.stop:
             raise KeyboardInterrupt
-        seen.append((analysis, index))
-        put(store, analysis, index, finished)
+        seen.append(name)
+        keep(run, progress, checkpoint, *part)
 
-    monkeypatch.setattr(Store, "put", watched)
+    monkeypatch.setattr(_Run, "_keep", watched)
     return seen
 
 
@@ -46,7 +48,7 @@ def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_p
         computed.clear()
         computed.stop = stop
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("interp.results.page.write_page", lambda *_: None)
+            patch.setattr("interp.results.page.write_page", lambda *_, **__: None)
             return main([*command, str(tmp_path / ("whole" if stop == "never" else "out"))])
 
     assert run("never") == 0
@@ -60,7 +62,7 @@ def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_p
     assert computed == [("confidence", 0), *whole[5:-1]]
     assert run(None) == 0
     assert computed == whole[-1:]
-    assert "Finished parts reused: 10" in capsys.readouterr().err
+    assert "Finished parts reused: 5" in capsys.readouterr().err
     assert not (tmp_path / "out" / UNFINISHED).exists()
     for name in {analysis for analysis, _ in whole}:
         resumed, straight = (interp.load_result(tmp_path / where / name) for where in ("out", "whole"))
@@ -77,7 +79,8 @@ def test_no_part_is_reused_once_anything_that_made_it_has_changed(folder, bridge
         return [index for _, index in computed]
 
     def again(**changes):
-        shutil.copytree(tmp_path / "first", tmp_path / "again", dirs_exist_ok=True)
+        shutil.rmtree(tmp_path / "again", ignore_errors=True)
+        shutil.copytree(tmp_path / "first", tmp_path / "again")
         return run(tmp_path / "again", **first | changes)
 
     assert run(tmp_path / "first", **first) == [0, 1]
@@ -93,7 +96,8 @@ def test_no_part_is_reused_once_anything_that_made_it_has_changed(folder, bridge
     assert again(models={"a": bridge(), "b": hooked}) == []
     hooked.add_hook("blocks.0.hook_mlp_out", lambda tensor, hook: tensor * 0.5)
     assert again(models={"a": bridge(), "b": hooked}) == [1]
-    (tmp_path / "first" / "attention_sinks-1" / "1.parquet").write_bytes(b"cut short")
+    second = next(x for x in (tmp_path / "first").iterdir() if "b" in Store(x).read()["parts"])
+    (second / "1.parquet").write_bytes(b"cut short")
     assert again() == [1]
-    monkeypatch.setattr(resume, "_code", lambda: "edited")
+    monkeypatch.setattr("interp.runner.store._code", lambda: "edited")
     assert again() == [0, 1]

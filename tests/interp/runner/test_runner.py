@@ -12,7 +12,7 @@ import analyses
 import interp
 from interp.results.presentation import Depends, Metric, Presentation
 from interp.runner import Options, Probe, Question, answer, answer_all
-from interp.runner.resume import Store
+from interp.runner.store import Store
 from interp.runner.waiting import waiting
 
 
