@@ -68,7 +68,8 @@ class Shares:
 
     embedding: Float[Tensor, "position token"]
     heads: Float[Tensor, "position token layer head"]
-    mlps: Float[Tensor, "position token layer"]
+    mlps: Float[Tensor, "position token layer"]  # Without any added neurons.
+    added: Float[Tensor, "position token layer"] | None  # The neurons that a twin's recipe added to each MLP.
     bias: Float[Tensor, "position token"]  # Attention's, the final norm's and the unembedding's.
     hooks: Float[Tensor, "position token"] | None  # What the user's hooks wrote into the stream, if they did.
     #: The mean logit over the vocabulary, which no probability depends on. The other parts leave it out. A soft cap
@@ -76,7 +77,13 @@ class Shares:
     vocabulary_mean: Float[Tensor, "position token"] | None
 
 
-def logit_shares(model: Model, blocks: list[Block], run: PromptPass, tokens: Int[Tensor, "position token"]) -> Shares:
+def logit_shares(
+    model: Model,
+    blocks: list[Block],
+    run: PromptPass,
+    tokens: Int[Tensor, "position token"],
+    added_outputs: Float[Tensor, "layer position d_model"] | None,
+) -> Shares:
     """Split each token's logit among the components. A soft cap is held at the factor by which it shrinks the logit."""
     norm, unembed, final = model.final_norm, run.unembed, run.residuals[-1]
     repeated = final.repeat_interleave(tokens.shape[1], 0)
@@ -104,7 +111,9 @@ def logit_shares(model: Model, blocks: list[Block], run: PromptPass, tokens: Int
         )
     embedding, bias, hooks = share(torch.stack([run.residuals[0], attention_bias, rest], 1)).unbind(-1)
     mlps = share(run.mlp_outputs.transpose(0, 1))
-    return Shares(embedding, torch.stack(heads, 2), mlps, bias + biases, None if is_sum else hooks, mean)
+    added = None if added_outputs is None else share(added_outputs.transpose(0, 1))
+    mlps = mlps if added is None else mlps - added
+    return Shares(embedding, torch.stack(heads, 2), mlps, added, bias + biases, None if is_sum else hooks, mean)
 
 
 def weighted_attention(block: Block, run: PromptPass) -> Float[Tensor, "head query key"]:

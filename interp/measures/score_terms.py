@@ -28,7 +28,7 @@ from interp.models.architecture.folding import folded, norm_at
 from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm
 
-BIAS = "bias"
+BIAS, OTHER = "bias", "other"  # The second names the sum of the terms that a table leaves out.
 BySender = Float[Tensor, "token sender head d_head"]
 
 
@@ -74,6 +74,10 @@ class Senders:
             outputs += [block.head_outputs(z), activations["mlp_out"][block.layer][rows, positions, None]]
         rotary = [angles[0, positions, None] for angles in inputs.rotary]
         return cls(torch.cat(outputs, 1), residuals, AttentionInputs(inputs.hidden[..., :1, :1], rotary))
+
+    def select(self, tokens: Int[Tensor, " some"]) -> "Senders":
+        inputs = AttentionInputs(self.inputs.hidden, [angles[tokens] for angles in self.inputs.rotary])
+        return Senders(self.outputs[tokens], [x[tokens] for x in self.residuals], inputs)
 
     def before(self, block: Block) -> Float[Tensor, "token sender d_model"]:
         return self.outputs[:, : 1 + block.layer * (block.architecture.n_heads + 1)]

@@ -15,7 +15,7 @@ from analyses.questions.attention_scores.passes import BatchScores, taps_for
 from analyses.questions.attention_scores.tables import SIDES, tables_of
 from interp.data.batches import Batch
 from interp.errors import UnsupportedError
-from interp.measures.score_terms import ScorePairs, sender_names
+from interp.measures.score_terms import OTHER, ScorePairs, sender_names
 from interp.models.lens.folded_weights import require_described_blocks
 from interp.models.lens.model import Activations
 from interp.results.intervals import UnitStatistics
@@ -23,7 +23,6 @@ from interp.runner import Context, Probe, Rows
 
 _TOP = 10
 _MOST_TERMS = 500_000  # Kept for named heads, over all the inputs.
-OTHER = "other"
 
 
 def _largest(values: Float[Tensor, "*shape entry"], count: int) -> Int[Tensor, "*shape kept"]:
@@ -147,4 +146,4 @@ class ScoreProbe(Probe):
             self.context.notes.append(
                 f"Each head keeps its {self.top:,} largest terms and senders, and the row “other” sums the rest."
             )
-        return tables_of(sample, terms, senders, OTHER)
+        return tables_of(sample, terms, senders)

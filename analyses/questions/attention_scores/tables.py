@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from interp.components import head_name
-from interp.measures.score_terms import BIAS
+from interp.measures.score_terms import BIAS, OTHER
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.ranges import NON_NEGATIVE, ZERO_TO_ONE
 
@@ -39,9 +39,9 @@ def _figure(terms: pd.DataFrame, senders: pd.DataFrame, several_heads: bool, err
 
 
 def tables_of(
-    sample: UnitStatistics, term_names: pd.DataFrame, sender_names: pd.DataFrame, other: str
+    sample: UnitStatistics, term_names: pd.DataFrame, sender_names: pd.DataFrame
 ) -> dict[str, pd.DataFrame]:
-    """The names give the senders that each head's ranks stand for. `other` is the name of the sum of the rest."""
+    """The names give the senders that each head's ranks stand for."""
     attention = ratio("attention", "count", range=ZERO_TO_ONE)
     heads = sample.table("heads", HEADS, score=ratio("score", "count"), attention=attention, nmae=NMAE)
     terms = term_names.merge(sample.table("terms", [*HEADS, "rank"], value=ratio("value", "count")))
@@ -51,7 +51,7 @@ def tables_of(
     senders.loc[is_bias, ["exact", "exact_low", "exact_high"]] = np.nan
     totals = sample.restrict(sample["heads"])[["abs_error", "abs_effect"]].sum(skipna=False)
     error = 100 * totals["abs_error"] / totals["abs_effect"] if totals["abs_effect"] else 0.0
-    named_terms, named_senders = terms[terms["query_sender"] != other], senders[~is_bias & (senders["sender"] != other)]
+    named_terms, named_senders = terms[terms["query_sender"] != OTHER], senders[~is_bias & (senders["sender"] != OTHER)]
     return {
         "heads": heads,
         "layers": sample.table("heads", ["layer"], nmae=NMAE),

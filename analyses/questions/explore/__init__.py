@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import PlainValidator
 
 from analyses.declaration import analysis, ask
-from analyses.options import Device, DType, Flag, Models, Result
+from analyses.options import At, Device, DType, Flag, Models, Result
 from interp.validation import Count, Whole
 
 Prompt = Annotated[str | list[Any], PlainValidator(lambda prompt: prompt), Flag(str)]
@@ -25,6 +25,7 @@ def explore(
     answer: str | None = None,
     wrong: str | None = None,
     lens: Literal["auto", "all"] = "auto",
+    at: At = -1,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,
@@ -42,16 +43,18 @@ def explore(
     Args:
         prompt: Text, a list of token ids, or chat messages.
         answer: One token that should follow the prompt, such as " Mary". By default the logit that is explained is
-            that of each checkpoint's own top prediction.
+            that of the first checkpoint's top prediction.
         wrong: A token that should not follow. The logit that is explained is then answer minus wrong.
         lens: all reads the logit lens at every depth. auto reads evenly spaced depths if a large vocabulary would
             make all of them cost more than four forward passes.
+        at: The position, or a list of them, at which to find what each head writes over the whole vocabulary, and the
+            terms of its attention scores. -1 is the last token, and None is every one.
         max_tokens: The longest prompt. A longer one is refused, and never cut.
         bos: Put a BOS token first. On by default.
 
     Returns:
-        The tables `tokens`, `predictions`, `lens`, `norms`, `attention` and `shares`, and `contributions`, whose
-        `value` column adds up to the explained logit at the last token.
+        The tables `tokens`, `predictions`, `lens`, `norms`, `attention`, `shares`, `writes` and `terms`, and
+        `contributions`, whose `value` column adds up to the explained logit at the last token.
 
     Example:
         >>> result = analyses.explore("gpt2", "When Mary met John, John waved at", answer=" Mary", wrong=" John")

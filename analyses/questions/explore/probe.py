@@ -1,6 +1,7 @@
 """From one prompt's forward pass to the tables that the explorer shows."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from analyses.questions.explore.baseline import baseline_predictions
+from analyses.questions.explore.inside import InsideHeads
+from interp.components import added_name, head_name, mlp_name
 from interp.data.batches import Batch
 from interp.data.pairs import Pair
+from interp.data.positions import Places, positions_at
 from interp.measures.one_prompt import (
     Predictions,
     Shares,
@@ -19,7 +24,10 @@ from interp.measures.one_prompt import (
     logit_shares,
     weighted_attention,
 )
-from interp.models.architecture.block import Block
+from interp.measures.written import added_neurons, neurons_output
+from interp.models.architecture.block import Block, Normalise
+from interp.models.architecture.norms import precise
+from interp.models.lens.block_runner import BlockRunner
 from interp.models.lens.prompt_pass import PromptPass, run_prompt
 from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Probe, Rows
@@ -46,9 +54,11 @@ def _components(shares: Shares) -> tuple[pd.DataFrame, Float[Tensor, "position t
     layers, heads = shares.heads.shape[2:]
     rows: list[tuple[Any, ...]] = [("embedding", "embedding", None, None)]
     for layer in range(layers):
-        rows += [(f"L{layer}H{head}", "head", layer, head) for head in range(heads)]
-        rows.append((f"MLP {layer}", "mlp", layer, None))
-    columns = [shares.embedding[..., None], torch.cat([shares.heads, shares.mlps[..., None]], 3).flatten(2)]
+        rows += [(head_name(layer, head), "head", layer, head) for head in range(heads)]
+        rows.append((mlp_name(layer), "mlp", layer, None))
+        rows += [] if shares.added is None else [(added_name(layer), "added neurons", layer, None)]
+    mlps = [x[..., None] for x in (shares.mlps, shares.added) if x is not None]
+    columns = [shares.embedding[..., None], torch.cat([shares.heads, *mlps], 3).flatten(2)]
     for name, share in {
         "your hooks": shares.hooks,
         "bias": shares.bias,
@@ -61,22 +71,42 @@ def _components(shares: Shares) -> tuple[pd.DataFrame, Float[Tensor, "position t
     return table.astype({"layer": "Int64", "head": "Int64"}), torch.cat(columns, 2)
 
 
+def _is_part(components: pd.DataFrame) -> list[bool]:
+    """Which rows add up to the centred logit."""
+    return (components["kind"] != "vocabulary mean").tolist()
+
+
 class PromptProbe(Probe):
-    def __init__(self, context: Context, every_depth: bool) -> None:
+    def __init__(self, context: Context, prompt: Any, every_depth: bool, at: Places) -> None:
         self.context, self.model, self.every_depth = context, context.model, every_depth
-        self.found: dict[str, pd.DataFrame] = {}
+        self.positions = positions_at(context.units[0], at)
+        self.found = {"prompt": pd.DataFrame({"text": [repr(prompt)]})}  # For the call that the page prints.
 
     def _spelled(self, ids: Int[Tensor, "*shape"]) -> list[str]:
         distinct, places = ids.flatten().unique(return_inverse=True)
         pieces = [self.model.encoder.pieces([token])[0] for token in distinct.tolist()]
         return [pieces[place] for place in places.tolist()]
 
+    def _run(
+        self, blocks: list[Block], tokens: Int[Tensor, " position"]
+    ) -> tuple[PromptPass, Float[Tensor, "layer position d_model"] | None]:
+        """The one forward pass, and in a twin what the added neurons write in it."""
+        added, activations = added_neurons(self.model.origin.twin), []
+        with ExitStack() as hooks:
+            for layer in range(self.model.n_layers if added else 0):
+                hooks.enter_context(self.model.hook("mlp_post", layer, lambda x: activations.append(precise(x)[0])))
+            run = run_prompt(self.model, tokens)
+        if not added:
+            return run, None
+        return run, torch.stack([neurons_output(*each, added) for each in zip(blocks, activations, strict=True)])
+
     def revisit(self) -> Iterable[Rows]:
         model, (pair,) = self.model, self.context.units
         assert isinstance(pair, Pair)
         batch = Batch.of([pair], model.device)
         tokens = batch.tokens[0]
-        blocks, run = [model.block(layer) for layer in range(model.n_layers)], run_prompt(model, tokens)
+        blocks = [model.block(layer) for layer in range(model.n_layers)]
+        run, self.added = self._run(blocks, tokens)
         self.words = model.encoder.pieces(tokens.tolist())
 
         # Each position is asked about its next token. The last is asked about the answer and the wrong answer.
@@ -103,6 +133,9 @@ class PromptProbe(Probe):
         self._add_lens(run, blocks, final, asked[:, :1], roles[:, 0] != "")
         self._add_norms(run)
         self._add_attention(run, blocks)
+        _, inputs = BlockRunner(model.bridge, model.architecture).embed(batch.tokens)
+        inside = InsideHeads(blocks, run, inputs, self.positions, self.context.notes)
+        self.found |= {"writes": inside.writes(model.final_norm, self.added, self._spelled), "terms": inside.terms()}
         answer, wrong = final.log_probabilities[-1:].unbind(1)
         totals = {"loss": torch.tensor(losses.sum()), "predicted": torch.tensor(len(losses))}
         totals |= {"entropy": entropy[-1:]} | ({"probability": answer.exp()} if given else {})
@@ -119,19 +152,25 @@ class PromptProbe(Probe):
         asked: Int[Tensor, "position 2"],
         roles: np.ndarray,
     ) -> None:
-        """Each position's candidates (its top predictions and the tokens asked about), and their logits' parts."""
-        candidates = torch.cat([final.top, asked], 1)
-        components, shares = _components(logit_shares(self.model, blocks, run, candidates))
-        table = _index(position=range(len(asked)), rank=range(1, _TOP + 3)).assign(
+        """Each position's candidates (its top predictions, those asked about and the baseline's) and their shares."""
+        theirs = baseline_predictions(self.context, self.words, final.top.tolist(), self._spelled(final.top))
+        borrowed = final.top.new_tensor([[token or 0 for token in row] for row in theirs])
+        is_borrowed = np.array([[token is not None for token in row] for row in theirs], bool)
+        candidates = torch.cat([final.top, asked, borrowed], 1)
+        components, shares = _components(logit_shares(self.model, blocks, run, candidates, self.added))
+        logits = run.unembed.at(Normalise(self.model.final_norm)(run.residuals[-1])[:, None], candidates)
+        logs = (logits - logits[:, :1] + final.top_log_probabilities[:, :1])[:, _TOP + 2 :]
+        table = _index(position=range(len(asked)), rank=range(1, candidates.shape[1] + 1)).assign(
             token=self._spelled(candidates),
             token_id=candidates.flatten().tolist(),
-            probability=_numbers(torch.cat([final.top_log_probabilities, final.log_probabilities], 1).exp()),
+            probability=_numbers(torch.cat([final.top_log_probabilities, final.log_probabilities, logs], 1).exp()),
             logit=_numbers(shares.cpu().double().sum(-1)),
-            role=np.hstack([np.full(final.top.shape, ""), roles]).ravel().tolist(),
+            centred_logit=_numbers(shares.cpu().double()[..., _is_part(components)].sum(-1)),
+            role=np.hstack([np.full(final.top.shape, ""), roles, np.full(borrowed.shape, "")]).ravel().tolist(),
         )
-        table = table[(table["rank"] <= _TOP) | (table["role"] != "")]
+        table = table[np.hstack([np.ones(final.top.shape, bool), roles != "", is_borrowed]).ravel()]
         # A token that was asked about and is also a top prediction keeps its rank, and takes the role.
-        table["role"] = table.groupby(["position", "token_id"])["role"].transform("last")
+        table["role"] = table.groupby(["position", "token_id"])["role"].transform('max')
         table = table.drop_duplicates(["position", "token_id"])
         table["rank"] = table["rank"].where(table["rank"] <= _TOP).astype("Int64")
         kept = shares.flatten(0, 1).cpu()[table.index.tolist()]
@@ -143,11 +182,12 @@ class PromptProbe(Probe):
         )
 
         given = int((roles[-1] != "").sum())
-        chosen = slice(_TOP, _TOP + given) if given else slice(1)
+        top = _TOP + 2 if is_borrowed[-1, :1].any() else 0  # The baseline's top prediction.
+        chosen = slice(_TOP, _TOP + given) if given else slice(top, top + 1)
         first, *second = shares[-1, chosen].cpu().double()
         target = "logit of " + " minus ".join(map(repr, self._spelled(candidates[-1, chosen])))
         parts = components.assign(value=_numbers(first - sum(second)), target=target)
-        self.found["contributions"] = parts[parts["kind"] != "vocabulary mean"] if second else parts
+        self.found["contributions"] = parts[_is_part(parts)] if second else parts
 
     def _depths(self, run: PromptPass, blocks: list[Block]) -> list[int]:
         """The depths at which to read the lens, without the last. Each costs one product with the unembedding."""
@@ -178,6 +218,7 @@ class PromptProbe(Probe):
         table = _index(depth=[*depths, model.n_layers], position=range(len(targets)))
         losses = -_numbers(torch.cat([early.log_probabilities, final.log_probabilities[:, :1]]))
         self.found["lens"] = table.assign(
+            read=[f"after L{depth - 1}" if depth else "embedding" for depth in table["depth"]],
             token=self.words * (len(depths) + 1),
             prediction=self._spelled(torch.cat([early.top, final.top[:, :1]])),
             probability=_numbers(torch.cat([early.top_log_probabilities, final.top_log_probabilities[:, :1]]).exp()),

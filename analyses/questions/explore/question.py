@@ -5,6 +5,7 @@ from typing import Any
 
 from analyses.questions.explore.probe import PromptProbe
 from interp.data.batches import Source
+from interp.data.positions import Places
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
 from interp.results import ranges
@@ -31,8 +32,8 @@ _VIEWS: list[View] = [
         y="depth",
         value="probability",
         cell_text="prediction",
-        ticks={"position": "token"},
-        labels={"position": "Token", "probability": "Probability of the top prediction"},
+        ticks={"position": "token", "depth": "read"},
+        labels={"position": "Token", "depth": "", "probability": "Probability of the top prediction"},
         floor=1,
         difference=False,
     ),
@@ -64,11 +65,12 @@ class ExploreOptions(Options):
     answer: str | None
     wrong: str | None
     lens: str
+    at: Places
 
 
 class Explore(Question):
     options: ExploreOptions
-    unsaved = ("lens",)
+    unsaved = ("lens", "at")
     needs_twin_gap = False  # Measuring it would be a second pass.
 
     def __init__(self, options: ExploreOptions, defaults: Mapping[str, Any]) -> None:
@@ -139,4 +141,4 @@ class Explore(Question):
         architecture.require_summed_stream("Exploring a prompt")
 
     def probe(self, context: Context) -> Probe:
-        return PromptProbe(context, every_depth=self.options.lens == "all")
+        return PromptProbe(context, self.options.prompt, self.options.lens == "all", self.options.at)
