@@ -1,6 +1,7 @@
 """A result of `explore` as one interactive page. The page holds its data and its script, so it needs no server."""
 
 import base64
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,25 @@ import pandas as pd
 from markupsafe import Markup
 
 from interp.results.contents import ResultContents
+from interp.results.marks import MARKS, basis_of
+from interp.results.text import report_text
 from interp.results.text.html import TEMPLATES
 from interp.results.text.prose import visible
 
 _STEPS = 65_535  # Attention is stored in 16 bits, as the square root of its share of the head's largest value.
+#: For each panel, the analyses and metrics whose basis holds for what it shows.
+_BASES = {
+    "predictions": [("confidence", "entropy")],
+    "shares": [("direct_effect", "nmae"), ("entropy_neurons", "total_effect")],
+    "attention": [("attention_sinks", "sink_rate")],
+    "terms": [("attention_scores", "nmae"), ("attention_sinks", "sink_rate")],
+    "norms": [("first_token_norms", "first_norm_peak")],
+}
+_NORMS = {"frozen": "constant norms", "absent": "no norms", "dyt": "Dynamic Tanh in place of norms"}
+_FLAT = (
+    "Its early rows are flat because it has no live final norm, which would scale a short early residual up. That says "
+    "nothing of what those layers hold."
+)
 
 
 def serves(result: ResultContents) -> bool:
@@ -39,12 +55,64 @@ def _attention(rows: pd.DataFrame, heads: int, count: int) -> dict[str, Any]:
     return found
 
 
+def _coded(names: pd.Series) -> dict[str, Any]:
+    """A column of texts, most of which repeat."""
+    codes, distinct = pd.factorize(names)
+    return {"names": [*map(visible, distinct)], "codes": _packed(codes, "<u4")}
+
+
+def _inside(own: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
+    """What heads write, and their scores' terms. A result that an earlier version saved has neither."""
+    found: dict[str, Any] = {}
+    for name, places, texts, value in (
+        ("writes", ["position"], ["component", "token"], "logit"),
+        ("terms", ["layer", "head", "query", "key"], ["query_sender", "key_sender"], "value"),
+    ):
+        rows = own.get(name, pd.DataFrame(columns=[*places, *texts, value]))
+        found[name] = {column: _packed(rows[column], "<u2") for column in places}
+        found[name] |= {column: _coded(rows[column]) for column in texts} | {"value": _floats(rows[value])}
+    return found
+
+
+def _footnotes(entry: Mapping[str, Any], has_added: bool) -> dict[str, list[str]]:
+    """For each panel, what in it is no finding about this checkpoint. A marked sentence starts with its mark."""
+    found: dict[str, list[str]] = {}
+    for panel, figures in _BASES.items():
+        bases = [basis_of(entry, *figure) for figure in figures]
+        words = {"algebra": "By algebra", "built in": "Built in, and so not a finding"}
+        found[panel] = [f"{MARKS[kind][0]} {words[kind]}. {why}" for kind, why in bases if kind in MARKS]
+    is_linear = basis_of(entry, "direct_effect", "nmae")[0] == "algebra"
+    found["lens"] = [_FLAT] if is_linear or entry["norm_state"] not in ("live", "mixed") else []
+    if has_added:
+        added = f"{MARKS['built in'][0]} Built in: the recipe added neurons to each MLP to do the norms' work."
+        found["shares"].append(f"{added} They are shown apart.")
+        found["writes"] = [f"{added} They are listed apart, as in m0.added."]
+        found["terms"].append(f"{added} Here an MLP includes them.")
+    return found
+
+
+def _about(entry: Mapping[str, Any]) -> str:
+    state, revision = entry["norm_state"], entry.get("revision")
+    parts = [entry["family"], _NORMS.get(state, f"{state} norms"), ]
+    return ", ".join([*parts, f"revision {revision[:12]}"] if revision else parts)
+
+
+def _call(result: ResultContents) -> str:
+    prompts = result.tables["prompt"]["text"].tolist() if "prompt" in result.tables else []
+    return "\n".join([*(f"prompt = {text}" for text in prompts[:1]), report_text.call(result)])
+
+
 def _checkpoint(result: ResultContents, label: str, colour: str) -> dict[str, Any]:
     own = {name: table[table["checkpoint"] == label] for name, table in result.tables.items()}
     tokens, candidates, lens, parts = (own[name] for name in ("tokens", "predictions", "lens", "contributions"))
     layers, heads = int(parts["layer"].max()) + 1, int(parts["head"].max()) + 1
+    components = own["shares"]["component"][: len(own["shares"]) // len(candidates)]
+    for earlier, now in ((r"^L(\d+)H", r"a\1.h"), ("^MLP ", "m")):  # As results that were saved earlier spell them.
+        components = components.str.replace(earlier, now, regex=True)
     return {
         "label": visible(label),
+        "about": _about(result.provenance[label]),
+        "footnotes": _footnotes(result.provenance[label], bool((parts["kind"] == "added neurons").any())),
         "colour": colour,
         "layers": layers,
         "heads": heads,
@@ -56,7 +124,7 @@ def _checkpoint(result: ResultContents, label: str, colour: str) -> dict[str, An
             "role": candidates["role"].tolist(),
             "probability": _floats(candidates["probability"]),
         },
-        "components": own["shares"]["component"][: len(own["shares"]) // len(candidates)].tolist(),
+        "components": components.tolist(),
         "shares": _floats(own["shares"]["value"]),
         "lens": {
             "depths": lens["depth"].unique().tolist(),
@@ -66,6 +134,7 @@ def _checkpoint(result: ResultContents, label: str, colour: str) -> dict[str, An
         },
         "norms": _floats(own["norms"]["norm"]),
         "attention": _attention(own["attention"], heads, layers * heads),
+        **_inside(own),
     }
 
 
@@ -76,10 +145,11 @@ def page(result: ResultContents, *, with_notes: bool = True) -> str:
     coloured = zip(result.provenance, palette(len(result.provenance)), strict=True)
     checkpoints = [_checkpoint(result, label, colour) for label, colour in coloured]
     notes = result.notes if with_notes else []
-    return TEMPLATES.get_template("explorer.html").render(checkpoints=checkpoints, notes=notes)
+    template, origin = TEMPLATES.get_template("explorer.html"), report_text.origin(result)
+    return template.render(checkpoints=checkpoints, notes=notes, origin=origin, call=_call(result))
 
 
 def frame(result: ResultContents) -> str:
     """The page inside an iframe, which keeps its script and its styles apart from a notebook's or a report's."""
-    markup = Markup('<iframe title="One prompt" style="width: 100%; height: 1500px; border: 0" srcdoc="{}"></iframe>')
+    markup = Markup('<iframe title="One prompt" style="width: 100%; height: 2000px; border: 0" srcdoc="{}"></iframe>')
     return str(markup.format(page(result, with_notes=False)))

@@ -1,58 +1,63 @@
-// The explorer's panels. Users' text reaches the page only as text nodes and attributes, never as markup.
+// The explorer's state, its other panels, and the drawing of them all.
 
 const checkpoints = JSON.parse(document.getElementById("data").textContent).map((saved) => new Checkpoint(saved));
-const state = { logit: null, head: null };
-const SEQUENTIAL = [[255, 255, 240], [199, 233, 180], [65, 182, 196], [34, 94, 168], [8, 29, 88]];
-const DIVERGING = [[33, 102, 172], [146, 197, 222], [247, 247, 247], [244, 165, 130], [178, 24, 43]];
-const GREYS = [[250, 250, 250], [190, 190, 190], [40, 40, 40]];
+// One choice of each serves every column. `key` is a checkpoint and a position in its tokens, or null.
+const state = { logit: null, head: null, writer: null, key: null, hasChosenHead: false };
 const MOST_LOSS = 12; // nats, at the dark end of the tokens' shading
 
-function make(tag, attributes = {}, ...children) {
-  const drawn = ["svg", "polyline", "line", "text"].includes(tag);
-  const element = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes))
-    if (typeof value === "function") element[name] = value;
-    else element.setAttribute(name, value);
-  element.append(...children.flat());
-  return element;
+/** The logit of most interest that every checkpoint can explain at the chosen token. */
+function usualLogit() {
+  const choices = checkpoints[0].choices();
+  const ordered = [...["difference", "answer", "next"].flatMap((role) => choices.filter((choice) => choice.role === role)), ...choices];
+  return (ordered.find(({ name }) => checkpoints.every((other) => other.choice(name))) ?? ordered[0]).name;
 }
 
-function colour(ramp, share) {
-  if (Number.isNaN(share)) return [255, 255, 255];
-  const at = Math.min(Math.max(share, 0), 1) * (ramp.length - 1), low = Math.min(Math.floor(at), ramp.length - 2);
-  return ramp[low].map((channel, index) => Math.round(channel + (at - low) * (ramp[low + 1][index] - channel)));
+function currentShares(checkpoint) {
+  const choice = checkpoint.choice(state.logit);
+  return choice ? checkpoint.sharesOf(choice) : new Map();
 }
 
-function shade(ramp, share) {
-  const [red, green, blue] = colour(ramp, share);
-  return `background: rgb(${red},${green},${blue}); color: ${0.3 * red + 0.6 * green + 0.1 * blue < 135 ? "#fff" : "#222"}`;
+function setHead(name) {
+  [state.head, state.writer, state.key] = [name.match(/\d+/g).map(Number), name, null];
 }
 
-const fixed = (value, digits = 2) => value.toFixed(digits).replace("-", "−");
-const percent = (share) => (share >= 0.001 ? `${(100 * share).toFixed(1)}%` : share.toExponential(0).replace("-", "−"));
-const shown = (token) => token.replace(/^ +$/, (spaces) => "␣".repeat(spaces.length)) || "∅";
-const quoted = (token) => `“${token}”`;
+/** Until the user chooses a head, the page shows the one that adds most to the logit in the first column that has it. */
+function explain(name) {
+  state.logit = name;
+  const heads = [...checkpoints.map(currentShares).find((shares) => shares.size)].filter(([component]) => isHead(component));
+  if (!state.hasChosenHead) setHead(heads.reduce((best, head) => (head[1] > best[1] ? head : best))[0]);
+}
 
-function choose(checkpoint, position) {
-  checkpoint.position = Math.min(Math.max(position, 0), checkpoint.tokens.length - 1);
-  for (const other of checkpoints) if (other !== checkpoint) other.follow(checkpoint);
-  state.logit = null;
+function chooseComponent(name) {
+  if (isHead(name)) setHead(name);
+  [state.writer, state.hasChosenHead] = [name, true];
   draw();
 }
 
-function tokenRow(checkpoint, count, style, title) {
-  return range(count).map((position) => {
-    const attributes = { style: style(position), title: `Position ${position}: ${title(position)}` };
-    attributes.class = position === checkpoint.position ? "token selected" : "token";
-    return make("button", { ...attributes, onclick: () => choose(checkpoint, position) }, shown(checkpoint.tokens[position]));
-  });
+/** Choose a token. With a key, the head stays as it is, since the click was on its attention. */
+function choose(checkpoint, position, key = null) {
+  const before = checkpoint.position;
+  checkpoint.position = Math.min(Math.max(position, 0), checkpoint.tokens.length - 1);
+  for (const other of checkpoints) other.position = other.nearest(checkpoint, checkpoint.position);
+  state.hasChosenHead ||= key !== null;
+  if (checkpoint.position !== before) explain(usualLogit());
+  state.key = key === null ? null : [checkpoint, key];
+  draw();
+}
+
+function tokenRow(checkpoint, count, selected, attributes) {
+  return range(count).map((position) => make(
+    "button", { class: position === selected ? "token selected" : "token", ...attributes(position) }, shown(checkpoint.tokens[position]),
+  ));
 }
 
 function tokens(checkpoint) {
   const { loss, position } = checkpoint;
-  const words = (at) => (at ? `loss ${fixed(loss[at])} nats` : "the first token has no loss");
-  const row = tokenRow(checkpoint, loss.length, (at) => shade(GREYS, loss[at] / MOST_LOSS), words);
-  return [make("div", {}, row), make("p", { class: "quiet" }, `Position ${position}: ${words(position)}.`)];
+  const words = (at) => `Position ${at}: ${at ? `loss ${fixed(loss[at])} nats` : "the first token has no loss"}`;
+  const row = tokenRow(checkpoint, loss.length, position, (at) => ({
+    style: shade(GREYS, loss[at] / MOST_LOSS), title: words(at), onclick: () => choose(checkpoint, at),
+  }));
+  return [make("div", {}, row), quiet(`${words(position)}.`)];
 }
 
 function predictions(checkpoint) {
@@ -60,9 +65,9 @@ function predictions(checkpoint) {
   return checkpoint.choices().map((choice) => {
     const isToken = choice.role !== "difference", role = make("small", {}, isToken ? choice.role : "logits");
     const bar = `width: ${isToken ? 100 * choice.probability : 0}%; background: ${checkpoint.colour}`;
-    const onclick = () => ((state.logit = choice.name), draw());
+    const onclick = () => (explain(choice.name), draw());
     return make(
-      "button", { class: choice.rows.join() === chosen.rows.join() ? "candidate selected" : "candidate", onclick },
+      "button", { class: choice.rows.join() === chosen?.rows.join() ? "candidate selected" : "candidate", onclick },
       make("span", {}, make("span", { class: "token" }, shown(choice.name)), role),
       make("span", { class: "bar", style: bar }),
       make("span", {}, isToken ? percent(choice.probability) : fixed(sum([...checkpoint.sharesOf(choice).values()]))),
@@ -70,89 +75,55 @@ function predictions(checkpoint) {
   });
 }
 
-const isHead = (name) => /^L\d+H\d+$/.test(name);
-const currentShares = (checkpoint) => checkpoint.sharesOf(checkpoint.choice(state.logit));
-
-/** The chosen head if this checkpoint has it. Until one is chosen, the head with the largest share in the first. */
-function headOf(checkpoint) {
-  const heads = [...currentShares(checkpoints[0])].filter(([name]) => isHead(name));
-  const strongest = heads.reduce((best, head) => (Math.abs(head[1]) > Math.abs(best[1]) ? head : best));
-  const [layer, head] = state.head ?? strongest[0].match(/\d+/g).map(Number);
-  return [Math.min(layer, checkpoint.layers - 1), Math.min(head, checkpoint.heads - 1)];
-}
-
-function sums(shares) {
+function sums(checkpoint, shares) {
   const total = (test) => sum([...shares].filter(([name]) => test(name)).map(([, value]) => value));
   const line = (name, value, kind = "") => make("tr", { class: kind }, make("td", {}, name), make("td", {}, fixed(value)));
-  const isPart = (name) => isHead(name) || name.startsWith("MLP"), mean = shares.get("vocabulary mean");
   const others = ["your hooks", "bias"].filter((name) => shares.has(name));
-  const top = [...shares].filter(([name]) => isPart(name)).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).slice(0, 5);
+  const parts = [...shares].filter(([name]) => isHead(name) || isMlp(name) || isAdded(name));
+  const isDifference = checkpoint.choice(state.logit).role === "difference";
+  const whole = isDifference ? "Difference" : checkpoint.components.includes("vocabulary mean") ? "Centred logit" : "Soft-capped logit";
   return make(
     "table", { class: "sum" },
-    line("Embedding", shares.get("embedding")), line("Heads", total(isHead)), line("MLPs", total((name) => name.startsWith("MLP"))),
+    line("Embedding", shares.get("embedding")), line("Heads", total(isHead)), line("MLPs", total(isMlp)),
+    checkpoint.components.some(isAdded) ? [line("Added neurons †", total(isAdded))] : [],
     others.map((name) => line(name[0].toUpperCase() + name.slice(1), shares.get(name))),
-    mean === undefined ? [] : [line("Above the mean logit", total(() => true) - mean, "total"), line("Mean logit", mean)],
-    line("Logit", total(() => true), "total"),
+    line(whole, total(() => true), "total"),
     make("tr", { class: "gap" }, make("td", { colspan: 2 }, "The largest")),
-    top.map(([name, value], index) => line(name, value)),
+    parts.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).slice(0, 5).map(([name, value]) => line(marked(name), value)),
   );
 }
 
+const marked = (name) => (isAdded(name) ? `${name} †` : name);
+
 function shares(checkpoint) {
-  const own = currentShares(checkpoint), kind = document.getElementById("colouring").value, chosen = headOf(checkpoint);
+  const own = currentShares(checkpoint), kind = document.getElementById("colouring").value;
+  const name = make("span", { class: "chosen" }, shown(state.logit));
+  if (!own.size) return quiet(name, " is not among this checkpoint's predictions. To explain it here too, give it to explore as answer=.");
   // One scale serves every checkpoint. It is set by the heads, because an MLP is often far larger than any of them.
-  const sizes = checkpoints.flatMap((other) => [...currentShares(other)].filter(([name]) => isHead(name)));
+  const sizes = checkpoints.flatMap((other) => [...currentShares(other)].filter(([component]) => isHead(component)));
   const most = largest(sizes.map(([, value]) => Math.abs(value))) || 1;
-  const scores = kind === "share" ? null : checkpoint.behaviour(kind);
-  const cell = (name, score, attributes) => make("td", {
-    title: `${name}: ${fixed(own.get(name), 3)} logits` + (score === undefined ? "" : `, mean attention ${fixed(score)}`),
-    style: !scores ? shade(DIVERGING, 0.5 + own.get(name) / most / 2) : shade(SEQUENTIAL, score ?? NaN),
-    ...attributes,
+  const scores = kind === "share" ? null : checkpoint.behaviour(kind), hasAdded = checkpoint.components.some(isAdded);
+  const cell = (component, score) => make("td", {
+    title: `${marked(component)}: ${fixed(own.get(component), 3)} logits` + (score === undefined ? "" : `, mean attention ${fixed(score)}`),
+    style: !scores ? shade(DIVERGING, 0.5 + own.get(component) / most / 2) : shade(SEQUENTIAL, score ?? NaN),
+    class: `${isMlp(component) ? "mlp" : ""} ${[headName(...state.head), state.writer].includes(component) ? "selected" : ""}`,
+    onclick: () => chooseComponent(component),
   });
   const rows = range(checkpoint.layers).map((layer) => make(
     "tr", {}, make("th", {}, `L${layer}`),
-    range(checkpoint.heads).map((head) => cell(`L${layer}H${head}`, scores?.[layer * checkpoint.heads + head], {
-      class: chosen.join() === [layer, head].join() ? "selected" : "",
-      onclick: () => ((state.head = [layer, head]), draw()),
-    })),
-    cell(`MLP ${layer}`, undefined, { class: "mlp" }),
+    range(checkpoint.heads).map((head) => cell(headName(layer, head), scores?.[layer * checkpoint.heads + head])),
+    cell(`m${layer}`), hasAdded ? [cell(`m${layer}.added`)] : [],
   ));
-  const header = make("tr", {}, ["", ...range(checkpoint.heads), "MLP"].map((text) => make("th", {}, `${text}`)));
+  const header = make("tr", {}, ["", ...range(checkpoint.heads), "MLP", ...(hasAdded ? ["†"] : [])].map((text) => make("th", {}, `${text}`)));
   const key = !scores ? `Red raises it and blue lowers it, fully at ±${fixed(most)}.`
     : Number.isNaN(scores[0]) ? "No token of this prompt has such a key." : "The mean over this prompt, from 0 (pale) to 1 (dark).";
   return [
-    make("p", {}, "Logit of ", make("span", { class: "chosen" }, shown(checkpoint.choice(state.logit).name)), make("small", {}, key)),
-    make("div", { class: "beside" }, make("div", { class: "scroll" }, make("table", { class: "heads" }, header, rows)), sums(own)),
+    make("p", {}, "Logit of ", name, make("small", {}, key)),
+    make("div", { class: "beside" }, make("div", { class: "scroll" }, make("table", { class: "heads" }, header, rows)), sums(checkpoint, own)),
   ];
 }
 
-function attention(checkpoint) {
-  const [layer, head] = headOf(checkpoint), kind = document.getElementById("weighting").value;
-  const { position, tokens: words } = checkpoint, count = words.length, row = new Array(count).fill(0);
-  const most = kind === "weight" ? 1 : checkpoint.attention[kind].largest[layer * checkpoint.heads + head] || 1;
-  const canvas = make("canvas", { width: count, height: count }), picture = new ImageData(count, count);
-  const paint = (query, key, value) => picture.data.set([...colour(SEQUENTIAL, value / most), 255], 4 * (query * count + key));
-  for (const query of range(count)) for (const key of range(query + 1)) paint(query, key, 0);
-  checkpoint.eachCell(layer, head, kind, (query, key, value) => {
-    paint(query, key, value);
-    if (query === position) row[key] = value;
-  });
-  canvas.getContext("2d").putImageData(picture, 0, 0);
-  const at = (offset, length) => Math.min(count - 1, Math.max(0, Math.floor((offset / length) * count)));
-  canvas.onclick = (event) => choose(checkpoint, at(event.offsetY, canvas.clientHeight));
-  canvas.onmousemove = (event) =>
-    (canvas.title = `${quoted(words[at(event.offsetY, canvas.clientHeight)])} → ${quoted(words[at(event.offsetX, canvas.clientWidth)])}`);
-  const mark = `position: absolute; left: 0; right: 0; top: ${(190 * position) / count}px; height: ${190 / count}px`;
-  const top = range(position + 1).sort((a, b) => row[b] - row[a]).slice(0, 3);
-  const keys = tokenRow(checkpoint, position + 1, (key) => shade(SEQUENTIAL, row[key] / most), (key) => fixed(row[key], 3));
-  return [
-    make("p", {}, make("b", {}, `L${layer}H${head}`), make("small", {}, `Darkest at ${most.toPrecision(3)}.`)),
-    make("div", { class: "beside" },
-      make("div", { style: "position: relative" }, canvas, make("div", { style: `${mark}; outline: 1px solid #111; pointer-events: none` })),
-      make("div", { class: "keys" }, make("div", {}, keys),
-        make("p", { class: "quiet" }, top.map((key) => `${quoted(words[key])} (${key}) ${fixed(row[key])}`).join(", ")))),
-  ];
-}
+const depthName = (depth) => (depth ? `after L${depth - 1}` : "embedding");
 
 function lens(checkpoint) {
   const { depths, prediction, probability, next_loss } = checkpoint.lens, count = checkpoint.tokens.length;
@@ -160,13 +131,13 @@ function lens(checkpoint) {
   const first = Math.max(0, Math.min(checkpoint.position - 20, count - 41));
   const columns = range(Math.min(count, 41)).map((index) => first + index);
   const inColumn = (position) => ({ class: position === checkpoint.position ? "column" : "", onclick: () => choose(checkpoint, position) });
-  const rows = depths.map((depth, index) => make("tr", {}, make("th", {}, `${depth}`), columns.map((position) => {
+  const rows = depths.map((depth, index) => make("tr", {}, make("th", {}, depthName(depth)), columns.map((position) => {
     const cell = index * count + position, target = position < count - 1 ? "next token" : "answer";
     const next = Number.isNaN(next_loss[cell]) ? "" : `; the ${target} has ${percent(Math.exp(-next_loss[cell]))}`;
-    const title = `Depth ${depth}: ${quoted(prediction[cell])} has ${percent(probability[cell])}${next}`;
+    const title = `${depthName(depth)}: ${quoted(prediction[cell])} has ${percent(probability[cell])}${next}`;
     return make("td", { title, style: shade(SEQUENTIAL, probability[cell]), ...inColumn(position) }, shown(prediction[cell]));
   })));
-  const input = make("tr", {}, make("th", {}, "after"), columns.map((at) => make("th", inColumn(at), shown(checkpoint.tokens[at]))));
+  const input = make("tr", {}, make("th", {}, "token"), columns.map((at) => make("th", inColumn(at), shown(checkpoint.tokens[at]))));
   return make("div", { class: "scroll" }, make("table", { class: "lens" }, rows.reverse(), input));
 }
 
@@ -194,33 +165,56 @@ function norms(checkpoint) {
       label(238, 169, "Depth (layers completed)", "middle"),
       range(count).slice(1).map((at) => curve(at, { stroke: "#d0d0d0" })),
       curve(0, { stroke: "#444", "stroke-dasharray": "4 3" }), curve(position, { stroke: checkpoint.colour, "stroke-width": 2.5 })),
-    make("p", { class: "quiet" }, `From ${ends[0]} at the embedding to ${ends[1]} after the last layer.`),
+    quiet(`From ${ends[0]} at the embedding to ${ends[1]} after the last layer.`),
   ];
 }
 
+function column(checkpoint, id, panel) {
+  const footnotes = checkpoint.footnotes[id] ?? [], marks = new Set(footnotes.map((text) => text.match(/^[†≡]?/)[0]));
+  const heading = make("h3", { style: `border-color: ${checkpoint.colour}` }, [checkpoint.label, ...marks].join(" ").trim());
+  if (id === "tokens") heading.append(make("small", {}, checkpoint.about));
+  return make("div", {}, heading, panel(checkpoint), footnotes.map((text) => make("p", { class: "quiet footnote" }, text)));
+}
+
+function drawMenus() {
+  const [first] = checkpoints, components = [...new Set(checkpoints.flatMap((checkpoint) => checkpoint.components))];
+  const entries = (test) => components.filter(test).map((name) => [name, marked(name)]);
+  fillMenu("head", entries(isHead), headName(...state.head));
+  fillMenu("writer", entries((name) => isHead(name) || isMlp(name) || isAdded(name)), state.writer);
+  fillMenu("key", range(first.position + 1).map((key) => [key, `${key}: ${shown(first.tokens[key])}`]), keyOf(first));
+  const names = { chosen: shown(first.tokens[first.position]), key: shown(first.tokens[keyOf(first)]) };
+  for (const [kind, text] of Object.entries({ ...names, head: headName(...state.head), writer: marked(state.writer) }))
+    for (const mark of document.querySelectorAll(`h2 .${kind}`)) mark.textContent = text;
+}
+
 function draw() {
-  for (const [id, panel] of Object.entries({ tokens, predictions, shares, attention, lens, norms })) {
-    const section = document.getElementById(id);
-    const row = make("div", { class: "row" }, checkpoints.map((checkpoint) =>
-      make("div", {}, make("h3", { style: `border-color: ${checkpoint.colour}` }, checkpoint.label), panel(checkpoint))));
-    const before = section.querySelector(".row");
+  for (const [id, panel] of Object.entries({ tokens, predictions, shares, writes, attention, terms, lens, norms })) {
+    const section = document.getElementById(id), before = section.querySelector(".row");
+    const focused = [...section.querySelectorAll("button")].indexOf(document.activeElement);
+    const row = make("div", { class: "row" }, checkpoints.map((checkpoint) => column(checkpoint, id, panel)));
     before ? before.replaceWith(row) : section.append(row);
+    section.querySelectorAll("button")[focused]?.focus({ preventScroll: true }); // Or the keyboard would start again from the top.
   }
-  const [{ tokens: words, position }] = checkpoints;
-  for (const mark of document.querySelectorAll("h2 .chosen")) mark.textContent = shown(words[position]);
+  drawMenus();
   for (const box of document.querySelectorAll("#lens .scroll")) {
-    const column = box.querySelector(".column");
-    box.scrollLeft = column.offsetLeft + column.offsetWidth / 2 - box.clientWidth / 2;
+    const chosen = box.querySelector(".column");
+    box.scrollLeft = chosen.offsetLeft + chosen.offsetWidth / 2 - box.clientWidth / 2;
   }
 }
 
-for (const menu of document.querySelectorAll("select")) menu.onchange = draw;
+const chooseKey = (key) => choose(checkpoints[0], checkpoints[0].position, Number(key));
+const menus = { head: chooseComponent, writer: chooseComponent, key: chooseKey, colouring: draw, weighting: draw };
+for (const [id, change] of Object.entries(menus)) {
+  const menu = document.getElementById(id);
+  menu.onchange = () => change(menu.value);
+}
 document.onkeydown = (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (!step || event.target.tagName === "SELECT" || event.altKey || event.metaKey) return;
   event.preventDefault();
   choose(checkpoints[0], checkpoints[0].position + step);
 };
+explain(usualLogit());
 draw();
 // In a notebook or a report, the frame takes the page's height, so that there is one scroll bar and not two.
 const main = document.querySelector("main");

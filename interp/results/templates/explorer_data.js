@@ -7,6 +7,20 @@ const range = (count) => Array.from({ length: count }, (_, index) => index);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, value) : most), 0);
 
+const headName = (layer, head) => `a${layer}.h${head}`;
+const isHead = (name) => /^a\d+\.h\d+$/.test(name);
+const isMlp = (name) => /^m\d+$/.test(name);
+const isAdded = (name) => name.endsWith(".added");
+
+/** A saved table as a list of rows. A column is of small whole numbers, of coded texts, or the `value`. */
+function rowsOf(table) {
+  const columns = Object.entries(table).map(([name, saved]) => {
+    if (saved.names) return [name, Array.from(unpack(Uint32Array, saved.codes), (code) => saved.names[code])];
+    return [name, name === "value" ? floats(saved) : unpack(Uint16Array, saved)];
+  });
+  return range(columns[0][1].length).map((row) => Object.fromEntries(columns.map(([name, values]) => [name, values[row]])));
+}
+
 class Checkpoint {
   constructor(saved) {
     Object.assign(this, saved);
@@ -16,6 +30,7 @@ class Checkpoint {
     [this.queries, this.keys] = [query, key].map((text) => unpack(Uint16Array, text));
     this.steps = { weight: unpack(Uint16Array, weight.steps), weighted_norm: unpack(Uint16Array, weighted_norm.steps) };
     this.probabilities = floats(saved.candidates.probability);
+    [this.writes, this.terms] = [saved.writes, saved.terms].map(rowsOf);
     this.position = this.tokens.length - 1;
     this.scores = {};
   }
@@ -31,18 +46,16 @@ class Checkpoint {
     return found;
   }
 
-  /** The choice of that name, or else the likeliest to be of interest. */
+  /** The choice of that name, if this checkpoint has it. */
   choice(name) {
-    const choices = this.choices();
-    const byRole = ["difference", "answer", "next"].map((role) => choices.find((choice) => choice.role === role));
-    return choices.find((choice) => choice.name === name) ?? byRole.find(Boolean) ?? choices[0];
+    return this.choices().find((choice) => choice.name === name);
   }
 
-  /** A map from each component's name to its share of a choice's logit. */
+  /** A map from each component's name to its share of a choice's centred logit. */
   sharesOf({ rows: [first, second] }) {
     const at = (row, part) => (row === undefined ? 0 : this.shares[row * this.components.length + part]);
     const shares = new Map(this.components.map((name, part) => [name, at(first, part) - at(second, part)]));
-    if (second !== undefined) shares.delete("vocabulary mean");
+    shares.delete("vocabulary mean");
     return shares;
   }
 
@@ -51,6 +64,13 @@ class Checkpoint {
     const index = layer * this.heads + head, { starts } = this.attention, most = this.attention[kind].largest[index];
     for (let cell = starts[index]; cell < starts[index + 1]; cell++)
       visit(this.queries[cell], this.keys[cell], most * (this.steps[kind][cell] / 65535) ** 2);
+  }
+
+  /** One head's attention from the chosen token to each key. */
+  row(layer, head, kind) {
+    const row = new Array(this.position + 1).fill(0);
+    this.eachCell(layer, head, kind, (query, key, value) => query === this.position && (row[key] = value));
+    return row;
   }
 
   /** For each head, its mean attention to one kind of key, over the queries of this prompt that have such a key. */
@@ -72,12 +92,11 @@ class Checkpoint {
     }));
   }
 
-  /** Choose the token that ends nearest to where another checkpoint's chosen token does. Tokenizers may differ. */
-  follow(other) {
+  /** The token that ends nearest to where one of another checkpoint's does. Tokenizers may differ. */
+  nearest(other, theirs) {
+    if (this.tokens.join("\0") === other.tokens.join("\0")) return theirs;
     const after = ({ tokens }, position) => tokens.slice(position + 1).join("").length;
-    const wanted = after(other, other.position);
-    const distances = this.tokens.map((_, position) => Math.abs(after(this, position) - wanted));
-    const same = this.tokens.join("\0") === other.tokens.join("\0");
-    this.position = same ? other.position : distances.lastIndexOf(Math.min(...distances));
+    const distances = this.tokens.map((_, position) => Math.abs(after(this, position) - after(other, theirs)));
+    return distances.lastIndexOf(Math.min(...distances));
   }
 }
