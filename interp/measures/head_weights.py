@@ -23,13 +23,13 @@ Factor = Float[Tensor, "head d_model d_head"]
 
 
 def _reduced(facing: Factor, far: Factor) -> Float[Tensor, "head d_head d_model"]:
-    """The matrix far · facingᵀ as d_head rows, of Frobenius norm 1, that give every vector the same length as it does."""
+    """d_head rows that give every vector the length that far · facingᵀ does, over that matrix's Frobenius norm."""
     rows = torch.linalg.qr(far.cpu(), mode="r").R.to(far.device) @ facing.mT
     return rows / torch.linalg.matrix_norm(rows, keepdim=True)
 
 
 def composition(layers: list[FoldedBlock]) -> Iterator[Float[Tensor, "receiver sender qkv"]]:
-    """For each layer after the first, ‖A·B‖ / (‖A‖ ‖B‖) between each earlier head's OV and its heads' QK, QKᵀ and OV."""
+    """For each layer but the first: ‖A·B‖ / (‖A‖ ‖B‖) of each earlier head's OV with its heads' QK, QKᵀ and OV."""
     senders: list[Tensor] = []
     for layer in layers:
         (W_Q, W_K, W_V), W_O = map(layer.for_each_query_head, "qkv"), layer.W_O

@@ -93,7 +93,10 @@ def _footnotes(entry: Mapping[str, Any], has_added: bool) -> dict[str, list[str]
 
 def _about(entry: Mapping[str, Any]) -> str:
     state, revision = entry["norm_state"], entry.get("revision")
-    parts = [entry["family"], _NORMS.get(state, f"{state} norms"), ]
+    parts = [
+        entry["family"],
+        _NORMS.get(state, f"{state} norms"),
+    ]
     return ", ".join([*parts, f"revision {revision[:12]}"] if revision else parts)
 
 

@@ -19,12 +19,12 @@ def with_dyt(family, folder):
     return interp.load(interp.to_dyt(tiny.plain(family)), tokenizer=folder, dtype="float64")
 
 
-def with_clamps(folder):
+def with_clamps(out):
     model = tiny.plain("llama")
     for block in model.model.layers:
         block.input_layernorm = Clamp(tiny.WIDTH)
-        block.input_layernorm.low.fill_(-0.3), block.input_layernorm.high.fill_(0.5)
-    return interp.load(model, tokenizer=folder, dtype="float64")
+        block.input_layernorm.low[:], block.input_layernorm.high[:] = -0.3, 0.5
+    return interp.load(interp.save_converted(model, tiny.tokenizer(), out / "clamped"), dtype="float64")
 
 
 def activations(bridge, tokens, *sites):
@@ -77,13 +77,17 @@ class LiteralScores:
     def _score(self, at_query, at_key, visitor):
         block = self.block
         q, k = (
-            block.norm("attention", part, getattr(block, part)(block.norm("attention", "before", x[None], visitor)), visitor)
+            block.norm(
+                "attention", part, getattr(block, part)(block.norm("attention", "before", x[None], visitor)), visitor
+            )
             for part, x in (("q", at_query), ("k", at_key))
         )
         return replace(self.attend, cap=None).scores(q, self.attend.keys(k))[0]
 
     def _without(self, query_sender, key_sender, visitor):
-        return self._score(self.x - self.senders.get(query_sender, 0), self.x - self.senders.get(key_sender, 0), visitor)
+        return self._score(
+            self.x - self.senders.get(query_sender, 0), self.x - self.senders.get(key_sender, 0), visitor
+        )
 
     def term(self, u, v):
         """With every σ held the score is bilinear, so a term is a difference of differences."""
@@ -98,6 +102,8 @@ class LiteralScores:
 def as_twin(bridge, **entries):
     """Give a loaded model the manifest of a twin."""
     manifest = {"source": {"name": "original"}, "recipe": {"name": "test"}, "held_out": [{"gap": 0.1, "length": 8}]}
-    marks = [{"analysis": "attention_sinks", "metric": "*", "basis": "built in", "why": "The recipe rebuilds the sink."}]
+    marks = [
+        {"analysis": "attention_sinks", "metric": "*", "basis": "built in", "why": "The recipe rebuilds the sink."}
+    ]
     object.__setattr__(origin_of(bridge), "twin", manifest | {"marks": marks} | entries)
     return bridge

@@ -26,7 +26,9 @@ Index = Int[Tensor, "row position"]
 def taps_for(model: Model, layers: Sequence[int]) -> dict[str, Tap]:
     """Under hooks the model's own attention is read too, to check that they have not changed it."""
     last = max(layers)
-    taps = {"resid_pre": Tap("resid_pre", range(last + 1))} | {site: Tap(site, range(last)) for site in ("z", "mlp_out")}
+    taps = {"resid_pre": Tap("resid_pre", range(last + 1))} | {
+        site: Tap(site, range(last)) for site in ("z", "mlp_out")
+    }
     return taps | ({"pattern": Tap("pattern", layers)} if model.hooked else {})
 
 
@@ -57,7 +59,10 @@ class BatchScores:
 
     def counted(self, layer: int) -> Bool[Tensor, "row query key"]:
         """The pairs in which the query sees the key, and every key that it is set against."""
-        (queries, keys, against), hidden = self._named, self._inputs.of_layer(self.model.architecture, layer).hidden[:, 0]
+        (queries, keys, against), hidden = (
+            self._named,
+            self._inputs.of_layer(self.model.architecture, layer).hidden[:, 0],
+        )
         sees_against = ~(hidden & against[:, None]).any(-1)
         return ~hidden & (queries & sees_against)[:, :, None] & keys[:, None]
 

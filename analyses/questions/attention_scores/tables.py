@@ -35,12 +35,12 @@ def _figure(terms: pd.DataFrame, senders: pd.DataFrame, several_heads: bool, err
         pairs.assign(method=_HELD, panel="Pairs of senders", remark="query × key"),
         pd.concat(both).assign(panel="Senders", remark=f"error over all senders: {error:.0f}%"),
     ]
-    return pd.concat(panels, ignore_index=True)[["panel", "name", "method", "value", "value_low", "value_high", "remark"]]
+    return pd.concat(panels, ignore_index=True)[
+        ["panel", "name", "method", "value", "value_low", "value_high", "remark"]
+    ]
 
 
-def tables_of(
-    sample: UnitStatistics, term_names: pd.DataFrame, sender_names: pd.DataFrame
-) -> dict[str, pd.DataFrame]:
+def tables_of(sample: UnitStatistics, term_names: pd.DataFrame, sender_names: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """The names give the senders that each head's ranks stand for."""
     attention = ratio("attention", "count", range=ZERO_TO_ONE)
     heads = sample.table("heads", HEADS, score=ratio("score", "count"), attention=attention, nmae=NMAE)

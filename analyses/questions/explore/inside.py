@@ -102,7 +102,9 @@ class InsideHeads:
         names, frames = np.array([*sender_names(block.layer, len(heads)), OTHER]), []
         scale = block.architecture.score_scale(block.layer)
         for query, own, parts in zip(self.positions, chosen, queries, strict=True):
-            theirs = keys[torch.searchsorted(needed, own.contiguous()), :, heads[:, None]]  # [head, key, sender, d_head]
+            theirs = keys[
+                torch.searchsorted(needed, own.contiguous()), :, heads[:, None]
+            ]  # [head, key, sender, d_head]
             terms = (theirs.flatten(1, 2) @ (scale * parts).permute(1, 2, 0)).view(own.numel(), len(parts), -1)
             key_senders, query_senders, values = _largest_terms(terms)
             values = torch.cat([values, (terms.sum((1, 2)) - values.sum(1))[:, None]], 1).cpu().double().numpy()

@@ -170,7 +170,7 @@ class PromptProbe(Probe):
         )
         table = table[np.hstack([np.ones(final.top.shape, bool), roles != "", is_borrowed]).ravel()]
         # A token that was asked about and is also a top prediction keeps its rank, and takes the role.
-        table["role"] = table.groupby(["position", "token_id"])["role"].transform('max')
+        table["role"] = table.groupby(["position", "token_id"])["role"].transform("max")
         table = table.drop_duplicates(["position", "token_id"])
         table["rank"] = table["rank"].where(table["rank"] <= _TOP).astype("Int64")
         kept = shares.flatten(0, 1).cpu()[table.index.tolist()]

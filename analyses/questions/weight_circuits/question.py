@@ -83,7 +83,9 @@ class WeightCircuits(Question):
             ],
             headline=list(_SHARES),
             leading=[
-                Leading(title=f"The share of tokens that a head {verb}", table="heads", names=_HEADS, value=name, rows=3)
+                Leading(
+                    title=f"The share of tokens that a head {verb}", table="heads", names=_HEADS, value=name, rows=3
+                )
                 for name, verb in _SHARES.items()
             ],
             components=[share(name, f"Heads' {name}") for name in _SHARES],

@@ -74,7 +74,9 @@ class WritesProbe(Probe):
                 "rows leave out its added neurons."
             )
         if self.readout.cap:
-            self.context.notes.append("This model soft-caps its logits. These are from before the cap, and not centred.")
+            self.context.notes.append(
+                "This model soft-caps its logits. These are from before the cap, and not centred."
+            )
 
     def _require_whole(self, own: Tensor, parts: Tensor, name: str) -> None:
         if differ(own, parts, own.dtype):
@@ -84,7 +86,7 @@ class WritesProbe(Probe):
             )
 
     def _outputs(self, activations: Activations, where: Bool[Tensor, "row position"]) -> Iterator[Tensor]:
-        def read(site: str) -> Float[Tensor, "token *width"]:
+        def read(site: str) -> Tensor:
             return activations[site][self.layers[site].index(component.layer)][where]
 
         heads: dict[int, Tensor] = {}

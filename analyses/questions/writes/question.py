@@ -1,9 +1,9 @@
 """What `writes` reads, and how its result is presented."""
 
+from dataclasses import replace
 from typing import Any
 
 from analyses.questions.writes.probe import LENGTH, WritesProbe
-from dataclasses import replace
 from interp.components import Component, require_components
 from interp.data.batches import Source
 from interp.data.positions import Places

@@ -16,9 +16,7 @@ def _first_and_rest(index: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _is_one_layer(index: Any) -> bool:
-    return isinstance(index, Integral) or (
-        isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool
-    )
+    return isinstance(index, Integral) or (isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool)
 
 
 class ByLayer:

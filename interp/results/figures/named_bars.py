@@ -47,7 +47,9 @@ def named_bars(view: NamedBars, table: pd.DataFrame, canvas: Canvas) -> go.Figur
         lengths = axis(view, view.x, alike, showgrid=True)
         low, high = min(0, lengths.low), max(0, lengths.high)
         ends = [low - 0.04 * (high - low) * bool(low), high + 0.04 * (high - low)]
-        lengths = replace(lengths, low=low, high=high, settings=lengths.settings | ({"range": ends} if high > low else {}))
+        lengths = replace(
+            lengths, low=low, high=high, settings=lengths.settings | ({"range": ends} if high > low else {})
+        )
         for checkpoint, rows in alike.groupby("checkpoint", sort=False):
             groups = [own for _, own in rows.groupby(view.series, sort=False)] if view.series else [rows]
             width = 0.8 / len(groups)

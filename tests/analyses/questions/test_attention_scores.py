@@ -42,7 +42,7 @@ def check(model, layer, head, pairs, **options):
     )
     close(senders["attribution"], held.mean(1))
     close(senders["exact"], exact.mean(1))
-    assert tiny.value(result, "nmae") == pytest.approx(100 * (held - exact).abs().sum() / exact.abs().sum(), abs=1e-3)
+    close(tiny.value(result, "nmae") / 100, (held - exact).abs().sum() / exact.abs().sum())
     return result
 
 
@@ -61,8 +61,8 @@ def test_many_queries_and_keys_against_others_in_many_pieces(bridge, family, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dyt", "dyt on q and k", "clamps"])
-def test_a_clamp_or_a_dyt_is_held_channel_by_channel(folder, kind):
-    model = with_clamps(folder()) if kind == "clamps" else with_dyt("gpt2" if kind == "dyt" else "qwen3", folder())
+def test_a_clamp_or_a_dyt_is_held_channel_by_channel(folder, tmp_path, kind):
+    model = with_clamps(tmp_path) if kind == "clamps" else with_dyt("gpt2" if kind == "dyt" else "qwen3", folder())
     assert tiny.value(check(model, 2, 1, [(LAST, LAST - 1)], key=-2), "nmae") > 1
 
 
@@ -93,7 +93,9 @@ def test_frozen_norms_have_no_error_and_restored_ones_bring_it_back(bridge):
     result = analyses.attention_scores(models, pairs=PROMPT, key="IO", norms="crossed")
     errors = result.summary.query("metric == 'nmae'").set_index("checkpoint")["value"]
     basis = result.basis.query("metric == 'nmae'").set_index("checkpoint")["basis"]
-    assert set(errors.index[errors < 1e-6]) == set(basis.index[basis == "algebra"]) == {"live (frozen norms)", "constant"}
+    assert (
+        set(errors.index[errors < 1e-6]) == set(basis.index[basis == "algebra"]) == {"live (frozen norms)", "constant"}
+    )
     assert errors["constant (restored norms)"] > 1
 
 

@@ -35,7 +35,11 @@ def test_folded_weights_give_the_models_own_activations(bridge, family):
     model, weights, layer = Model(bridge(family)), interp.weights(bridge(family)), 1
     sites = ["resid_pre", "q", "k", "v", "z", "attn_out", "mlp_post", "mlp_out", "resid_post"]
     every = activations(bridge(family), TOKENS, *sites)
-    seen, block, prefix = {site: every[site][layer].flatten(1) for site in sites}, model.block(layer), f"blocks.{layer}."
+    seen, block, prefix = (
+        {site: every[site][layer].flatten(1) for site in sites},
+        model.block(layer),
+        f"blocks.{layer}.",
+    )
     centre = model.final_norm.centre
     assert weights.exact == (family == "gpt2-ln-free")
 
@@ -94,16 +98,18 @@ def test_weights_have_transformer_lens_shapes_fold_one_layer_and_leave_the_model
         weights.W_Q[3]
 
     reader = FoldedBlock.attention_reader
-    monkeypatch.setattr(FoldedBlock, "attention_reader", lambda x, part: folded.append(x.block.layer) or reader(x, part))
+    monkeypatch.setattr(
+        FoldedBlock, "attention_reader", lambda x, part: folded.append(x.block.layer) or reader(x, part)
+    )
     assert weights.W_Q[2, 1].shape == (tiny.WIDTH, 8)
     assert folded == [2]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ask", [interp.weights, analyses.weight_circuits])
-def test_what_no_matrix_describes_is_refused(folder, ask):
+def test_what_no_matrix_describes_is_refused(folder, tmp_path, ask):
     with pytest.raises(interp.NormscopeError, match=r"has a clamp at blocks\.0\.ln1"):
-        ask(with_clamps(folder()))
+        ask(with_clamps(tmp_path))
     with pytest.raises(interp.NormscopeError, match="has a Dynamic Tanh"):
         ask(with_dyt("gpt2", folder()))
 
@@ -141,7 +147,8 @@ def test_weight_circuits_equal_those_of_whole_matrices(bridge, family, monkeypat
 def test_the_baseline_is_the_composition_of_random_matrices():
     draws = torch.randn(4, 2000, tiny.WIDTH, 8, generator=torch.Generator().manual_seed(0))
     A, B, size = draws[0] @ draws[1].mT, draws[2] @ draws[3].mT, torch.linalg.matrix_norm
-    assert head_weights.random_composition(tiny.WIDTH) == pytest.approx((size(A @ B) / size(A) / size(B)).mean(), 0.01)
+    scores = size(A @ B) / size(A) / size(B)
+    assert head_weights.random_composition(tiny.WIDTH) == pytest.approx(scores.mean().item(), 0.01)
 
 
 def test_a_silent_head_neither_copies_nor_suppresses_and_hooks_are_refused(folder):
