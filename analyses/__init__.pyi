@@ -1,5 +1,6 @@
 # The registry of analyses: a line here makes one public, and gives it a subcommand and a page in the reference.
 from .questions.ablate import ablate as ablate
+from .questions.attention_scores import attention_scores as attention_scores
 from .questions.attention_sinks import attention_sinks as attention_sinks
 from .questions.benchmarks import benchmarks as benchmarks
 from .questions.confidence import confidence as confidence
@@ -23,3 +24,5 @@ from .questions.patching import patching as patching
 from .questions.path_patching import path_patching as path_patching
 from .questions.score import score as score
 from .questions.self_repair import self_repair as self_repair
+from .questions.weight_circuits import weight_circuits as weight_circuits
+from .questions.writes import writes as writes

@@ -10,6 +10,7 @@ from .layer_plans.plan import Plan as Plan
 from .loading.checkpoints import load as load
 from .loading.converted import save_converted as save_converted
 from .loading.describe import describe as describe
+from .loading.folded import weights as weights
 from .loading.remove import fold_norms as fold_norms
 from .loading.remove import remove_norm as remove_norm
 from .models.architecture.dyt import DyT as DyT

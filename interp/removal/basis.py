@@ -25,7 +25,10 @@ ALGEBRA = (
     Mark("entropy_neurons", "norm_share", "algebra", _NO_NORM),
 )
 #: These need every other norm to be linear too.
-ALGEBRA_THROUGHOUT = (Mark("patching", "share_norms", "algebra", _NO_NORM),)
+ALGEBRA_THROUGHOUT = (
+    Mark("patching", "share_norms", "algebra", _NO_NORM),
+    Mark("attention_scores", "nmae", "algebra", "With constant norms, a sender's terms are its exact effect."),
+)
 
 _COPIED = "The twin is trained to copy the original's predictions."
 _FOLDED = "The recipe folds the norm's gain into the FF's weights."

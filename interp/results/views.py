@@ -122,6 +122,17 @@ class Ranking(View):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NamedBars(View):
+    """Horizontal bars of length `x`, named by `y`, in the table's order, for each checkpoint and `panel`."""
+
+    y: str
+    panel: str
+    series: str | None = None  # Gives each name several bars, each paler than the one before.
+    remark: str | None = None  # The column of a few words to print under each panel's title.
+    controls: dict[str, list[Any]] = field(default_factory=dict)  # Rows with these values are grey.
+
+
+@dataclass(frozen=True, kw_only=True)
 class NormCloud(View):
     """A norm's outputs `y` against its inputs `x`, under the fitted A·tanh(αx)."""
 
@@ -158,4 +169,4 @@ def drawn_columns(view: View, *, hover: bool = True) -> list[str]:
 #: Each type under the name that a saved result gives it.
 KINDS: dict[str, type[View]] = {"line": Lines, "points": Points, "scatter": Scatter, "heatmap": Heatmap}
 KINDS |= {"token_maps": TokenMaps, "ranking": Ranking, "curves": NormCloud, "bars": Bars}
-KINDS |= {"circuit": CircuitDiagram}
+KINDS |= {"circuit": CircuitDiagram, "named_bars": NamedBars}

@@ -29,10 +29,12 @@ OPTIONS = {
     "ff_maps": {"layers": [1, 2]},
     "layer_finetuning": {"train": tiny_tasks.TRAIN[:8], "validation": tiny_tasks.VALIDATION, "head_only": True},
     "layer_order": {"variants": ["reverse", "looped_parallel"], "loops": [1, 2]},
+    "weight_circuits": {"tokens": 12},
 }
 #: The metrics of each analysis's summary, in order, under `OPTIONS` on one causal model. Add a new analysis here.
 METRICS = {
     "ablate": "clean ablated effect",
+    "attention_scores": "score attention nmae",
     "attention_sinks": "sink_rate sink_rate_per_query",
     "benchmarks": "lambada lambada_perplexity plan_1_lambada plan_1_lambada_perplexity",
     "confidence": "loss median_loss entropy ece",
@@ -59,6 +61,8 @@ METRICS = {
     "path_patching": "gap",
     "score": "clean corrupt gap accuracy",
     "self_repair": "repaired repaired_by_heads repaired_by_mlps repaired_by_norm",
+    "weight_circuits": "copying suppression",
+    "writes": "length",
 }
 #: The flags that a subcommand cannot run without, beside its model and input. `test_contract.py` writes the files.
 REQUIRED_FLAGS = {
@@ -71,8 +75,8 @@ REQUIRED_FLAGS = {
 #: The analyses that must answer for a masked language model too. The others must refuse one.
 ANSWER_MASKED = {"attention_sinks", "custom", "ff_maps", "first_token_norms", "layer_finetuning", "layer_order"}
 ANSWER_MASKED |= {"layer_similarity", "norm_curves", "norm_placement"}
-#: These run each head apart, outside the model's own blocks, so they refuse a model that has hooks.
-REFUSE_HOOKS = {"edge_patching", "faithfulness", "path_patching", "self_repair"}
+#: These read the weights, or run each head outside the model's own blocks, so they refuse a model that has hooks.
+REFUSE_HOOKS = {"edge_patching", "faithfulness", "path_patching", "self_repair", "weight_circuits"}
 PARAMETERS = {name: declared.parameters for name, declared in declarations().items() if "models" in declared.parameters}
 every_analysis = pytest.mark.parametrize("name", PARAMETERS)
 every_hookable = pytest.mark.parametrize("name", [name for name in PARAMETERS if name not in REFUSE_HOOKS])

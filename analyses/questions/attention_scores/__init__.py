@@ -14,12 +14,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from analyses.declaration import Section, analysis, ask
+from analyses.declaration import analysis, ask
 from analyses.options import At, By, Device, DType, Heads, Models, Norms, Pairs, Result, Texts
 from interp.validation import Count, Whole
 
 
-@analysis("AttentionScores", report=Section(7, at_most={"max_docs": 6, "max_tokens": 24}, options={"norms": "live"}))
+@analysis("AttentionScores")
 def attention_scores(
     models: Models,
     texts: Texts | None = None,

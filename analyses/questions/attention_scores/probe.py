@@ -93,6 +93,7 @@ class ScoreProbe(Probe):
         room = _MOST_TERMS // (len(heads) * len(context.units)) if options.heads else 0
         self.top, self.taps = options.top or max(_TOP, room), taps_for(self.model, list(self.heads))
         self.totals: dict[int, Tensor] = {}
+        self.blind = set(self.heads)  # The layers in which no query has yet seen its key.
         self.kept: dict[int, _Kept] = {}
 
     def _scores(self, batch: Batch, activations: Activations) -> BatchScores:
@@ -102,9 +103,19 @@ class ScoreProbe(Probe):
     def observe(self, batch: Batch, activations: Activations) -> Rows:
         for _, layer, scores in self._scores(batch, activations).pieces(None):
             self.totals[layer] = self.totals.get(layer, 0) + scores.terms().sum(0).cpu()
+            if scores.counted.any():
+                self.blind.discard(layer)
         return {}
 
+    def _report_blind_layers(self) -> None:
+        message = f"The key is outside the sliding window of layer {', '.join(map(str, sorted(self.blind)))}"
+        if len(self.blind) == len(self.heads):
+            raise UnsupportedError(f"{message}, so there is no score to explain.")
+        if self.blind:
+            self.context.notes.append(f"{message}, whose heads are left out.")
+
     def revisit(self) -> Iterable[Rows]:
+        self._report_blind_layers()
         for layer, heads in self.heads.items():
             terms, senders = self.totals.pop(layer), sender_names(layer, self.model.n_heads)
             tops = _largest(terms.flatten(1), self.top), _largest(_by_side(terms), self.top)
@@ -136,11 +147,6 @@ class ScoreProbe(Probe):
         return {name: pd.concat(parts, ignore_index=True) for name, parts in frames.items()}
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        if blind := sorted(set(self.heads) - set(sample["heads"]["layer"])):
-            message = f"The key is outside the sliding window of layer {', '.join(map(str, blind))}"
-            if len(blind) == len(self.heads):
-                raise UnsupportedError(f"{message}, so there is no score to explain.")
-            self.context.notes.append(f"{message}, whose heads are left out.")
         terms, senders = (pd.concat(parts) for parts in zip(*(x.names() for x in self.kept.values()), strict=True))
         if (terms["query_sender"] == OTHER).any():
             self.context.notes.append(

@@ -13,6 +13,7 @@ from interp.results.figures.charts import charts
 from interp.results.figures.circuit_diagram import circuit_diagram
 from interp.results.figures.footnotes import FigureBasis, checkpoint_footnotes
 from interp.results.figures.heatmaps import heatmaps
+from interp.results.figures.named_bars import named_bars
 from interp.results.figures.norm_curves import curves
 from interp.results.figures.rankings import rankings
 from interp.results.figures.sizes import SCREEN, FigureSize
@@ -25,6 +26,7 @@ _DRAWERS: dict[type, Callable[[Any, pd.DataFrame, Canvas], go.Figure]] = {
     views.Heatmap: heatmaps,
     views.TokenMaps: token_maps,
     views.Ranking: rankings,
+    views.NamedBars: named_bars,
     views.NormCloud: curves,
     views.CircuitDiagram: circuit_diagram,
 }
