@@ -9,6 +9,7 @@ With Δ a sender's replacement minus its clean output, x a receiver's input and 
 The first two estimate the edge's effect. The last is a score for ranking edges into circuits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,26 +17,36 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.circuits.by_head import ByHead
+from interp.circuits.graph import Graph
 from interp.circuits.local_estimate import local_estimates
 from interp.circuits.runs import GraphRuns, SplitReceivers
 from interp.patching.metrics import Score
 
+_Gradients = Float[Tensor, "receiver pair column d_model"]
+
 
 class EdgeEstimates(NamedTuple):
     values: Float[Tensor, "pair edge"]
-    risk: Float[Tensor, "pair edge"]  # A guess at the size of each one's error; see `audit`.
+    risk: Callable[[], Float[Tensor, "pair edge"]]  # Gives a guess at the size of each one's error; see `audit`.
 
 
 def estimates(runs: GraphRuns, score: Score, estimator: str, steps: int) -> EdgeEstimates:
     if estimator == "local":
-        return EdgeEstimates(*local_estimates(runs, score))
+        values, risk = local_estimates(runs, score)
+        return EdgeEstimates(values, lambda: risk)
     points = [0.0] if estimator == "gradient" else [(step + 0.5) / steps for step in range(steps)]
-    values = _by_gradients(runs, score, points)
-    return EdgeEstimates(values, values.abs())
+    gradients = _mean_gradients(runs, score, points)
+    values = _products(runs.graph, runs.changes, gradients)
+
+    def size() -> Float[Tensor, "pair edge"]:
+        """An estimate can be near zero only because its terms cancel, so their root sum of squares counts too."""
+        return values.abs() + _products(runs.graph, runs.changes.square(), gradients.square()).sqrt()
+
+    return EdgeEstimates(values, size)
 
 
-def _by_gradients(runs: GraphRuns, score: Score, points: list[float]) -> Float[Tensor, "pair edge"]:
-    """Δ · the mean gradient at some points between the clean embeddings (0) and their replacement (1)."""
+def _mean_gradients(runs: GraphRuns, score: Score, points: list[float]) -> _Gradients:
+    """At each receiver's input, over some points between the clean embeddings (0) and their replacement (1)."""
     graph, start, changes = runs.graph, runs.passes.embedded["clean"], runs.changes
     gradients = start.new_zeros(len(graph.receivers), *start.shape)
 
@@ -53,12 +64,17 @@ def _by_gradients(runs: GraphRuns, score: Score, points: list[float]) -> Float[T
             residual = runs.through(runs.blocks, x, visitor)
             final = runs.final(residual, visitor)
             gradients[-1, :, -runs.reads :] += torch.autograd.grad(final, [residual, x], score.slope(final))[0]
+    return gradients.div_(len(points))
 
-    # Neighbouring receivers that read the same senders share one product.
+
+def _products(
+    graph: Graph, changes: Float[Tensor, "sender pair column d_model"], gradients: _Gradients
+) -> Float[Tensor, "pair edge"]:
+    """Each edge's change · gradient. Neighbouring receivers that read the same senders share one product."""
     upstream, counts = torch.tensor(graph.upstream).unique_consecutive(return_counts=True)
     by_pair = changes.flatten(2).permute(1, 2, 0)
     products = [
         (own.flatten(2).transpose(0, 1) @ by_pair[:, :, :senders]).flatten(1)
         for senders, own in zip(upstream.tolist(), gradients.split(counts.tolist()), strict=True)
     ]
-    return torch.cat(products, 1) / len(points)
+    return torch.cat(products, 1)

@@ -84,7 +84,8 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
         for name in options.estimator:
             values, risk = estimates(runs, score, name, options.steps)
             found[name] = array(values)
-            found.setdefault("risk", array(risk))
+            if options.audited and name == options.estimator[0]:
+                found["risk"] = array(risk())
         rows = {"pairs": self.gaps(runs, score), **{name: _flat(found[name]) for name in self.kept}}
         return {**rows, **self._patch(runs, found, self.patched, 0, [])} if options.exact else rows
 
@@ -130,12 +131,16 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
                 f"estimated from those and from {options.audit} others in each pair, drawn at random."
             )
 
-    def _bound(self, audits: list[pd.DataFrame]) -> float:
-        """An upper bound on the error that is left, pooled over every process's pairs."""
+    def _left(self, audits: list[pd.DataFrame]) -> pd.DataFrame:
+        """Each draw's part of the error that is left, in every process's pairs."""
         verified, audited = (pd.concat(processes.gathered(own)) for own in (self.verified, audits))
         rows = errors.remaining(verified, audited, self.options.estimator[0])
         if not np.isfinite(rows[["abs_error", "abs_exact"]].to_numpy()).all():
             raise NormscopeError(f"{self.context.label} overflowed on some pairs, so no tolerance can be reached.")
+        return rows
+
+    def _bound(self, audits: list[pd.DataFrame]) -> float:
+        rows = self._left(audits)
         by_draw = rows.pivot(index="unit", columns="draw", values="abs_error").to_numpy()
         return audit.upper_bound(by_draw, rows["abs_exact"].sum())
 
@@ -155,6 +160,12 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
             counts = pd.DataFrame({"unit": verified["unit"].unique(), "patched": float(count)})
             yield {"errors": errors.by_pair(verified, audited), "patched": counts}
             yield {"remaining": errors.remaining(verified, audited, estimator)}
+        left = self._left(audits)
+        if (found := left["abs_error"].sum()) > tolerance * (total := left["abs_exact"].sum()):
+            self.context.notes.append(
+                f"The rounds stopped too early: the fresh audit finds an error of {found / total:.1%}, which is above "
+                "the tolerance. Run again with a lower tolerance."
+            )
         self.context.notes.append(
             f"{count:,} of the {len(self.graph):,} edges were patched in every pair."
             + f" The error of the rest is from a fresh audit of {draws} in each pair." * (count < len(self.graph))

@@ -53,8 +53,14 @@ def test_the_reported_audit_is_not_the_one_that_ended_the_rounds(bridge, monkeyp
     assert not np.array_equal(draws[-1][0], draws[-2][0])
 
 
+def test_rounds_that_stop_too_early_are_found_out(bridge, monkeypatch):
+    monkeypatch.setattr(audit, "upper_bound", lambda *_: 0.0)
+    result = analyses.edge_patching(bridge(), SHORT[1], tolerance=1e-6)
+    assert f"an error of {value(result, 'remaining_nmae'):.1f}%, which is above the tolerance" in " ".join(result.notes)
+
+
 def test_a_tolerance_that_no_estimate_meets_patches_every_edge(bridge, sweep):
-    result = analyses.edge_patching(bridge(), SHORT[1], tolerance=1e-15)
+    result = analyses.edge_patching(bridge(), SHORT[1], tolerance=1e-30)
     np.testing.assert_allclose(edges_of(result)["effect"], sweep["exact"], atol=1e-12)
     assert (value(result, "remaining_nmae"), value(result, "patched_edges")) == (0, len(sweep))
 
