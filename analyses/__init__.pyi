@@ -24,5 +24,6 @@ from .questions.patching import patching as patching
 from .questions.path_patching import path_patching as path_patching
 from .questions.score import score as score
 from .questions.self_repair import self_repair as self_repair
+from .questions.sink_causes import sink_causes as sink_causes
 from .questions.weight_circuits import weight_circuits as weight_circuits
 from .questions.writes import writes as writes

@@ -14,7 +14,7 @@ OURS = ["gpt2", "gpt2:ln-free"]
 PUBLISHED = ["gpt2", "paper-small-vanilla", "paper-small-ln-free"]
 
 Flag = Annotated[bool, Parameter(negative=())]
-Papers = list[Literal["ln-free", "ff-maps", "layer-order", "dyt", "norm-placement", "circuits"]]
+Papers = list[Literal["ln-free", "sinks", "ff-maps", "layer-order", "dyt", "norm-placement", "circuits"]]
 
 
 def reproduce(

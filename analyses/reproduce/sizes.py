@@ -16,6 +16,7 @@ class SampleSizes:
     name: str
     text: Reading
     divergence: Reading  # It runs the original again beside each checkpoint.
+    sinks: Reading
     pairs: int
     cause_pairs: int
     head_pairs: int
@@ -35,6 +36,7 @@ SIZES = {
         "quick",
         text=_reading(32, 256),
         divergence=_reading(8, 256),
+        sinks=_reading(64, 40),
         pairs=64,
         cause_pairs=16,
         head_pairs=4,
@@ -52,6 +54,7 @@ SIZES = {
         "full",
         text=_reading(1000, 512),
         divergence=_reading(1000, 512),
+        sinks=_reading(1000, 40),
         pairs=480,
         cause_pairs=480,
         head_pairs=64,

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 #: A screen and a mean are taken over all the inputs, so these options leave them out.
 ROW_BY_ROW = {"edge_patching": {"screen": None}}
 #: These take a mean, a quantile or a fit over all the inputs, so only their unsplit summary can be compared.
-POOLED = {"entropy_neurons", "norm_curves", "self_repair"}
+POOLED = {"entropy_neurons", "norm_curves", "self_repair", "sink_causes"}
 
 
 def taking(option):

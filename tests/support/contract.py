@@ -61,6 +61,7 @@ METRICS = {
     "path_patching": "gap",
     "score": "clean corrupt gap accuracy",
     "self_repair": "repaired repaired_by_heads repaired_by_mlps repaired_by_norm",
+    "sink_causes": "loss attention first_norm later_huge writers_first_norm writers_sink_left channels_sink_left",
     "weight_circuits": "copying suppression",
     "writes": "length",
 }
@@ -76,7 +77,7 @@ REQUIRED_FLAGS = {
 ANSWER_MASKED = {"attention_sinks", "custom", "ff_maps", "first_token_norms", "layer_finetuning", "layer_order"}
 ANSWER_MASKED |= {"layer_similarity", "norm_curves", "norm_placement"}
 #: These read the weights, or run each head outside the model's own blocks, so they refuse a model that has hooks.
-REFUSE_HOOKS = {"edge_patching", "faithfulness", "path_patching", "self_repair", "weight_circuits"}
+REFUSE_HOOKS = {"edge_patching", "faithfulness", "path_patching", "self_repair", "sink_causes", "weight_circuits"}
 PARAMETERS = {name: declared.parameters for name, declared in declarations().items() if "models" in declared.parameters}
 every_analysis = pytest.mark.parametrize("name", PARAMETERS)
 every_hookable = pytest.mark.parametrize("name", [name for name in PARAMETERS if name not in REFUSE_HOOKS])

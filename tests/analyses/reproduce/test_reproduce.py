@@ -20,7 +20,7 @@ from interp.results.text.tables import markdown_cell, rounded
 pytestmark = pytest.mark.slow
 
 READING = {"max_docs": 4, "max_tokens": 24}
-SMALL = dict.fromkeys(["text", "divergence", "order", "similarity", "curves"], READING) | {
+SMALL = dict.fromkeys(["text", "divergence", "sinks", "order", "similarity", "curves"], READING) | {
     "maps": {"max_docs": 32, "max_tokens": 32},
     "pairs": 4,
     "cause_pairs": 2,
@@ -80,7 +80,8 @@ def test_every_claim_gets_a_figure_and_it_is_the_analysis_own(folder, tmp_path, 
     # The tiny LN-free model has no IOI gap to divide by. The test of --published covers those four claims.
     improvements = {what for what in empty if "improvement" in what.lower() or "SD over layers" in what}
     frozen = {what for what in empty if "frozen" in what}  # Only the original has norms to freeze.
-    assert len(frozen) == 3 and all(rows(tmp_path / "ln-free.md")[markdown_cell(what)][0][1] != "–" for what in frozen)
+    pages = rows(tmp_path / "ln-free.md") | rows(tmp_path / "sinks.md")
+    assert len(frozen) == 4 and all(pages[markdown_cell(what)][0][1] != "–" for what in frozen)
     assert empty - improvements - frozen == {"AttnResLn-N (%)", "What can replace a norm", "DyT's α", "Warm-up"}
 
     found, direct = rows(tmp_path / "ln-free.md"), analyses.confidence(models, **READING)
