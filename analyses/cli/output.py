@@ -1,7 +1,7 @@
 """The flags that say where a command's results go, and writing them there."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -56,9 +56,17 @@ class OutputFlags:
         if (self.out / PAGE).exists() and not _is_our_page(self.out / PAGE):
             raise NormscopeError(f"{self.out / PAGE} is not normscope's page. Move it, or choose another folder.")
 
-    def write(self, results: Mapping[str, "Result"], source: str, skipped: Mapping[str, str], leading: int = 1) -> None:
+    def write(
+        self,
+        results: Mapping[str, "Result"],
+        source: str,
+        skipped: Mapping[str, str],
+        leading: int = 1,
+        pending: Sequence[str] = (),
+    ) -> None:
         """`results` is keyed by subfolder, and the first `leading` of them open the page.
 
+        `pending` says what is still to come. Until nothing is, no figure is written and no earlier file is removed.
         Figures come last, so a missing browser loses nothing else.
         """
         from interp import processes
@@ -69,9 +77,12 @@ class OutputFlags:
         ledger = Ledger(self.out)
         saved = [result.save(self.out / name) for name, result in results.items()]
         ordered = list(results.values())
-        write_page(self.out / PAGE, ordered[:leading], source, skipped, ordered[leading:])
-        ledger.clear(self.out, keep=saved)
+        write_page(self.out / PAGE, ordered[:leading], source, skipped, ordered[leading:], pending)
         ledger.record(saved)
+        if pending:
+            print(f"{self.out / PAGE} can be opened now. {pending[0]}", file=sys.stderr)
+            return
+        ledger.clear(self.out, keep=saved)
         print(f"Wrote {self.out / PAGE} and the saved results.", file=sys.stderr)
         if self.figures:
             figures = {

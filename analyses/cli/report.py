@@ -1,5 +1,6 @@
 """`normscope report`: every analysis that declares a section, on one page."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from inspect import Parameter
 from itertools import groupby
@@ -16,11 +17,14 @@ if TYPE_CHECKING:
     from interp.data.batches import Tokenised
     from interp.data.encoder import Encoder
     from interp.data.tasks.ioi import BuiltInPrompts
-    from interp.runner import Question
+    from interp.runner import Options, Question
+    from interp.runner.run import Answers
+    from interp.runner.store import Store
 
 _STRIDE = 5  # One more than a scene has pairs, so that each of its four kinds of pair takes its turn.
 _HELP = """Run the analyses, print the comparison and write an HTML report (by default to normscope-report/).
 
+The page is first written without the slower sections and the twins that are still to be made, and says so.
 If it is interrupted, the same command goes on from the parts that were finished.
 
 Args:
@@ -75,37 +79,69 @@ def questions(**arguments: Any) -> list[list["Question"]]:
     return [[_question(declaration, section, arguments) for section, declaration in group] for _, group in groups]
 
 
-def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
+def _unmade_twins(options: "Options") -> list[int]:
+    """The places of the twins that are not in the cache yet. The baseline cannot wait for the others."""
     from interp import processes
+    from interp.loading.checkpoints import locate
+    from interp.loading.names import Name
+
+    twins = {place: name for place, name in enumerate(options.models) if Name.parse(name).recipe}
+    unmade = [place for place, name in twins.items() if not locate(name, tokenizer=options.tokenizer).is_made()]
+    return processes.gathered([[] if 0 in unmade else unmade])[0]
+
+
+def _still_to_come(sections: Sequence["Question"], twins: Sequence[str]) -> list[str]:
+    coming = [f"the sections {', '.join(one.presentation.title for one in sections)}"] if sections else []
+    coming += [f"{name}, which must first be made" for name in twins]
+    advice = "Reload this page later. If the command was stopped, run it again, and it goes on."
+    return [f"Still to come: {'; '.join(coming)}.", advice] if coming else []
+
+
+def _further(group: list["Question"], baseline: str, store: "Store", later: Sequence[int]) -> "Answers":
+    """The answers of a group that has an input of its own. If that does not suit a model, the rest are not lost."""
     from interp.data.tasks.ioi import BuiltInPrompts
+    from interp.runner.run import Answers, answer_all
+
+    try:
+        read = group[0].source()
+        read = _OnePerScene(read, baseline) if isinstance(read, BuiltInPrompts) else read
+        return answer_all(group, source=read, store=store, later=later)
+    except NormscopeError as error:
+        return Answers([], {question.presentation.title: str(error) for question in group})
+
+
+def _run(arguments: dict[str, Any], output: OutputFlags, source: str) -> None:
+    """With twins to make, the report is first made without them. The second round finds those parts in the store."""
+    from interp import processes
     from interp.files import public_name
     from interp.results.text.prose import as_text
     from interp.runner import answer_all
     from interp.runner.store import Store
 
-    out, groups = (
-        output.out or Path("normscope-report"),
-        questions(**arguments)[: 1 if arguments.get("brief") else None],
-    )
+    out, names = output.out or Path("normscope-report"), [public_name(name) for name in arguments["models"]]
+    first, *rest = questions(**arguments)[: 1 if arguments.get("brief") else None]
     output, store = replace(output, out=out), Store.under(out)
-    output.check({one.presentation.name: one.presentation.name for group in groups for one in group})
-    leading, skipped = answer_all(groups[0], store=store)
-    reasons = [f"{title} was skipped. {reason}" for title, reason in skipped.items()]
-    if not leading:
-        raise NormscopeError(" ".join(reasons))
-    if processes.is_main():
-        print(as_text(leading, headline=True, extra=reasons), flush=True)
-    results, baseline = list(leading), public_name(arguments["models"][0])
-    for group in groups[1:]:
-        try:
-            read = group[0].source()
-            read = _OnePerScene(read, baseline) if isinstance(read, BuiltInPrompts) else read
-            found, unanswered = answer_all(group, source=read, store=store)
-        except NormscopeError as error:  # The group's own input may not suit a model. That must not lose the rest.
-            found, unanswered = [], {question.presentation.title: str(error) for question in group}
-        results += found
-        skipped |= unanswered
-    output.write({result.analysis: result for result in results}, source, skipped, len(leading))
+    output.check({one.presentation.name: one.presentation.name for group in (first, *rest) for one in group})
+    unmade = _unmade_twins(first[0].options)
+    rounds = [unmade, []] if unmade else [unmade]
+    for later in rounds:
+        leading, skipped = answer_all(first, store=store, later=later)
+        reasons = [f"{title} was skipped. {reason}" for title, reason in skipped.items()]
+        if not leading and later:
+            continue
+        if not leading:
+            raise NormscopeError(" ".join(reasons))
+        if processes.is_main():
+            print(as_text(leading, headline=True, extra=reasons), flush=True)
+        results, twins = {result.analysis: result for result in leading}, [names[place] for place in later]
+        if rest and later == unmade:  # In a second round, the first one's page has more sections than this would.
+            pending = _still_to_come([one for group in rest for one in group], twins)
+            output.write(results, source, skipped, len(leading), pending)
+        for group in rest:
+            found, unanswered = _further(group, names[0], store, later)
+            results |= {result.analysis: result for result in found}
+            skipped |= unanswered
+        output.write(results, source, skipped, len(leading), _still_to_come([], twins))
     store.clear()
 
 

@@ -2,6 +2,6 @@
 
 from interp.runner.options import Options
 from interp.runner.question import Context, Probe, Question, Rows
-from interp.runner.run import answer, answer_all, answer_in_stages
+from interp.runner.run import answer, answer_all
 
-__all__ = ["Context", "Options", "Probe", "Question", "Rows", "answer", "answer_all", "answer_in_stages"]
+__all__ = ["Context", "Options", "Probe", "Question", "Rows", "answer", "answer_all"]

@@ -150,7 +150,7 @@ class Question(ABC):
     #: Whether later checkpoints read tensors that the baseline left in `memo` or `spill`. A resumed run then runs the
     #: baseline again.
     reads_baseline: ClassVar[bool] = False
-    #: Whether probes read `Context.manifests`. Every twin in the call is then made before the first checkpoint runs.
+    #: Whether probes read `Context.manifests`. A twin that a report leaves for later has an empty one.
     reads_manifests: ClassVar[bool] = False
     #: Whether the runner makes a short pass of its own, to state a twin's loss gap on this input.
     needs_twin_gap: ClassVar[bool] = True

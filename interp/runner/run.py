@@ -4,7 +4,7 @@ import gc
 import tempfile
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -69,7 +69,7 @@ class _Run:
         kinds = {manifest is None for manifest in self.manifests.values()}
         return len(kinds) > 1 and progress.question.needs_twin_gap and self.source.noun in ("document", "row", "pair")
 
-    def _baseline(self, progress: Progress) -> PreparedCheckpoint:
+    def baseline(self, progress: Progress) -> PreparedCheckpoint:
         return next(one for one in self.checkpoints if one.label not in progress.skipped)
 
     def _key(self, progress: Progress, checkpoint: PreparedCheckpoint, model: Model, record: dict[str, Any]) -> str:
@@ -80,7 +80,7 @@ class _Run:
         read = [self.source.options, units, model.encoder.vocabulary_digest, repr(tokenizer.special_tokens_map)]
         record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
         others = [self._has_others(progress), self.manifests if question.reads_manifests else None]
-        if checkpoint is not self._baseline(progress):
+        if checkpoint is not self.baseline(progress):
             others += [progress.baseline_key, None if question.reads_baseline else progress.memo]
         settings = [question.presentation.name, question.key, self.options.batch_size, self._needs_twin_gap(progress)]
         return key_of(settings, checkpoint.label, record, config, read, others)
@@ -89,7 +89,7 @@ class _Run:
         """Take up the parts that an earlier run finished, and return the questions that still need this checkpoint."""
         wanted = []
         for progress, key in keys.items():
-            if checkpoint is self._baseline(progress):
+            if checkpoint is self.baseline(progress):
                 progress.baseline_key = key
             if kept := store.at(key).read():
                 progress.finished[checkpoint.label] = {label: Measurements(**x) for label, x in kept["parts"].items()}
@@ -114,7 +114,7 @@ class _Run:
             if stale := [one for one in in_progress if one.question.reads_baseline and one.finished and not one.memo]:
                 del model
                 for progress in stale:
-                    self.visit(self._baseline(progress), [progress], reuse=False)
+                    self.visit(self.baseline(progress), [progress], reuse=False)
                 return self.visit(checkpoint, in_progress, reuse=False)
         return self._measure(checkpoint, model, units, record, in_progress, keys) if in_progress else None
 
@@ -178,7 +178,7 @@ class _Run:
             self.options.seed,
             self.options.batch_size,
             identity(record),
-            is_baseline=checkpoint is self._baseline(progress) and not turn,
+            is_baseline=checkpoint is self.baseline(progress) and not turn,
             has_others=self._has_others(progress) or len(runs) > 1,
             memo=progress.memo,
             spill=progress.spill,
@@ -273,53 +273,46 @@ class Answers(NamedTuple):
     unanswered: dict[str, str]  # For each question that no checkpoint could answer, its title and the reason.
 
 
-def answer_in_stages(
+def answer_all(
     questions: Sequence[Question],
     *,
     source: Source | None = None,
     lenient: bool = True,
     store: Store | None = None,
     later: Collection[int] = (),
-) -> Iterator[Answers]:
-    """The answers of all the checkpoints but those at the places `later`, and then, if there are any, of all.
+) -> Answers:
+    """The questions share the first one's checkpoints and shared options, and its input unless `source` is given.
 
-    The questions share the first one's checkpoints and shared options, and its input unless `source` is given.
     If `lenient`, a checkpoint for which a question has no meaning is left out of that result, with a note.
     Each finished part is put in `store`, and those that are there from the same inputs are not computed again.
-    `later` is for twins that are still to be made. None of them may be the baseline.
+    The twins at the places `later` are not made or run. The rest run as they would beside them.
     """
     options, source = questions[0].options, source or questions[0].source()
-    with ExitStack() as files:
-        with _TURN:
-            checkpoints = prepare_checkpoints(options.models, source, options)
+    with _TURN, ExitStack() as files:
+        checkpoints = prepare_checkpoints(options.models, source, options)
         checkpoints = checkpoints if isinstance(options.models, Mapping) else _without_paths(checkpoints)
         in_progress = [
             Progress(question, Spill(files.enter_context(tempfile.TemporaryFile())), lenient) for question in questions
         ]
         _check(in_progress, checkpoints)
-        wants_manifests = len(checkpoints) > 1 or any(question.reads_manifests for question in questions)
-        last = [checkpoints[place] for place in later]
-        manifests: dict[str, dict[str, Any] | None] = {one.label: {} for one in last}
-        run, labels = _Run(checkpoints, source, options, store, manifests), [one.label for one in checkpoints]
-        for stage in filter(None, ([one for one in checkpoints if one.label not in manifests], last)):
-            with _TURN:
-                manifests |= {one.label: one.manifest() for one in stage if wants_manifests}
-                for checkpoint in stage:
-                    if wanted := [one for one in in_progress if checkpoint.label not in one.skipped]:
-                        run.visit(checkpoint, wanted)
-            with waiting("Comparing the checkpoints"):
-                results = [one.result(labels, source.options, options.seed) for one in in_progress if one.finished]
-            unanswered = {
-                one.question.presentation.title: " ".join(dict.fromkeys(one.skipped.values()))
-                for one in in_progress
-                if not one.finished
-            }
-            yield Answers(results, unanswered)
-
-
-def answer_all(questions: Sequence[Question], **options: Any) -> Answers:
-    """The last of `answer_in_stages`."""
-    return list(answer_in_stages(questions, **options))[-1]
+        labels, waits = [one.label for one in checkpoints], {checkpoints[place].label for place in later}
+        manifests: dict[str, dict[str, Any] | None] = {}
+        if len(checkpoints) > 1 or any(question.reads_manifests for question in questions):
+            manifests = {one.label: {} if one.label in waits else one.manifest() for one in checkpoints}
+        run = _Run(checkpoints, source, options, store, manifests)
+        for checkpoint in checkpoints:
+            wanted = [one for one in in_progress if checkpoint.label not in one.skipped]
+            wanted = [one for one in wanted if waits.isdisjoint([checkpoint.label, run.baseline(one).label])]
+            if wanted:
+                run.visit(checkpoint, wanted)
+    with waiting("Comparing the checkpoints"):
+        results = [one.result(labels, source.options, options.seed) for one in in_progress if one.finished]
+    unanswered = {
+        one.question.presentation.title: " ".join(dict.fromkeys(one.skipped.values()))
+        for one in in_progress
+        if len(one.skipped) == len(checkpoints)
+    }
+    return Answers(results, unanswered)
 
 
 def answer(question: Question, source: Source | None = None) -> Result:

@@ -1,6 +1,7 @@
 """An interrupted report goes on from its finished parts, and from no part whose inputs changed."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -68,6 +69,34 @@ def test_a_report_that_is_interrupted_twice_equals_one_that_is_not(folder, tmp_p
         resumed, straight = (interp.load_result(tmp_path / where / name) for where in ("out", "whole"))
         assert_same(resumed, straight, 0)
         assert (resumed.notes, resumed.provenance) == (straight.notes, straight.provenance)
+
+
+def test_a_report_has_a_page_before_its_twin_is_made_and_ends_as_if_it_had_not(folder, tmp_path, computed, monkeypatch):
+    (tmp_path / "docs.txt").write_text("\n".join(tiny.TEXTS))
+    monkeypatch.setenv("NORMSCOPE_CACHE", str(tmp_path / "cache"))
+    command = ["report", str(folder()), f"{folder()}:ln-free", "--brief", "--text", str(tmp_path / "docs.txt"), "--out"]
+    out, page = tmp_path / "out", tmp_path / "out" / "report.html"
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr("interp.loading.twins.cached", Mock(side_effect=KeyboardInterrupt))
+        main([*command, str(out)])
+    first = page.read_text(encoding="utf-8")
+    assert f"Still to come: {folder().name}:ln-free, which must first be made." in first
+    assert "(frozen norms)" in first and first.rstrip().endswith("</html>")
+    assert list(interp.load_result(out / "confidence").provenance) == [folder().name]
+
+    computed.clear()
+    assert main([*command, str(out)]) == 0
+    assert "Still to come" not in page.read_text(encoding="utf-8")
+    # The KL needs the original's residuals again, and the choice of neurons reads the twin's manifest.
+    assert {name for name, place in computed if place == 0} == {"confidence", "entropy_neurons"}
+
+    monkeypatch.setattr("interp.results.page.write_page", lambda *_: None)
+    assert main([*command, str(tmp_path / "cached")]) == 0
+    for name in {analysis for analysis, _ in computed}:
+        staged, straight = (interp.load_result(where / name) for where in (out, tmp_path / "cached"))
+        assert_same(staged, straight, 1e-4)
+        assert staged.notes == straight.notes
 
 
 def test_no_part_is_reused_once_anything_that_made_it_has_changed(folder, bridge, tmp_path, computed, monkeypatch):
