@@ -41,7 +41,7 @@ class Intervention(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.on_text and self.has_gap:
-            raise NormscopeError("Plain text has no corrupt prompt. Use ablation='mean', 'resample' or 'zero'.")
+            raise NormscopeError("Plain text has no corrupt prompt. Use another ablation, such as 'mean'.")
         if self.on_text and self.metric not in ("loss", "kl"):
             raise NormscopeError("Plain text has no answers, so its metric must be 'loss' or 'kl'. Or pass pairs=.")
 
@@ -68,6 +68,8 @@ class Intervention(Options):
 class InterventionQuestion(Question):
     options: Intervention
     sharded = True
+    #: Whether a pair's prompts may differ in length. An analysis that needs every position of both leaves this off.
+    aligns_prompts: ClassVar[bool] = False
 
     @property
     def own(self) -> dict[str, Any]:
@@ -78,7 +80,9 @@ class InterventionQuestion(Question):
         if options.on_text:
             return options.corpus()
         prompts = prompts_or_ioi(options.pairs, options.prompts, options.ioi_seed)
-        return prompts_for(prompts, options.metric, corrupt=options.has_gap)
+        averages_corrupt = options.ablation == "position_mean" and any("corrupt" in pair for pair in prompts.pairs)
+        corrupt = options.has_gap or averages_corrupt
+        return prompts_for(prompts, options.metric, corrupt=corrupt, any_length=self.aligns_prompts)
 
     def check(self, architecture: Architecture) -> None:
         architecture.require_next_token(self.presentation.title)
@@ -101,6 +105,14 @@ class InterventionProbe(Probe, Generic[Given]):
         self.grouping = Grouping(self.model, context.units, options.metric, self.replacement, context.norms)
         self.check_model()
         self.replacement.measure(self.model, sites, context.batches("means"))
+        if self.replacement.means:
+            context.notes += self.replacement.means.notes
+        if uneven := sum(bool(self.replacement.surplus(unit)) for unit in self.units.values()):
+            context.notes.append(
+                f"In {uneven:,} of {len(self.units):,} pairs the prompts differ in length. They are aligned on the "
+                "words that they share, spans that differ align at their last token, and a token with no partner is "
+                "left as it is."
+            )
 
     def check_model(self) -> None:
         """Refuse a model whose `grouping.obstacle` the analysis cannot work round."""

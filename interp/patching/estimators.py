@@ -9,24 +9,27 @@ With a the activation at a site, f the metric, and Δ = a(source) − a(base):
     atp_star     for q and k, the true change in z · ∂f/∂z; elsewhere the gradient (AtP*, arXiv 2403.00745)
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.models.architecture.block import Residual
 from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.norms import precise
 from interp.patching.metrics import MetricFunction, Score
 from interp.patching.partial_passes import PartialPasses
 from interp.patching.passes import Passes, Run
-from interp.patching.sites import SITES, Patches
+from interp.patching.replacement import ABLATIONS
+from interp.patching.sites import SITES, Patches, Site
 
 #: The source of the activations, and the base run that they are put into.
 DIRECTIONS = {"clean_to_corrupt": ("clean", "corrupt"), "corrupt_to_clean": ("corrupt", "clean")}
 #: Any other replacement goes into the clean run. "corrupt" then names the replacement.
-DIRECTIONS |= {f"{ablation}_to_clean": ("corrupt", "clean") for ablation in ("mean", "resample", "zero")}
+DIRECTIONS |= {f"{ablation}_to_clean": ("corrupt", "clean") for ablation in ABLATIONS}
 
 #: One value for each cell. A site by head alone has one column, and a site by position alone has one part.
 Cells = Float[Tensor, "pair layer column part"]
@@ -42,10 +45,16 @@ class PatchingSetup:
     steps: int = 5
     linearised: bool = False
     on_text: bool = False
+    #: Sites that only one checkpoint has, by name. They are measured beside `sites`.
+    own_sites: Mapping[str, Site] = field(default_factory=dict)
+
+    @property
+    def measured(self) -> dict[str, Site]:
+        return {name: SITES[name] for name in self.sites} | dict(self.own_sites)
 
     def has_positions(self, site: str) -> bool:
         """Whether a site is patched one position at a time. Documents' positions do not line up, so on text none is."""
-        return self.by_position or not (SITES[site].part or self.on_text)
+        return self.by_position or not (self.measured[site].part or self.on_text)
 
 
 class Experiment:
@@ -54,16 +63,17 @@ class Experiment:
     def __init__(self, passes: Passes, setup: PatchingSetup) -> None:
         self.passes, self.setup, self.layers = passes, setup, range(passes.model.n_layers)
         self.pairs = passes.pairs
-        self.sites = {*setup.sites, *(("q", "z") if "atp_star" in setup.estimators else ())}
+        self.sites = {site.name for site in setup.measured.values()}
+        self.sites |= {"q", "z"} if "atp_star" in setup.estimators else set()
         plain = bool({"gradient", "atp_star"} & {*setup.estimators})
         bases = {DIRECTIONS[direction][1] for direction in setup.directions}
         self.runs: dict[str, Run] = {}
-        for name, embedded in passes.embedded.items():
+        for name in ("clean", "corrupt") if passes.replacement.from_prompt else ("clean",):
+            own, embedded = passes.of_prompt(name)
             with torch.set_grad_enabled(plain and name in bases):
-                self.runs[name] = passes.run(embedded, self.sites, steps=setup.linearised and name in bases)
+                self.runs[name] = own.run(embedded, self.sites, steps=setup.linearised and name in bases)
         scored = dict(self.runs)
-        if not passes.replacement.from_prompt:
-            self.runs["corrupt"] = passes.replacing(self.runs["clean"], self.sites)
+        self._sources = {direction: self._source(direction) for direction in setup.directions}
         if passes.replacement.ablation != "corrupt":
             scored = {"clean": scored["clean"]}
         self.scores = {}
@@ -78,18 +88,37 @@ class Experiment:
             for direction, score in self.scores.items()
         }
 
-    def _runs(self, direction: str) -> tuple[Run, Run]:
+    def base_passes(self, direction: str) -> Passes:
+        """The passes of the run that is patched. Cells and patches are in their columns."""
+        return self.passes.of_prompt(DIRECTIONS[direction][1])[0]
+
+    def columns(self, direction: str) -> Int[np.ndarray, "pair position"]:
+        """The column in which each position of the clean prompts is patched, or -1 if a patch there is no change."""
+        passes, base = self.passes, self.base_passes(direction)
+        positions = [np.arange(len(pair.tokens)) for pair in self.pairs] if base is passes else passes.partners
+        table = np.full((len(self.pairs), passes.layout.prompt), -1)
+        for row, columns in zip(table, base.columns_of(positions), strict=True):
+            row[: len(columns)] = columns
+        return table
+
+    def _source(self, direction: str) -> Run:
         source, base = DIRECTIONS[direction]
-        return self.runs[source], self.runs[base]
+        if source not in self.runs:
+            return self.passes.replacing(self.runs[base], self.sites)
+        return self.base_passes(direction).aligned(self.runs[source], self.passes.of_prompt(source)[0], self.runs[base])
+
+    def _runs(self, direction: str) -> tuple[Run, Run]:
+        return self._sources[direction], self.runs[DIRECTIONS[direction][1]]
 
     def _by_part(self, site: str, x: Float[Tensor, "pair column width"]) -> Float[Tensor, "pair column part d"]:
-        return SITES[site].by_part(x, self.passes.model.architecture)
+        return self.setup.measured[site].by_part(x, self.passes.model.architecture)
 
-    def differs(self, site: str) -> Bool[Tensor, "pair layer column part"]:
+    def differs(self, direction: str, site: str) -> Bool[Tensor, "pair layer column part"]:
         """The cells in which the two runs differ. Elsewhere a patch does nothing."""
-        clean, corrupt = self.runs["clean"].sites, self.runs["corrupt"].sites
-        unequal = [self._by_part(site, clean[site, layer] != corrupt[site, layer]).any(-1) for layer in self.layers]
-        after = torch.arange(self.passes.width, device=self.passes.first.device) >= self.passes.first[:, None]
+        (source, base), passes = self._runs(direction), self.base_passes(direction)
+        keys = [(self.setup.measured[site].name, layer) for layer in self.layers]
+        unequal = [self._by_part(site, source.sites[key] != base.sites[key]).any(-1) for key in keys]
+        after = torch.arange(passes.width, device=passes.first.device) >= passes.first[:, None]
         cells = torch.stack(unequal, 1) & after[:, None, :, None]
         return cells if self.setup.has_positions(site) else cells.any(2, keepdim=True)
 
@@ -107,22 +136,29 @@ class Experiment:
         source, base = self._runs(direction)
 
         def product(site: str, layer: int) -> Float[Tensor, "pair column part"]:
-            change = precise(source.sites[site, layer]) - precise(base.sites[site, layer])
-            cells = (self._by_part(site, change) * self._by_part(site, gradients[site, layer])).sum(-1)
+            key = self.setup.measured[site].name, layer
+            change = precise(source.sites[key]) - precise(base.sites[key])
+            cells = (self._by_part(site, change) * self._by_part(site, gradients[key])).sum(-1)
             return cells if self.setup.has_positions(site) else cells.sum(1, keepdim=True)
 
-        return {site: torch.stack([product(site, layer) for layer in self.layers], 1) for site in self.setup.sites}
+        return {site: torch.stack([product(site, layer) for layer in self.layers], 1) for site in self.setup.measured}
+
+    def _source_embedding(self, direction: str) -> Residual:
+        """The embeddings at which the line of `integrated` ends, in the base's columns."""
+        key, (source, base) = ("resid_pre", 0), DIRECTIONS[direction]
+        passes, own = self.passes.of_prompt(base)
+        if source not in self.runs:
+            return passes.replacing(Run({key: own}), ["resid_pre"]).sites[key]
+        others, embedded = self.passes.of_prompt(source)
+        return passes.aligned(Run({key: embedded}), others, Run({key: own})).sites[key]
 
     def _rerun(self, direction: str, along: float, relevance: bool = False) -> dict[str, Cells]:
         """Estimates from the gradient of a new pass, `along` the way from the base's embeddings to the source's."""
-        passes, (source, base) = self.passes, DIRECTIONS[direction]
-        x = end = passes.embedded[base]
-        if passes.replacement.from_prompt:
-            end = passes.embedded[source]
-        elif along:
-            end = passes.replacement.constant("resid_pre", 0, x, passes.layout.positions)
+        base = DIRECTIONS[direction][1]
+        passes, x = self.passes.of_prompt(base)
+        x = x.lerp(self._source_embedding(direction), along) if along else x
         with torch.enable_grad():
-            run = passes.run(x.lerp(end, along), self.setup.sites, relevance=relevance, untouched=self.runs[base])
+            run = passes.run(x, self.sites, relevance=relevance, untouched=self.runs[base])
         return self._products(direction, self._gradients(run, self.scores[direction]))
 
     def estimates(self, direction: str) -> dict[str, dict[str, Cells]]:
@@ -132,8 +168,9 @@ class Experiment:
             gradients = self._gradients(base, self.scores[direction])
             found["gradient"] = self._products(direction, gradients)
         if "atp_star" in setup.estimators:
-            assert isinstance(self.passes, PartialPasses)
-            through = self.passes.through_softmax
+            passes = self.base_passes(direction)
+            assert isinstance(passes, PartialPasses)
+            through = passes.through_softmax
             found["atp_star"] = found["gradient"] | {
                 site: torch.stack(
                     [through(base, source, site, n, gradients["z", n], setup.by_position) for n in self.layers], 1
@@ -145,7 +182,7 @@ class Experiment:
             found["relp"] = self._rerun(direction, 0, relevance=True)
         if "integrated" in setup.estimators:
             midpoints = [self._rerun(direction, (step + 0.5) / setup.steps) for step in range(setup.steps)]
-            found["integrated"] = {site: torch.stack([at[site] for at in midpoints]).mean(0) for site in setup.sites}
+            found["integrated"] = {site: torch.stack([x[site] for x in midpoints]).mean(0) for site in setup.measured}
         return {name: found[name] for name in setup.estimators}
 
     def rounding(self) -> float:
@@ -153,7 +190,7 @@ class Experiment:
         model, site, direction = self.passes.model, SITES[self.setup.sites[0]], self.setup.directions[0]
         name, pair = DIRECTIONS[direction][1], torch.arange(min(4, len(self.passes.pairs)), device=model.device)
         part = torch.arange(site.parts(model.architecture), device=model.device).expand(len(pair), -1)
-        passes = self.passes.patched(
+        passes = self.base_passes(direction).patched(
             self.runs[name], self.runs[name], Patches(site, pair, 0 * pair - 1, 0 * part, part)
         )
         effects = [self.scores[direction](final, rows) - self.values[direction][name][rows] for rows, final in passes]
@@ -165,7 +202,7 @@ class Experiment:
         unpatched = self.values[direction][DIRECTIONS[direction][1]]
         effects = unpatched.new_zeros(len(patches.pair))
         slope = score.slope(base.final) if "metric" in linear else None
-        for rows, final in self.passes.patched(base, source, patches, linear):
+        for rows, final in self.base_passes(direction).patched(base, source, patches, linear):
             pair = patches.pair[rows]
             if slope is None:
                 effects[rows] = score(final, pair) - unpatched[pair]

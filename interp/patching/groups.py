@@ -33,7 +33,8 @@ class Grouping:
 
     def _columns(self, unit: Unit) -> tuple[int, int]:
         """How many of a unit's own tokens a patched pass may rerun, and how many of its answers'."""
-        return len(unit.tokens) if self.obstacle else self.replacement.changed(unit), len(tail_of(unit, self.metric))
+        own = len(unit.tokens) if self.obstacle else self.replacement.changed(unit)
+        return own + max(0, self.replacement.surplus(unit)), len(tail_of(unit, self.metric))
 
     def over(self, batches: Iterable[Batch]) -> Iterator[Passes]:
         """A group has prompts of one length under hooks, and otherwise like numbers of tokens to rerun."""
@@ -41,7 +42,9 @@ class Grouping:
         tokens = token_budget(self.model.architecture, self.model.device) // 4  # A gradient keeps far more of each.
 
         def key(unit: Unit) -> tuple[int, ...]:
-            return self._columns(unit) if self.obstacle else tuple(n.bit_length() for n in self._columns(unit))
+            if self.obstacle:
+                return *self._columns(unit), self.replacement.surplus(unit)
+            return tuple(n.bit_length() for n in self._columns(unit))
 
         for batch in batches:
             for _, alike in groupby(sorted(scorable(batch.units), key=key, reverse=True), key):

@@ -1,7 +1,7 @@
 """Patching through the bridge's own blocks, for a model with the user's hooks or swapped modules."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -17,9 +17,8 @@ from interp.models.lens.model import Model, differ
 from interp.models.lens.norm_hooks import changing_norms, refuse_hooks_inside_norms
 from interp.patching.layout import Layout
 from interp.patching.metrics import Final
-from interp.patching.passes import Passes, Run
+from interp.patching.passes import Changes, Passes, Run
 from interp.patching.replacement import Replacement
-from interp.patching.sites import Patches
 
 
 def user_hooks(model: Model) -> list[str]:
@@ -101,20 +100,34 @@ class HookedPasses(Passes):
                 run.handles["resid_mid", layer] = run.handles["attn_out", layer]
         return run
 
+    @contextmanager
+    def _changing(self, key: Key, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """The bridge's resid_mid is only the MLP's input, so the stream there is changed through attn_out."""
+        (site, layer), before = key, list[Tensor]()
+
+        def through_attention(x: Tensor) -> Tensor:
+            stream = before.pop() + x
+            return x + (change(stream) - stream)
+
+        with ExitStack() as hooks:
+            if site == "resid_mid" and not self.model.architecture.post_norm:
+                hooks.enter_context(self.model.hook("resid_pre", layer, before.append))
+                hooks.enter_context(self.model.hook("attn_out", layer, through_attention))
+            else:
+                hooks.enter_context(self.model.hook(site, layer, change))
+            yield
+
     def patched(
-        self, base: Run, source: Run, patches: Patches, linear: Collection[str] = ()
+        self, base: Run, source: Run, patches: Changes, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
-        site, first = patches.site.name, patches.first_layer
+        first = patches.first_layer
         for start in first.unique().tolist():
             for rows in (first == start).nonzero()[:, 0].split(max(1, self.budget // self.width)):
                 chosen = patches[rows]
                 with ExitStack() as hooks:
-                    for layer in chosen.layer.unique().tolist():
-                        point, value = site, source.sites[site, layer]
-                        if site == "resid_mid" and not self.model.architecture.post_norm:
-                            point, value = "attn_out", value - base.sites["resid_pre", layer]
-                        patch = partial(chosen.apply, self.model.architecture, layer, value)
-                        hooks.enter_context(self.model.hook(point, layer, patch))
+                    for key in sorted(chosen.keys, key=lambda key: key[0] == "resid_mid"):  # After those that it reads.
+                        change = partial(chosen.apply, self.model.architecture, key, source)
+                        hooks.enter_context(self._changing(key, change))
                     with changing_norms(self.model, base.record, chosen.pair):
                         final = self._finish(base.inputs[start][chosen.pair], start, chosen.pair)
                 yield rows, final

@@ -76,15 +76,15 @@ def has_wrong(prompts: Prompts) -> bool:
     return not prompts.pairs or any("wrong" in row or "wrong_id" in row for row in prompts.pairs)
 
 
-def prompts_for(prompts: Prompts, metric: str | MetricFunction, *, corrupt: bool) -> Prompts:
+def prompts_for(prompts: Prompts, metric: str | MetricFunction, *, corrupt: bool, any_length: bool = False) -> Prompts:
     """The same prompts, which tokenising will refuse if they lack what the metric reads or a needed corrupt prompt."""
     if metric == "loss":
         raise NormscopeError("metric='loss' is for plain text. For a pair's answer, use metric='log_probability'.")
-    method = ("your metric" if callable(metric) else f"metric={metric!r}") + " with ablation='corrupt'" * corrupt
+    method = ("your metric" if callable(metric) else f"metric={metric!r}") + " with this ablation" * corrupt
     answer, single = metric != "kl", callable(metric)
     wrong = metric in ("logit_difference", "probability_difference")
     return prompts.needing(
-        method, corrupt=corrupt, answer=answer, wrong=wrong, single_tokens=single, single_answers=single
+        method, corrupt=corrupt, any_length=any_length, answer=answer, wrong=wrong, single_tokens=single, single_answers=single
     )
 
 

@@ -25,9 +25,8 @@ from interp.models.architecture.linear import LinearMap
 from interp.models.lens.model import Model
 from interp.models.lens.packed_blocks import blocks_of
 from interp.patching.metrics import Final
-from interp.patching.passes import Passes, Run
+from interp.patching.passes import Changes, Passes, Run
 from interp.patching.replacement import Replacement
-from interp.patching.sites import Patches
 
 
 @dataclass
@@ -62,14 +61,12 @@ class _Recorder(Visitor):
 class _Editor(Visitor):
     base: Run
     source: Run
-    patches: Patches
+    patches: Changes
     linear: Collection[str]
     architecture: Architecture
 
     def site(self, name: str, layer: int, x: Tensor) -> Tensor:
-        if name != self.patches.site.name:
-            return x
-        return self.patches.apply(self.architecture, layer, self.source.sites[name, layer], x)
+        return self.patches.apply(self.architecture, (name, layer), self.source, x)
 
     def step(self, name: str, layer: int, step: Step, *inputs: Tensor) -> Tensor:
         pair = self.patches.pair[: len(inputs[0])]
@@ -140,7 +137,7 @@ class PartialPasses(Passes):
         return run
 
     def patched(
-        self, base: Run, source: Run, patches: Patches, linear: Collection[str] = ()
+        self, base: Run, source: Run, patches: Changes, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
         starts = torch.maximum(patches.column, self.first[patches.pair])
         order = patches.first_layer.argsort(stable=True)

@@ -1,30 +1,34 @@
 """What an activation is replaced by.
 
-corrupt    its value on the pair's corrupt prompt
-resample   its value on another prompt or document of the input, drawn by the seed
-mean       its mean over the tokens of the input's clean prompts or documents
-zero       zero
-
-The first token has a mean of its own. Its activations are often tens of times larger than all others, so one mean
-would be wrong both there and everywhere else.
+corrupt         its value on the pair's corrupt prompt
+resample        its value on another prompt or document of the input, drawn by the seed
+mean            its mean over the tokens of the input's clean prompts or documents
+position_mean   its mean at that role or position, over the corrupt prompts if there are any
+zero            zero
 """
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
-import torch
-from einops import einsum
-from jaxtyping import Float, Int
-from torch import Tensor
 
-from interp import processes
 from interp.data.batches import Batch, Unit
 from interp.data.pairs import Pair
 from interp.errors import NormscopeError
-from interp.models.lens.model import Model, Tap
+from interp.models.lens.model import Model
 from interp.patching.layout import Tokens
+from interp.patching.means import Means, PositionMeans, TokenMeans
+
+#: How titles name each replacement.
+ABLATIONS = {
+    "corrupt": "Corrupt ablation",
+    "resample": "Resample ablation",
+    "mean": "Mean ablation",
+    "position_mean": "Position-mean ablation",
+    "zero": "Zero ablation",
+}
 
 
 def _joined(unit: Unit, others: Iterable[Unit]) -> Tokens:
@@ -63,52 +67,40 @@ def _donors(units: Sequence[Unit], seed: int) -> dict[bytes, Tokens]:
 
 
 class Replacement:
-    """The source of replacement activations for one checkpoint's whole input.
+    """The source of replacement activations for one checkpoint's whole input. `Passes.replacing` gives them.
 
-    If `from_prompt`, run `prompt(unit)` and take that run's activations. Otherwise `constant` has them.
+    If `from_prompt`, they are those of `prompt(unit)`. Otherwise they are `means`, or else zeros.
     """
 
     def __init__(self, ablation: str = "corrupt", units: Sequence[Unit] = (), seed: int = 0) -> None:
         self.ablation, self.from_prompt = ablation, ablation in ("corrupt", "resample")
         self._donors = _donors(units, seed) if ablation == "resample" else {}
-        self._means: dict[tuple[str, int], Float[Tensor, "first_or_later width"]] = {}
+        self.means: Means | None = None
+        if ablation in ("mean", "position_mean"):
+            self.means = TokenMeans() if ablation == "mean" else PositionMeans(units)
+        #: For an analysis that edits only some positions, the first of them in each unit, by the unit's number.
+        self.first_edit: dict[int, int] = {}
 
     def measure(self, model: Model, sites: Collection[str], batches: Iterable[Batch]) -> "Replacement":
-        """Take the means at `sites`, if they are wanted, in one pass over `Context.batches`."""
-        if self.ablation != "mean":
-            return self
-        totals: dict[str, Tensor] = {}
-        for batch in batches:
-            which = torch.stack([batch.real & (batch.positions == 0), batch.real & (batch.positions > 0)])
-
-            def add(x: Tensor, which: Tensor = which) -> Tensor:
-                x = x.flatten(2).masked_fill(~which.any(0)[..., None], 0)
-                return einsum(which.to(x), x, "kind row position, row position width -> kind width")
-
-            sums = model.capture(batch, [{site: Tap(site, keep=add) for site in sites}])[0]
-            found = {site: torch.stack(sums[site]) for site in sites} | {"count": which.sum((1, 2))[:, None]}
-            totals = {name: totals.get(name, 0) + x.cpu().double() for name, x in found.items()}
-        shares = [share for share in processes.gathered([totals]) if share]
-        totals = {name: torch.stack([share[name] for share in shares]).sum(0) for name in shares[0]}
-        means = {site: totals[site] / totals["count"].clamp(min=1) for site in sites}
-        self._means = {(site, layer): mean for site in sites for layer, mean in enumerate(means[site])}
+        """Take the means at `sites`, if they are wanted."""
+        if self.means:
+            self.means.measure(model, sites, batches)
         return self
 
     def prompt(self, unit: Unit) -> Tokens:
-        """The tokens, as many as the unit's own, whose activations replace its own."""
+        """The tokens whose activations replace the unit's own. Only a corrupt prompt can have another length."""
         return self._donors[unit.tokens.tobytes()] if self.ablation == "resample" else vars(unit)["corrupt"]
 
-    def changed(self, unit: Unit) -> int:
-        """How many of a unit's last tokens a replacement can change: at least 1, and for a document all."""
-        if not (self.from_prompt and isinstance(unit, Pair)):
-            return len(unit.tokens)
-        differences = np.flatnonzero(unit.tokens != self.prompt(unit)).tolist()
-        return len(unit.tokens) - min(differences, default=len(unit.tokens) - 1)
+    def surplus(self, unit: Unit) -> int:
+        """How many more tokens `prompt` has than the unit. It is negative if it has fewer."""
+        return len(self.prompt(unit)) - len(unit.tokens) if self.from_prompt else 0
 
-    def constant(
-        self, site: str, layer: int, like: Float[Tensor, "row column width"], positions: Int[Tensor, "row column"]
-    ) -> Float[Tensor, "row column width"]:
-        """The mean or the zeros that stand in for `like`, whose columns are at `positions` of their texts."""
-        if self.ablation == "zero":
-            return like.new_zeros(()).expand_as(like)
-        return self._means[site, layer].to(like)[(positions > 0).long()]
+    def changed(self, unit: Unit) -> int:
+        """How many of a unit's last tokens a changed run can differ in: at least 1, and for a document all."""
+        length = len(unit.tokens)
+        if not isinstance(unit, Pair):
+            return length
+        if not self.from_prompt:
+            return length - self.first_edit.get(unit.number, 0)
+        differing = unit.changed if self.ablation == "corrupt" else replace(unit, corrupt=self.prompt(unit)).changed
+        return max(differing, length - self.first_edit.get(unit.number, length))

@@ -1,12 +1,17 @@
 """The places in a block at which an activation can be replaced, and which of their parts a pass replaces."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.description import Architecture
+
+if TYPE_CHECKING:
+    from interp.patching.passes import Run
 
 Activation = Float[Tensor, "row column width"]
 
@@ -26,6 +31,10 @@ class Site:
     def parts(self, architecture: Architecture) -> int:
         return 1
 
+    def width(self, architecture: Architecture) -> int:
+        """How many numbers the activation has at each token."""
+        return architecture.d_model
+
     def by_part(self, x: Activation, architecture: Architecture) -> Float[Tensor, "row column part d"]:
         return x.flatten(2).unflatten(2, (self.parts(architecture), -1))
 
@@ -44,6 +53,37 @@ class HeadSite(Site):
     def parts(self, architecture: Architecture) -> int:
         return architecture.n_kv_heads if self.shared else architecture.n_heads
 
+    def width(self, architecture: Architecture) -> int:
+        return self.parts(architecture) * architecture.d_head
+
+
+@dataclass(frozen=True)
+class NeuronSite(Site):
+    """What the MLP's writer reads: the activation's output, times the linear branch in a gated MLP."""
+
+    part = "neuron"
+
+    def parts(self, architecture: Architecture) -> int:
+        return architecture.d_mlp
+
+    def width(self, architecture: Architecture) -> int:
+        return architecture.d_mlp
+
+
+@dataclass(frozen=True)
+class AddedNeuronSite(Site):
+    """The neurons that a twin's recipe added to an MLP, as one part. They are those from `first` on."""
+
+    name: str = "mlp_post"
+    description: str = "the neurons that the recipe added"
+    first: int = 0
+
+    def by_part(self, x: Activation, architecture: Architecture) -> Float[Tensor, "row column part d"]:
+        return x[:, :, None, self.first :]
+
+    def write(self, x: Activation, source: Activation, where: Bool[Tensor, "row column part"]) -> Activation:
+        return torch.where(where & (torch.arange(x.shape[2], device=x.device) >= self.first), source, x)
+
 
 SITES = {
     site.name: site
@@ -59,6 +99,7 @@ SITES = {
         HeadSite("v", "each head's value", read_by_attention=True, shared=True),
     )
 }
+SITES["neurons"] = NeuronSite("mlp_post", "each MLP neuron")
 
 
 @dataclass(frozen=True)
@@ -86,18 +127,17 @@ class Patches:
     def first_layer(self) -> Int[Tensor, " row"]:
         return self.layer.amin(1)
 
-    def apply(
-        self, architecture: Architecture, layer: int, source: Float[Tensor, "pair column width"], x: Tensor
-    ) -> Tensor:
-        """Patch one layer's activation `x`, which has the first of the rows and the last of the columns."""
-        rows = (self.layer[: len(x)] == layer).any(1).nonzero()[:, 0]
-        if not len(rows):
+    @property
+    def keys(self) -> list[Key]:
+        return [(self.site.name, layer) for layer in self.layer.unique().tolist()]
+
+    def apply(self, architecture: Architecture, key: Key, source: "Run", x: Tensor) -> Tensor:
+        (name, layer), last = key, slice(-x.shape[1], None)
+        if name != self.site.name or not len(rows := (self.layer[: len(x)] == layer).any(1).nonzero()[:, 0]):
             return x
-        chosen, columns = self[rows], torch.arange(source.shape[1], device=x.device)[-x.shape[1] :]
-        count = self.site.parts(architecture)
+        chosen, values, count = self[rows], source.sites[key], self.site.parts(architecture)
         parts = rows.new_zeros(len(rows), count + 1, dtype=torch.bool)  # The last place takes other layers' parts.
         parts = parts.scatter(1, chosen.part.where(chosen.layer == layer, count), True)[:, None, :count]
-        here = (chosen.column[:, None] == columns) | (chosen.column[:, None] < 0)
-        return x.index_copy(
-            0, rows, self.site.write(x[rows], source[chosen.pair, -x.shape[1] :], here[..., None] & parts)
-        )
+        columns = torch.arange(values.shape[1], device=x.device)[last]
+        here = ((chosen.column[:, None] == columns) | (chosen.column[:, None] < 0)) & source.has(chosen.pair, last)
+        return x.index_copy(0, rows, self.site.write(x[rows], values[chosen.pair, last], here[..., None] & parts))

@@ -13,6 +13,7 @@ from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
 from interp.patching.metrics import Score
 from interp.patching.passes import Passes
+from interp.patching.replacement import ABLATIONS
 from interp.patching.sites import SITES, Patches
 from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
@@ -51,6 +52,7 @@ class AblateOptions(Intervention):
 
 class Ablate(InterventionQuestion):
     options: AblateOptions
+    aligns_prompts = True
 
     @property
     def own(self) -> dict[str, Any]:
@@ -59,7 +61,7 @@ class Ablate(InterventionQuestion):
     @property
     def presentation(self) -> Presentation:
         options = self.options
-        measured, unit, kind = options.measured, options.unit, f"{options.ablation.capitalize()} ablation"
+        measured, unit, kind = options.measured, options.unit, ABLATIONS[options.ablation]
         title = measured[0].upper() + measured[1:] + " (nats)" * (unit == "nats")
         labels = {name: f"{run}: {measured}" for name, run in options.runs.items()} | {
             "effect": f"Change in {measured}"

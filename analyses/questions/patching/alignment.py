@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,19 @@ import pandas as pd
 from interp.data.batches import Unit
 from interp.data.encoder import Encoder
 from interp.data.pairs import Pair
+from interp.data.partners import NO_PARTNER
+from interp.patching.layout import Tokens
 from interp.patching.replacement import Replacement
 
 DRAWN = 3  # The most groups that a figure shows.
 _LONGEST = 18  # Characters in a label.
+
+
+def _other_tokens(unit: Unit, replacement: Replacement) -> Tokens:
+    """The token whose activation replaces each of a unit's own."""
+    if isinstance(unit, Pair) and replacement.ablation == "corrupt":
+        return unit.partner_tokens
+    return replacement.prompt(unit) if replacement.from_prompt else unit.tokens
 
 
 class Alignment:
@@ -26,21 +34,22 @@ class Alignment:
     def __init__(self, pairs: Sequence[Unit], encoder: Encoder, replacement: Replacement) -> None:
         found, roles = defaultdict(list), {pair.number: pair.roles if isinstance(pair, Pair) else {} for pair in pairs}
         for pair in pairs:
-            differences, start = list[int](), 0
+            differences, unmatched, start = list[int](), list[int](), 0
             if isinstance(pair, Pair) and replacement.ablation == "corrupt":
                 differences, start = pair.differences, len(pair.tokens) - pair.changed
+                unmatched = np.flatnonzero(pair.partners < 0).tolist()
             named = tuple(role for role in roles[pair.number].items() if role[0] >= start)
-            found[len(pair.tokens), tuple(differences), named].append(pair)
+            found[len(pair.tokens), tuple(differences), tuple(unmatched), named].append(pair)
         self.groups = [found[key] for key in sorted(found, key=lambda key: (-len(found[key]), key))]
         self.group = {pair.number: number for number, members in enumerate(self.groups) for pair in members}
         self.by_role = len(self.groups) > 1 and all(roles.values())
         self.paired = replacement.ablation == "corrupt"
 
-        other = replacement.prompt if replacement.from_prompt else attrgetter("tokens")
-        both = [np.stack([pair.tokens, other(pair)], 1) for pair in pairs]
-        ids = np.unique(np.concatenate(both)).tolist()
+        both = [np.stack([pair.tokens, _other_tokens(pair, replacement)], 1) for pair in pairs]
+        ids = np.setdiff1d(np.concatenate(both), NO_PARTNER).tolist()
         spelled = dict(zip(ids, encoder.pieces(ids), strict=True))
-        self.shown = dict(zip(spelled.values(), encoder.labels(ids), strict=True))
+        self.shown = dict(zip(spelled.values(), encoder.labels(ids), strict=True)) | {"": " none"}
+        spelled[NO_PARTNER] = ""
         rows = [
             (pair.number, self.group[pair.number], position, spelled[a], spelled[b], roles[pair.number].get(position))
             for pair, tokens in zip(pairs, both, strict=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import AGREEMENT, SERIES
+from interp.patching.replacement import ABLATIONS
 from interp.patching.sites import SITES
 from interp.results import ranges
 from interp.results.presentation import AbsoluteSums, Depends, Metric, Presentation
@@ -14,9 +15,9 @@ from interp.results.views import Heatmap, Lines, Points, Scatter, View
 
 _ESTIMATORS = {"gradient": "gradient", "integrated": "integrated gradients", "relp": "RelP", "atp_star": "AtP*"}
 _DIRECTIONS = {
+    **{f"{ablation}_to_clean": title for ablation, title in ABLATIONS.items()},
     "clean_to_corrupt": "Clean activations patched into the corrupt run",
     "corrupt_to_clean": "Corrupt activations patched into the clean run",
-    **{f"{ablation}_to_clean": f"{ablation.title()} ablation" for ablation in ("mean", "resample", "zero")},
 }
 _METHODS = {"exact": "Activation patching", "attribution": "Attribution patching", "error": "Attribution's error"}
 

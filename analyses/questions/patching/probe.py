@@ -122,16 +122,17 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
 
     def _estimate(self, experiment: Experiment) -> Iterator[pd.DataFrame]:
         """Every cell of the prompts. Those before the group's columns are the same in both runs."""
-        passes, setup = experiment.passes, self.setup
-        numbers, lengths = np.array([(pair.number, len(pair.tokens)) for pair in passes.pairs]).T
+        setup = self.setup
+        numbers, lengths = np.array([(pair.number, len(pair.tokens)) for pair in experiment.pairs]).T
         estimates = {direction: experiment.estimates(direction) for direction in setup.directions}
         for site, direction in product(setup.sites, setup.directions):
-            differs, placed = array(experiment.differs(site)), setup.has_positions(site)
+            passes, placed = experiment.base_passes(direction), setup.has_positions(site)
+            differs = array(experiment.differs(direction, site))
             pair, layer, position, part = np.indices(
                 (*differs.shape[:2], lengths.max() if placed else 1, differs.shape[3])
             ).reshape(4, -1)
             pair, layer, position, part = (axis[position < lengths[pair]] for axis in (pair, layer, position, part))
-            column = position + passes.end - lengths[pair] if placed else position
+            column = experiment.columns(direction)[pair, position] if placed else position
             index = (pair, layer, column.clip(min=0), part)
             changed = differs[index] & (column >= 0)
             stranded = (layer == self.model.n_layers - 1) & (column < passes.width - passes.layout.reads)
@@ -160,7 +161,6 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
     def _patch(self, experiment: Experiment, cells: pd.DataFrame) -> None:
         """Write into `cells` the exact effects of its rows that have a weight."""
         passes, device = experiment.passes, self.model.device
-        lengths = torch.tensor([len(pair.tokens) for pair in passes.pairs], device=device)
         order = {pair.number: index for index, pair in enumerate(passes.pairs)}
         for (site, direction), rows in cells[cells["weight"] > 0].groupby(["site", "direction"]):
             pair, layer, position, part = (
@@ -172,7 +172,7 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
                     rows["head"].fillna(0),
                 )
             )
-            column = torch.where(position < 0, -1, position + passes.end - lengths[pair])
+            column = pair.new_tensor(experiment.columns(direction))[pair, position].where(position >= 0, -1)
             for name, linear in {"exact": [], **{cause: [cause] for cause in self.options.cause_names}}.items():
                 effects = experiment.exact(direction, Patches.of_cells(SITES[site], pair, column, layer, part), linear)
                 cells.loc[rows.index, name] = array(effects)

@@ -15,6 +15,7 @@ from interp.runner import Context, Probe
 
 class PatchingQuestion(InterventionQuestion):
     options: PatchingOptions
+    aligns_prompts = True
     curved_metric = False  # See `PatchingOptions`. It is known only once the checkpoints are.
 
     @property

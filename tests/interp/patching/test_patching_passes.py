@@ -92,7 +92,7 @@ def test_with_every_step_linearised_the_exact_effect_is_the_estimate(bridge, fam
         model, SHORT, sites=sites, metric=metric, estimators=["gradient"], by_position=True, linearised=True
     )
     for site, estimate in run.estimates("clean_to_corrupt")["gradient"].items():
-        number, layer, column, part = run.differs(site).nonzero().T
+        number, layer, column, part = run.differs("clean_to_corrupt", site).nonzero().T
         patches = Patches.of_cells(every.SITES[site], number, column, layer, part)
         expected = estimate[number, layer, column, part]
         found = run.exact("clean_to_corrupt", patches, KINDS + ["metric"] * (metric == "kl"))
