@@ -60,6 +60,21 @@ class Intervention(Options):
         return label_of(self.metric)[1]
 
     @property
+    def score_title(self) -> str:
+        """For an axis."""
+        return self.measured[0].upper() + self.measured[1:] + " (nats)" * (self.unit == "nats")
+
+    @property
+    def change_title(self) -> str:
+        return f"Change in {self.measured}" + " (nats)" * (self.unit == "nats")
+
+    def sign(self, change: str, rise: str = "Above 0") -> str:
+        """One sentence on what it means when `change`, such as "the edit", raises the metric."""
+        meanings = {"loss": "makes predictions worse", "kl": "moves predictions away from the reference run's"}
+        meaning = meanings.get(self.metric, "favours the answer") if isinstance(self.metric, str) else "raises the metric"
+        return f"{rise}: {change} {meaning}."
+
+    @property
     def ioi_seed(self) -> int:
         """The seed of the IOI pairs that are read when there is no input."""
         return self.seed

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.errors import UnsupportedError
 from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.description import Architecture
 
@@ -27,6 +28,12 @@ class Site:
 
     #: What tables call one part. Empty for a site that is one part.
     part = ""
+
+    def require(self, architecture: Architecture) -> None:
+        if self.name not in architecture.sites:  # Only resid_mid can be missing.
+            raise UnsupportedError(
+                f"{self.name} has no meaning: this {architecture.name} model runs attention and the MLP side by side."
+            )
 
     def parts(self, architecture: Architecture) -> int:
         return 1

@@ -69,10 +69,8 @@ class PatchingOptions(Intervention):
             raise NormscopeError(message)
 
     def check(self, architecture: Architecture) -> None:
-        if "resid_mid" in self.setup.sites and "resid_mid" not in architecture.sites:
-            raise UnsupportedError(
-                f"resid_mid has no meaning: this {architecture.name} model runs attention and the MLP side by side."
-            )
+        for site in self.setup.measured.values():
+            site.require(architecture)
         for site in self.head_sites:
             layers, heads = architecture.n_layers, SITES[site].parts(architecture)
             if isinstance(self.together, int) and self.together > layers * heads:
