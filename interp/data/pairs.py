@@ -16,6 +16,7 @@ from interp.data.cells import CHAT_OPTIONS
 from interp.data.columns import how_to_map, suggest
 from interp.data.encoder import Encoder
 from interp.data.pair_rows import PAIR_COLUMNS, Pairs, lacks_space, read_pairs
+from interp.data.partners import NO_PARTNER, align, words_of
 from interp.data.problems import Problems
 from interp.errors import NormscopeError
 
@@ -71,15 +72,50 @@ class Pair(Unit):
         found = "missing" if not phrases else shown[0] if len(phrases) == 1 else f"a set of {len(phrases)}: {shown}"
         raise NormscopeError(f"Pair {self.number}: {name} must be one token here, but is {found}.")
 
+    @cached_property
+    def partners(self) -> Int[np.ndarray, " position"]:
+        """Each clean token's position in the corrupt prompt, or NO_PARTNER. Equally long prompts align one to one."""
+        if self.corrupt is None or len(self.corrupt) == len(self.tokens):
+            return np.arange(len(self.tokens))
+        assert self.encoder is not None
+        return _align(f"Pair {self.number}", self.tokens.tolist(), self.corrupt.tolist(), self.encoder)
+
+    @property
+    def partner_tokens(self) -> Int[np.ndarray, " position"]:
+        """The corrupt token that stands for each clean one, or NO_PARTNER."""
+        other = self.tokens if self.corrupt is None else self.corrupt
+        return np.where(self.partners == NO_PARTNER, NO_PARTNER, other[self.partners])
+
+    @cached_property
+    def swapped(self) -> "Pair":
+        """The pair with its corrupt prompt as the clean one, and so without the roles."""
+        assert self.corrupt is not None
+        return replace(self, tokens=self.corrupt, corrupt=self.tokens, roles={})
+
     @property
     def differences(self) -> list[int]:
-        """The positions at which the two prompts, which must be equally long, have different tokens."""
-        return [] if self.corrupt is None else np.flatnonzero(self.tokens != self.corrupt).tolist()
+        """The clean prompt's positions whose partner is another token, or is missing."""
+        return np.flatnonzero(self.tokens != self.partner_tokens).tolist()
 
     @property
     def changed(self) -> int:
-        """How many tokens there are from the first difference to the end; 1 if there is no difference."""
-        return len(self.tokens) - min(self.differences, default=len(self.tokens) - 1)
+        """How many tokens there are from the first that differs or has moved to the end; 1 if there is none."""
+        moved = np.flatnonzero(self.partners != np.arange(len(self.tokens))).tolist()
+        return len(self.tokens) - min(self.differences + moved, default=len(self.tokens) - 1)
+
+
+def _both(clean: list[int], corrupt: list[int], encoder: Encoder) -> str:
+    return f"\n  clean   ({len(clean)}): {encoder.pieces(clean)}\n  corrupt ({len(corrupt)}): {encoder.pieces(corrupt)}"
+
+
+def _align(where: str, clean: list[int], corrupt: list[int], encoder: Encoder) -> Int[np.ndarray, " position"]:
+    partners = align(*(words_of(ids, encoder.pieces(ids)) for ids in (clean, corrupt)))
+    if partners is None:
+        raise NormscopeError(
+            f"{where}: the prompts differ in length, and a word that they share could have either of two partners. "
+            f"Reword one, or make them equally long.{_both(clean, corrupt, encoder)}"
+        )
+    return partners
 
 
 @dataclass(frozen=True)
@@ -88,6 +124,7 @@ class Needs:
 
     method: str = "this analysis"  # Its name in an error.
     corrupt: bool = False  # A corrupt prompt, as long as the clean one.
+    any_length: bool = False  # Or of another length, if the two can be aligned.
     answer: bool = False
     wrong: bool = False
     single_tokens: bool = False  # No phrases.
@@ -148,12 +185,7 @@ class PairTokeniser:
         if not clean:
             return None
         if corrupt and len(corrupt) != len(clean) and (self.needs.corrupt or self.needs.aligned):
-            self.problems.add(
-                _UNALIGNED,
-                f"{where}: the prompts must have the same number of tokens.\n"
-                f"  clean   ({len(clean)}): {encoder.pieces(clean)}\n"
-                f"  corrupt ({len(corrupt)}): {encoder.pieces(corrupt)}",
-            )
+            self._check_lengths(where, clean, corrupt)
         last_word = re.findall(_LAST_WORD, text[-_LONGEST_WORD:])[0]
         answers, wrongs = (self._phrases(where, name, row, last_word) for name in ("answer", "wrong"))
         longest = max(len(clean), len(corrupt)) + max(map(len, answers + wrongs), default=0)
@@ -191,6 +223,14 @@ class PairTokeniser:
             group=row.get("group"),
             extras={name: cell for name, cell in row.items() if name not in PAIR_COLUMNS},
         )
+
+    def _check_lengths(self, where: str, clean: list[int], corrupt: list[int]) -> None:
+        if not self.needs.any_length:
+            both = _both(clean, corrupt, self.encoder)
+            self.problems.add(_UNALIGNED, f"{where}: the prompts must have the same number of tokens.{both}")
+            return
+        with self.problems.noting(_UNALIGNED):
+            _align(where, clean, corrupt, self.encoder)
 
     def _digest(self, clean: list[int], corrupt: list[int], answers: Phrases, wrongs: Phrases) -> str:
         if [len(ids) for ids in answers] == [len(ids) for ids in wrongs] == [1]:  # As saved results hash them.

@@ -13,10 +13,11 @@ _ANY_LENGTH = 2**20  # tokens
 
 @validated
 def usable_pairs(pairs: Pairs, tokenizer: Any, *, single_tokens: bool = False) -> list[dict[str, Any]]:
-    """The pairs that an analysis would accept. A warning counts the others by cause.
+    """The pairs that every analysis would accept. A warning counts the others by cause.
 
-    An analysis refuses a task in which any pair is unusable, most often because its clean and corrupt prompts have
-    different numbers of tokens. Call this to go on without those. For several tokenizers, call it once for each.
+    An analysis refuses a task in which any pair is unusable. For the circuit analyses, that is most often because its
+    prompts have different numbers of tokens, which `patching`, `ablate` and `intervene` accept. Call this to go on
+    without all such pairs. For several tokenizers, call it once for each.
 
     Args:
         pairs: Anything that `read_pairs` reads.
