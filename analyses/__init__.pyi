@@ -13,6 +13,7 @@ from .questions.faithfulness import faithfulness as faithfulness
 from .questions.ff_maps import ff_maps as ff_maps
 from .questions.first_token_norms import first_token_norms as first_token_norms
 from .questions.head_behaviour import head_behaviour as head_behaviour
+from .questions.intervene import intervene as intervene
 from .questions.layer_finetuning import layer_finetuning as layer_finetuning
 from .questions.layer_order import layer_order as layer_order
 from .questions.layer_similarity import layer_similarity as layer_similarity

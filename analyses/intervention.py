@@ -71,7 +71,9 @@ class Intervention(Options):
     def sign(self, change: str, rise: str = "Above 0") -> str:
         """One sentence on what it means when `change`, such as "the edit", raises the metric."""
         meanings = {"loss": "makes predictions worse", "kl": "moves predictions away from the reference run's"}
-        meaning = meanings.get(self.metric, "favours the answer") if isinstance(self.metric, str) else "raises the metric"
+        meaning = (
+            meanings.get(self.metric, "favours the answer") if isinstance(self.metric, str) else "raises the metric"
+        )
         return f"{rise}: {change} {meaning}."
 
     @property

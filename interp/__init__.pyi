@@ -15,6 +15,9 @@ from .loading.remove import fold_norms as fold_norms
 from .loading.remove import remove_norm as remove_norm
 from .models.architecture.dyt import DyT as DyT
 from .models.architecture.to_dyt import to_dyt as to_dyt
+from .patching.edits import Add as Add
+from .patching.edits import MeanDifference as MeanDifference
+from .patching.edits import Replace as Replace
 from .results.exporting import export as export
 from .results.figures.composing import compose as compose
 from .results.result import Result as Result

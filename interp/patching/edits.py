@@ -96,7 +96,9 @@ class Edit:
         """The edit in words, for a figure's title."""
         if self.vector is None:
             names = [component.name for component in self.components]
-            return f"replace {', '.join(names) if len(names) < 4 else f'{len(names)} components'} at {_in_words(self.at)}"
+            return (
+                f"replace {', '.join(names) if len(names) < 4 else f'{len(names)} components'} at {_in_words(self.at)}"
+            )
         what = "the mean difference" if isinstance(self.vector, MeanDifference) else "a vector"
         layers = ", ".join(map(str, self.layers))
         where = f"layer {layers}" if len(self.layers) == 1 else f"layers {layers}"

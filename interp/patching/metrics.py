@@ -84,7 +84,13 @@ def prompts_for(prompts: Prompts, metric: str | MetricFunction, *, corrupt: bool
     answer, single = metric != "kl", callable(metric)
     wrong = metric in ("logit_difference", "probability_difference")
     return prompts.needing(
-        method, corrupt=corrupt, any_length=any_length, answer=answer, wrong=wrong, single_tokens=single, single_answers=single
+        method,
+        corrupt=corrupt,
+        any_length=any_length,
+        answer=answer,
+        wrong=wrong,
+        single_tokens=single,
+        single_answers=single,
     )
 
 

@@ -23,6 +23,7 @@ class View:
     name: str
     title: str
     x: str
+    footnote: str = ""  # Printed under the figure, such as what its sign means.
     table: str = ""  # By default, the table that has the view's name.
     labels: dict[str, str] = field(default_factory=dict)  # Axis titles, with units, by column.
     ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.

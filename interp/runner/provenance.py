@@ -24,6 +24,11 @@ _COUNTED_TWICE = (
     "The twin's last MLP already imitates the final norm's 1/σ, so restoring that norm counts a part of its response "
     "twice."
 )
+_HOOKS_ARE_UNTOUCHED = (
+    "Your hooks are a part of the untouched run, so the norms respond to them in the same way in every column, and "
+    "columns that agree do not show that the norms play no part. To measure that, make the change with "
+    "analyses.intervene."
+)
 
 
 def inputs_table(tokenised: Tokenised) -> pd.DataFrame:
@@ -89,6 +94,8 @@ def of_run(record: dict[str, Any], model: Model, norms: NormMode) -> dict[str, A
     final, throughout = linear.get("ln_final", False), all(linear.values())
     marks = [asdict(mark) for mark in (*basis.ALGEBRA * final, *basis.ALGEBRA_THROUGHOUT * throughout)]
     record = record | {"date": today(), "marks": marks} | ({} if norms == "live" else {f"{norms}_norms": True})
+    if norms != "live" and record["hooks"]:
+        record["notes"] = [*record["notes"], _HOOKS_ARE_UNTOUCHED]
     if norms == "restored" and (twin := record["twin"]):
         kept = [mark for mark in twin.get("marks", ()) if mark["basis"] != "algebra"]
         record["twin"] = twin | {"marks": kept}

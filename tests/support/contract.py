@@ -6,6 +6,7 @@ import tiny_tasks
 import torch
 
 import analyses
+import interp
 from analyses.declaration import declarations
 
 
@@ -24,6 +25,11 @@ OPTIONS = {
     "faithfulness": {"circuit": ["input->m0", "m0->a1.h2<v>", "a1.h2->logits", "m0->logits"], "random": 1},
     "self_repair": {"heads": [(0, 1), (2, 0)], "top_share": 0.2},
     "explore": {"prompt": tiny.P, "answer": " Mary", "wrong": " John"},
+    "intervene": {
+        "edits": [interp.Add(torch.linspace(-1, 1, tiny.WIDTH), layer=1), interp.Replace(["a2.h0", "m1.n3"])],
+        "strengths": [0.5, 1],
+        "random": 2,
+    },
     "head_behaviour": {"max_docs": 3, "max_tokens": 13},
     # A hook on an MLP's output belongs to no source token, so the layer that is hooked below is left out.
     "ff_maps": {"layers": [1, 2]},
@@ -49,6 +55,7 @@ METRICS = {
     "ff_to_skip bias_share sum_residual",
     "first_token_norms": "first_norm_peak first_to_rest_peak",
     "head_behaviour": "previous_token duplicate_token induction sink",
+    "intervene": "clean edited effect random_effect",
     "layer_finetuning": "accuracy loss",
     "layer_order": "loss reverse_loss_increase looped_parallel_loss_increase reverse_kl looped_parallel_kl "
     "reverse_agreement looped_parallel_agreement overflow",
@@ -71,6 +78,7 @@ REQUIRED_FLAGS = {
     "benchmarks": ["--tasks", "lambada=lambada.jsonl"],  # The default tasks are downloaded.
     "explore": ["--prompt", tiny.P],
     "faithfulness": ["--circuit", "circuit.json"],
+    "intervene": ["--edits", '{"replace": "m0"}'],
     "layer_finetuning": ["--train", "examples.jsonl", "--validation", "examples.jsonl"],
 }
 #: The analyses that must answer for a masked language model too. The others must refuse one.

@@ -12,6 +12,7 @@ HOOKS = {
     **{site: f"attn.hook_{site}" for site in "zqkv"},
 }
 SITES = ["resid_mid", *HOOKS]
+HOOKS["neurons"] = "mlp.out.hook_in"
 
 
 def hook_name(model, site, layer):

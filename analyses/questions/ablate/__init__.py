@@ -1,6 +1,6 @@
-"""What is left of a task's score, or of the loss on text, without some heads or with only some?
+"""What is left of a task's score, or of the loss on text, without some heads, MLPs or neurons, or with only some?
 
-The heads' outputs are replaced at every position, all in one pass. MLPs, embeddings and the other heads run as usual.
+Their outputs are replaced at every position, all in one pass. Everything else runs as usual.
 """
 
 from __future__ import annotations
@@ -9,7 +9,20 @@ from collections.abc import Callable
 from typing import Any
 
 from analyses.declaration import analysis, ask
-from analyses.options import Ablation, By, Device, DType, Heads, MetricName, Models, Norms, Pairs, Result, Resume, Texts
+from analyses.options import (
+    Ablation,
+    By,
+    Components,
+    Device,
+    DType,
+    MetricName,
+    Models,
+    Norms,
+    Pairs,
+    Result,
+    Resume,
+    Texts,
+)
 from interp.validation import Count, Whole
 
 
@@ -19,8 +32,8 @@ def ablate(
     texts: Texts | None = None,
     *,
     pairs: Pairs | None = None,
-    heads: Heads | None = None,
-    keep: Heads | None = None,
+    heads: Components | None = None,
+    keep: Components | None = None,
     ablation: Ablation = "mean",
     metric: MetricName | Callable[..., Any] | None = None,
     norms: Norms = "live",
@@ -36,21 +49,23 @@ def ablate(
     dtype: DType = None,
     tokenizer: Any = None,
 ) -> Result:
-    """Ablate some attention heads together, or all but some, and measure the task's score or the loss on text.
+    """Ablate some heads, MLPs or neurons together, or all but some, and measure the task's score or the loss.
 
     Args:
         pairs: In place of `texts`, a task's prompts. See `interp.read_pairs`.
-        heads: The heads to ablate, each as a9.h6, L9H6, 9.6 or (9, 6).
-        keep: In place of `heads`, the heads to keep. Every other head is ablated.
-        ablation: What replaces a head's output: its mean over the input, its value on the pair's corrupt prompt or on
-            another prompt of the input, or zero.
+        heads: What to ablate: heads as a9.h6, L9H6, 9.6 or (9, 6), MLPs as m0, and neurons as m0.n1457.
+        keep: In place of `heads`, what to keep. Every other component of the kinds that it names is ablated: with
+            heads alone, the MLPs all run.
+        ablation: What replaces an output: its mean over the input, its mean at that position or role, its value on the
+            pair's corrupt prompt or on another prompt of the input, or zero.
         metric: By default `loss` on text and `logit_difference` on pairs. `kl` is measured from the clean run. In
             Python it may be a function of the last token, (logits [row, vocab], answer [row], wrong [row]) -> [row].
 
     Returns:
         The metrics `clean`, `ablated` and `effect`, which is `ablated` minus `clean`. With `keep`, also `no_heads`, the
-        score with every head ablated, and `faithfulness`: 0 at that score and 1 at the clean one. The table `pairs`, or
-        `documents`, has these for each input.
+        score when nothing is kept, and `faithfulness`: 0 at that score and 1 at the clean one. The table `pairs`, or
+        `documents`, has these for each input. Where a twin's MLP is ablated, `added_neurons_effect` is the effect of
+        ablating only the neurons that its recipe added.
 
     Example:
         >>> result = analyses.ablate("gpt2", heads=[(1, 0), (2, 3)], max_docs=4)

@@ -46,7 +46,10 @@ class SweepProbe(InterventionProbe[InterveneOptions]):
         context, fitting = self.context, self.options.fitting_pairs(difference, self.model.encoder)
         keys = sorted({key for edit in self.options.edits if edit.vector is difference for key in _keys(edit)})
         fitted = FittedDifference(
-            fitting, self.model, keys, batches(fitting.pairs, self.model.device, context.batch_size, context.token_budget)
+            fitting,
+            self.model,
+            keys,
+            batches(fitting.pairs, self.model.device, context.batch_size, context.token_budget),
         )
         if layers := sorted({layer for site, layer in keys if fitted.cancels((site, layer))}):
             context.notes.append(

@@ -49,7 +49,10 @@ class Intervene(InterventionQuestion):
         edits = "; ".join(edit.description for edit in options.edits)
         edits = edits[0].upper() + edits[1:] if len(options.edits) < 3 else f"{len(options.edits)} edits together"
         curves: dict[str, Any] = {"table": "curves", "title": edits, "x": "strength"}
-        curves |= {"controls": {"direction": ["random"]}, "controls_label": f"Random directions (range of {options.random})"}
+        curves |= {
+            "controls": {"direction": ["random"]},
+            "controls_label": f"Random directions (range of {options.random})",
+        }
         return Presentation(
             name="intervene",
             title="Intervention",
@@ -61,7 +64,9 @@ class Intervene(InterventionQuestion):
             components=[Metric("effect", change, stats="strengths", top="effect", by=["strength"], **sums)],
             labels={"strength": "Strength", "edited": options.score_title, "effect": options.change_title},
             views=[
-                Lines(name="strengths", y="edited", footnote=options.sign("the edit", "A rise from strength 0"), **curves),
+                Lines(
+                    name="strengths", y="edited", footnote=options.sign("the edit", "A rise from strength 0"), **curves
+                ),
                 Lines(name="effects", y="effect", footnote=options.sign("the edit"), **curves),
             ],
         )

@@ -46,7 +46,7 @@ def _number_or_heads(given: list[str]) -> Any:
     return int(given[0]) if len(given) == 1 and given[0].isdecimal() else given
 
 
-SiteName = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v"]
+SiteName = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v", "neurons"]
 Estimators = Annotated[
     Several[Literal["gradient", "integrated", "relp", "atp_star"]],
     DISTINCT,
@@ -98,10 +98,12 @@ def patching(
             `interp.read_pairs`. Left out, they come from `interp.ioi`: `max_docs` of them, or 32.
         texts: In place of `pairs`, plain text.
         site: Where to patch. z, q, k and v are patched by head. The others are patched by position, or on text whole.
+            neurons patches each MLP neuron at every position at once, and takes no other site beside it.
         by_position: Patch every site by position, and z, q, k and v by head and position.
         direction: Whose activations go into which run, with `ablation="corrupt"`.
         ablation: What replaces an activation: by default its value on the pair's other prompt, or on text its value on
-            another document (`resample`). Or its mean over the input, or zero. All but `corrupt` change the clean run.
+            another document (`resample`). Or its mean over the input, its mean at that position or role
+            (`position_mean`), or zero. All but `corrupt` change the clean run.
         metric: What to measure: by default `logit_difference` on pairs and `loss` on text. `kl` is measured from the
             source run, or from the clean run if there is no corrupt one. In Python it may be a function of the last
             token, (logits [row, vocab], answer [row], wrong [row]) -> [row].
@@ -109,6 +111,7 @@ def patching(
         steps: How many gradients `integrated` averages.
         exact: Without it the effects are only estimated, for about two forward passes and one backward.
         screen: Patch exactly only this many cells of each site: those with the baseline's largest mean estimate.
+            For neurons it is 100 by default.
         audit: With `screen`, how many other cells to patch in each pair, at random, to estimate the whole error.
         causes: Say how much of the gradient's error comes from the norms, the attention and the activation.
         together: Patch heads together, adding one at a time: a number for the baseline's top few, or a list of
@@ -118,7 +121,9 @@ def patching(
     Returns:
         The metrics `gap` (or `clean`, with no corrupt run) and `attribution_nmae`. The tables are `effects` (each
         pair and cell), `cells` (means over aligned pairs), `roles`, `pairs`, `errors` and `layers`; on request
-        `screening`, `causes`, `causes_by_layer` and `recovery`; and with two checkpoints `improvement`.
+        `screening`, `causes`, `causes_by_layer` and `recovery`; and with two checkpoints `improvement`. With
+        `site="neurons"`, the table `neurons` has every neuron's `attribution`, and `exact` for the largest. At
+        mlp_out in a twin, `added_neurons` has the part that its recipe built in.
 
     Example:
         >>> result = analyses.patching("gpt2", max_docs=4, site="z")

@@ -14,6 +14,8 @@ from interp.patching.layout import Tokens
 from interp.patching.replacement import Replacement
 
 DRAWN = 3  # The most groups that a figure shows.
+#: The role under which the effects at all of a pair's positions that have none are added up.
+UNNAMED = "all others, summed"
 _LONGEST = 18  # Characters in a label.
 
 
@@ -78,9 +80,9 @@ class Alignment:
 
     @property
     def role_order(self) -> dict[str, int]:
-        """Each role's place on a map, by its mean position."""
+        """Each role's place on a map, by its mean position. The unnamed positions come last."""
         means = self.tokens.groupby("role")["position"].mean().sort_values(kind="stable")
-        return {role: index for index, role in enumerate(means.index)}
+        return {role: index for index, role in enumerate([*means.index, UNNAMED])}
 
     @property
     def notes(self) -> list[str]:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.options import PatchingOptions
+from interp.data.batches import Unit
 from interp.runner import Context
 
 _HEADS_DRAWN = 20
@@ -13,6 +14,11 @@ _CELL = ["site", "direction", "group", "layer", "position", "head"]
 def _shape(context: Context) -> list[int]:
     architecture = context.model.architecture
     return [architecture.n_layers, architecture.n_heads, architecture.n_kv_heads, architecture.d_model]
+
+
+def generator(context: Context, unit: Unit, *names: str) -> np.random.Generator:
+    """For a pair's audit. It follows from the pair's tokens, and not from its place in the input."""
+    return np.random.default_rng([context.seed, *" ".join([unit.digest, *names]).encode()])
 
 
 def screen(cells: pd.DataFrame, options: PatchingOptions, context: Context) -> None:
@@ -28,10 +34,9 @@ def screen(cells: pd.DataFrame, options: PatchingOptions, context: Context) -> N
     chosen = context.choose("screened cells", top, [*_shape(context), context.model.encoder.vocabulary_digest])
     best = pd.MultiIndex.from_frame(live[_CELL]).isin(set(map(tuple, chosen)))
     cells.loc[live.index[best], ["weight", "how"]] = [1.0, "verified"]
-    digests, weights = {unit.number: unit.digest for unit in context.units}, dict[int, float]()
+    units, weights = {unit.number: unit for unit in context.units}, dict[int, float]()
     for (unit, *names), rows in live[~best].groupby(["unit", "site", "direction"]):
-        entropy = [context.seed, *" ".join([digests[unit], *names]).encode()]
-        drawn = np.random.default_rng(entropy).permutation(rows.index)[: options.audit]
+        drawn = generator(context, units[unit], *names).permutation(rows.index)[: options.audit]
         weights |= dict.fromkeys(drawn, len(rows) / len(drawn))
     cells.loc[list(weights), "weight"], cells.loc[list(weights), "how"] = list(weights.values()), "audited"
 

@@ -27,7 +27,7 @@ def _on_gaps(gaps: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def of(gaps: pd.DataFrame, cells: pd.DataFrame, options: PatchingOptions, rounding: float) -> Iterator[str]:
+def of(gaps: pd.DataFrame, cells: pd.DataFrame | None, options: PatchingOptions, rounding: float) -> Iterator[str]:
     if options.has_gap:
         yield from _on_gaps(gaps)
     elif options.setup.metric == "kl" and set(options.setup.estimators) - {"integrated"}:
@@ -35,13 +35,14 @@ def of(gaps: pd.DataFrame, cells: pd.DataFrame, options: PatchingOptions, roundi
             "KL from the clean run has no gradient at the clean run, so every estimate but `integrated` is zero by "
             "algebra. The exact effects are not affected."
         )
-    if rounding > (typical := cells["exact"][cells["weight"] > 0].abs().mean()) / 100:
+    if cells is not None and rounding > (typical := cells["exact"][cells["weight"] > 0].abs().mean()) / 100:
         yield (
             f"Patching a run with its own activations moves the metric by up to {rounding:.1g}, and the mean size "
             f"of an exact effect is {typical:.1g}. Rounding counts as error here, so try dtype='float64'."
         )
     if options.screen:
+        top = "neurons" if options.on_neurons else "cells of each site"
         yield (
-            f"Only the top {options.screen} cells of each site were patched in every pair. Errors over all "
-            f"cells are estimated from those and from {options.audit} others in each pair, drawn at random."
+            f"Only the top {options.screen} {top} were patched in every pair. Errors over all "
+            f"of them are estimated from those and from {options.audit} others in each pair, drawn at random."
         )

@@ -1,6 +1,7 @@
 """What follows from the options of `patching`, and the combinations of them that have no meaning."""
 
 from functools import cached_property
+from typing import Any, Self
 
 from analyses.intervention import Intervention
 from interp.components import Head, require_heads
@@ -8,6 +9,9 @@ from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.patching.estimators import PatchingSetup
 from interp.patching.sites import SITES
+
+NEURONS, ADDED = "neurons", "added_neurons"
+_NEURONS_PATCHED = 100  # Unless `screen` says otherwise.
 
 
 class PatchingOptions(Intervention):
@@ -24,6 +28,16 @@ class PatchingOptions(Intervention):
     top_k: int
     #: Whether a phrase or a soft cap makes even the logit difference nonlinear, in some checkpoint of the call.
     curved_metric: bool = False
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        if NEURONS in given["site"] and given["exact"]:
+            given = given | {"screen": given["screen"] or _NEURONS_PATCHED}
+        return super().of(given)
+
+    @property
+    def on_neurons(self) -> bool:
+        return NEURONS in self.site
 
     @cached_property
     def setup(self) -> PatchingSetup:
@@ -43,6 +57,14 @@ class PatchingOptions(Intervention):
         super().__post_init__()
         setup = self.setup
         conflicts = {
+            "site='neurons' has tables of its own, so patch the other sites in another call.": (
+                self.on_neurons and len(self.site) > 1
+            ),
+            "Each neuron is patched at every position at once, so leave out by_position. To replace some at one "
+            "position, use analyses.intervene.": self.on_neurons and self.by_position,
+            "site='neurons' needs an estimator, by which it chooses the neurons to patch.": (
+                self.on_neurons and not setup.estimators
+            ),
             "together is empty. Give at least one head.": self.together == [],
             f"ablation={self.ablation!r} changes the clean run only, so leave out direction='both'.": (
                 self.direction == "both" and not self.has_gap

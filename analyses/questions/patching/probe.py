@@ -10,15 +10,16 @@ import pandas as pd
 import torch
 
 from analyses.intervention import InterventionProbe, array
+from analyses.neurons import added_note, first_added
 from analyses.questions.patching import choices, notes, statistics, tables
 from analyses.questions.patching.alignment import Alignment
-from analyses.questions.patching.options import PatchingOptions
+from analyses.questions.patching.options import ADDED, PatchingOptions
 from interp import processes
 from interp.data.batches import Unit
 from interp.errors import NormscopeError
 from interp.models.placement import rounding as rounding_of
 from interp.patching.estimators import DIRECTIONS, Experiment, PatchingSetup
-from interp.patching.sites import SITES, Patches
+from interp.patching.sites import SITES, AddedNeuronSite, Patches
 from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Rows
 
@@ -27,12 +28,16 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
     """Works on one frame with a row for each pair, site, direction and cell.
 
     A cell is `live` if a patch there can change the answer. Its `weight` is how many cells its exact effect stands
-    for: 0 if it is not patched, and more than 1 in the audit of a screen.
+    for: 0 if it is not patched, and more than 1 in the audit of a screen. In a twin, the cells of mlp_out also have
+    each effect for the added neurons alone, as in `added_neurons exact`.
     """
 
     def __init__(self, options: PatchingOptions, context: Context) -> None:
-        super().__init__(options, context, {"resid_pre", *options.site})
         self.setup = options.setup
+        if "mlp_out" in options.site and (first := first_added(context)):
+            self.setup = replace(self.setup, own_sites={ADDED: AddedNeuronSite(first=first)})
+            context.notes.append(added_note(ADDED))
+        super().__init__(options, context, {"resid_pre", *(site.name for site in self.setup.measured.values())})
 
     def check_model(self) -> None:
         if obstacle := self.grouping.obstacle:
@@ -46,53 +51,66 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
                 f"The model {obstacle}, so each patch was run on the whole prompt, which is slower."
             )
 
+    def _experiments(self, setup: PatchingSetup) -> Callable[[str, Callable[[Unit], bool]], Iterator[Experiment]]:
+        return lambda stage, wanted: (Experiment(passes, setup) for passes in self.passes(stage, wanted))
+
     def _stage(
         self, stage: str, setup: PatchingSetup, measure: Callable[[Experiment], Rows], given: object = None
     ) -> dict[str, pd.DataFrame]:
         """The tables that `measure` gives, over all the groups of every process."""
-
-        def experiments(stage: str, wanted: Callable[[Unit], bool]) -> Iterator[Experiment]:
-            return (Experiment(passes, setup) for passes in self.passes(stage, wanted))
-
-        found = processes.gathered([rows for _, rows in self.resumable(experiments, measure, stage, given=given)])
+        groups = self.resumable(self._experiments(setup), measure, stage, given=given)
+        found = processes.gathered([rows for _, rows in groups])
         names = dict.fromkeys(name for rows in found for name in rows)
         return {name: pd.concat([rows[name] for rows in found if name in rows]) for name in names}
+
+    def _checked(self, measure: Callable[[Experiment], Rows]) -> Callable[[Experiment], Rows]:
+        """`measure`, which in the first group also measures the rounding."""
+        unchecked = iter([self.options.exact])
+
+        def with_rounding(experiment: Experiment) -> Rows:
+            rows = {"rounding": pd.DataFrame({"size": [experiment.rounding()]})} if next(unchecked, False) else {}
+            return rows | dict(measure(experiment))
+
+        return with_rounding
+
+    def _with_gaps(self, found: dict[str, pd.DataFrame], gaps: pd.DataFrame) -> pd.DataFrame:
+        """A stage's cells, in the order of the pairs and with what each is normalised by. Its rounding is noted."""
+        if "rounding" in found:
+            self.context.provenance["rounding"] = float(found["rounding"]["size"].max())
+        cells = found.pop("cells").sort_values("unit", kind="stable", ignore_index=True)
+        return cells.merge(gaps.filter(["unit", "direction", "span", "usable", "tokens"]), how="left")
+
+    def _finish(self, stats: dict[str, pd.DataFrame], cells: pd.DataFrame | None) -> list[Rows]:
+        self.context.provenance["zero_gap_pairs"] = len(notes.without_gap(stats["pairs"]))
+        self.context.notes += notes.of(stats["pairs"], cells, self.options, self.context.provenance.get("rounding", 0))
+        return [stats] if processes.is_main() else []  # Every process has them all.
 
     def revisit(self) -> Iterable[Rows]:
         if not self.units:
             return []
         self.alignment = Alignment(list(self.units.values()), self.model.encoder, self.replacement)
-        unchecked = iter([self.options.exact])  # Only the first group measures the rounding.
 
         def measure(experiment: Experiment) -> Rows:
-            rows = {"rounding": pd.DataFrame({"size": [experiment.rounding()]})} if next(unchecked, False) else {}
-            rows |= {
-                "gaps": self._values(experiment),
-                "cells": pd.concat(self._estimate(experiment), ignore_index=True),
-            }
+            gaps, cells = self._values(experiment), pd.concat(self._estimate(experiment), ignore_index=True)
             if self.options.is_complete:
-                self._patch(experiment, rows["cells"])
-            return rows
+                self._patch(experiment, cells)
+            return {"gaps": gaps, "cells": cells}
 
-        found = self._stage("", self.setup, measure)
-        if "rounding" in found:
-            self.context.provenance["rounding"] = float(found["rounding"]["size"].max())
+        found = self._stage("", self.setup, self._checked(measure))
         gaps = found["gaps"].sort_values(["unit", "direction"], ignore_index=True)
-        cells = found.pop("cells").sort_values("unit", kind="stable", ignore_index=True)
+        self.cells = cells = self._with_gaps(found, gaps)
         # A whole head has no position, so it needs no alignment.
         cells["group"] = cells["unit"].map(self.alignment.group).astype("Int64").where(cells["position"].notna())
-        self.cells = cells = cells.merge(gaps.filter(["unit", "direction", "span", "usable", "tokens"]), how="left")
         if self.options.screen:
             choices.screen(cells, self.options, self.context)
             self._verify(cells)
         stats = {"pairs": gaps, **statistics.of(cells, self.options)}
         if self.options.together:
             stats["recovery"] = self._together(cells)
-        self.context.provenance["zero_gap_pairs"] = len(notes.without_gap(gaps))
-        self.context.notes += notes.of(gaps, cells, self.options, self.context.provenance.get("rounding", 0))
+        rows = self._finish(stats, cells)
         if any(map(self.setup.has_positions, self.setup.sites)):
             self.context.notes += self.alignment.notes
-        return [stats] if processes.is_main() else []  # Every process has them all.
+        return rows
 
     def _values(self, experiment: Experiment) -> pd.DataFrame:
         """`span` is the source run's metric minus the base run's, by which effects are normalised.
@@ -156,32 +174,36 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
             columns |= dict.fromkeys(["exact", *self.options.cause_names], known)
             for name, by_site in estimates[direction].items():
                 columns[name] = np.where(needed, array(by_site[site])[index], 0.0)
+            if self._has_added(site):
+                columns[f"{ADDED} exact"] = known
+                for name, by_site in estimates[direction].items():
+                    columns[f"{ADDED} {name}"] = np.where(needed, array(by_site[ADDED])[index], 0.0)
             yield pd.DataFrame(columns)
+
+    def _has_added(self, site: object) -> bool:
+        return site == "mlp_out" and ADDED in self.setup.own_sites
 
     def _patch(self, experiment: Experiment, cells: pd.DataFrame) -> None:
         """Write into `cells` the exact effects of its rows that have a weight."""
-        passes, device = experiment.passes, self.model.device
-        order = {pair.number: index for index, pair in enumerate(passes.pairs)}
+        order = {pair.number: index for index, pair in enumerate(experiment.pairs)}
         for (site, direction), rows in cells[cells["weight"] > 0].groupby(["site", "direction"]):
-            pair, layer, position, part = (
-                torch.tensor(column.to_numpy(int), device=device)
-                for column in (
-                    rows["unit"].map(order),
-                    rows["layer"],
-                    rows["position"].fillna(-1),
-                    rows["head"].fillna(0),
-                )
-            )
-            column = pair.new_tensor(experiment.columns(direction))[pair, position].where(position >= 0, -1)
+            places = rows.reindex(columns=["layer", "position", SITES[site].part or "head"]).fillna(-1)
+            layer, position, part = places.to_numpy(int).T
+            pair = rows["unit"].map(order).to_numpy()
+            column = np.where(position < 0, -1, experiment.columns(direction)[pair, position])
+            indices = (torch.tensor(x, device=self.model.device) for x in (pair, column, layer, part.clip(min=0)))
+            patches = Patches.of_cells(SITES[site], *indices)
             for name, linear in {"exact": [], **{cause: [cause] for cause in self.options.cause_names}}.items():
-                effects = experiment.exact(direction, Patches.of_cells(SITES[site], pair, column, layer, part), linear)
-                cells.loc[rows.index, name] = array(effects)
+                cells.loc[rows.index, name] = array(experiment.exact(direction, patches, linear))
+            if self._has_added(site):
+                added = replace(patches, site=self.setup.own_sites[ADDED])
+                cells.loc[rows.index, f"{ADDED} exact"] = array(experiment.exact(direction, added))
 
     def _verify(self, cells: pd.DataFrame) -> None:
         def measure(experiment: Experiment) -> Rows:
             own = cells[cells["unit"].isin([pair.number for pair in experiment.pairs]) & (cells["weight"] > 0)].copy()
             self._patch(experiment, own)
-            return {"effects": own[["exact", *self.options.cause_names]]}
+            return {"effects": own.filter(["exact", f"{ADDED} exact", *self.options.cause_names])}
 
         chosen = np.flatnonzero(cells["weight"]).tolist()
         effects = self._stage("verifying", replace(self.setup, estimators=()), measure, chosen)["effects"]
@@ -204,7 +226,7 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
                 found[f"{site} {direction}"] = pd.DataFrame({"unit": units, "effect": array(effects)})
             return found
 
-        setup = replace(self.setup, sites=self.options.head_sites, estimators=(), linearised=False)
+        setup = replace(self.setup, sites=self.options.head_sites, estimators=(), linearised=False, own_sites={})
         joint = self._stage("heads together", setup, measure, named)
         frames = [
             statistics.recovery(rows, heads[key], joint[" ".join(key)], self.options) for key, rows in series.items()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from analyses.intervention import InterventionQuestion
+from analyses.questions.patching.neurons import NeuronProbe
 from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.presentation import presentation_of
 from analyses.questions.patching.probe import PatchingProbe
@@ -39,4 +40,5 @@ class PatchingQuestion(InterventionQuestion):
 
     def probe(self, context: Context) -> Probe:
         self.curved_metric |= any(tail_of(unit, self.options.metric) for unit in context.units)
-        return PatchingProbe(replace(self.options, curved_metric=self.curved_metric), context)
+        kind = NeuronProbe if self.options.on_neurons else PatchingProbe
+        return kind(replace(self.options, curved_metric=self.curved_metric), context)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from analyses.questions.patching.options import PatchingOptions
+from interp.components import head_name
 from interp.results import ranges
 from interp.results.intervals import ratio
 
@@ -31,7 +32,7 @@ def cell_names(rows: pd.DataFrame) -> pd.Series:
 
 
 def head_names(rows: pd.DataFrame) -> pd.Series:
-    return "L" + rows["layer"].astype(str) + "H" + rows["head"].astype(str)
+    return pd.Series(map(head_name, rows["layer"], rows["head"]), rows.index, dtype=str)
 
 
 def by_estimator(cells: pd.DataFrame, options: PatchingOptions) -> pd.DataFrame:
@@ -98,6 +99,16 @@ def _causes(cells: pd.DataFrame, causes: Sequence[str]) -> pd.DataFrame:
     return pd.concat([shared.assign(cause=cause, removed=part) for cause, part in removed.items()]).reset_index()
 
 
+def of_errors(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]:
+    stats, keys = {}, ["unit", *SERIES]
+    if options.has_errors:
+        rows = by_estimator(cells, options)
+        stats |= {"sites": _errors(rows, keys, options), "layers": _errors(rows, [*keys, "layer"], options)}
+    if options.cause_names:
+        stats["causes"] = _causes(cells, options.cause_names)
+    return stats
+
+
 def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]:
     rows, keys = by_estimator(cells, options), ["unit", *SERIES]
     live = rows[rows["live"]]
@@ -110,12 +121,7 @@ def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]
         count = live.groupby([*keys, "layer"])["live"].transform("size")
         signed["error"] = (live["attribution"] - live["exact"]).where(live["usable"], 0.0)
         signed["span"] = (live["span"] / count).where(live["usable"], 0.0)
-    stats = {"cells": signed}
-    if options.has_errors:
-        stats |= {"sites": _errors(rows, keys, options), "layers": _errors(rows, [*keys, "layer"], options)}
-    if options.cause_names:
-        stats["causes"] = _causes(cells, options.cause_names)
-    return stats
+    return {"cells": signed} | of_errors(cells, options)
 
 
 def recovery(

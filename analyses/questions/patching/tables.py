@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from analyses.questions.patching.alignment import DRAWN, Alignment
+from analyses.questions.patching.alignment import DRAWN, UNNAMED, Alignment
 from analyses.questions.patching.choices import drawn_heads
-from analyses.questions.patching.options import PatchingOptions
+from analyses.questions.patching.options import ADDED, PatchingOptions
 from analyses.questions.patching.statistics import (
     AGREEMENT,
     PLACE,
@@ -74,6 +74,27 @@ def _largest_heads(rows: pd.DataFrame, context: Context, name: str) -> pd.DataFr
     return rows.merge(heads.assign(y=range(len(heads)), row=head_names))
 
 
+def _place_names(rows: pd.DataFrame) -> pd.Series:
+    """A map's cells in words: "a9.h9", "Layer 3 at S2", or with no roles "Layer 3 at position 7"."""
+    places = rows.reindex(columns=["role", "position"]).astype({"role": "string", "position": "Int64"})
+    place = places["role"].where(places["position"].isna(), "position " + places["position"].astype("string"))
+    label = " (" + rows["label"].astype("string").str.strip().where(places["position"].notna()) + ")"
+    group = (", " + rows["panel"].astype(str).str.lower()).where(rows["panel"] != "", "")
+    part = head_names(rows).where(rows["head"].notna(), "Layer " + rows["layer"].astype(str))
+    return (part + (" at " + place).fillna("") + label.fillna("") + group).astype(str)
+
+
+def _by_role(rows: pd.DataFrame) -> pd.DataFrame:
+    """Each pair's effect at each role, and the sum of those at its other positions. NaN is never dropped."""
+    rows = rows[rows["position"].notna() & rows["unit"].isin(rows["unit"][rows["role"].notna()])]
+    unnamed, keys = rows[rows["role"].isna()], ["unit", *SERIES, "layer", "head"]
+    groups = unnamed.groupby(keys, dropna=False, sort=False)
+    sums = groups.agg(needed=("needed", "any"), span=("span", "first"), usable=("usable", "first")).reset_index()
+    for name in _EFFECTS:
+        sums[name] = np.bincount(groups.ngroup(), unnamed[name], len(sums))
+    return pd.concat([rows[rows["role"].notna()], sums.assign(role=UNNAMED)])[[*sums, "role"]].reset_index(drop=True)
+
+
 def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment, context: Context) -> pd.DataFrame:
     """What the heat maps draw: a grid of `x` and `y` for each series and `panel`, from the first live position on."""
     whole = cells[cells["position"].isna()]
@@ -90,11 +111,13 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment,
     heads = [_largest_heads(rows, context, str(key)) for key, rows in by_head]
     table = pd.concat([layers.assign(y=layers["layer"]), *heads])
     values = [f"{name}{kind}" for kind in ("", "_normalised") for name in (*_EFFECTS, "error")]
-    table = table.reset_index(drop=True).reindex(columns=[*SERIES, "panel", "x", "y", "label", "row", *values])
+    values += [f"{name}_{end}" for name in _EFFECTS for end in ("low", "high")]
+    table = table.reset_index(drop=True).assign(name=_place_names)
+    table = table.reindex(columns=[*SERIES, "panel", "x", "y", "label", "row", "name", *values])
     return table.astype({"x": int, "y": int, "label": "string", "row": "string"})
 
 
-def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.DataFrame]:
+def errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.DataFrame]:
     columns = {"nmae": ratio("abs_error", "abs_exact", 100, range=ranges.NON_NEGATIVE)}
     if options.is_complete:
         columns |= AGREEMENT
@@ -116,7 +139,38 @@ def _errors(sample: UnitStatistics, options: PatchingOptions) -> dict[str, pd.Da
         order = {cause: index for index, cause in enumerate([*options.cause_names, "interaction"])}
         tables["causes"] = sample.table("causes", keys, **parts).assign(order=lambda table: table["cause"].map(order))
         tables["causes_by_layer"] = sample.table("causes", [*keys, "layer"], **parts)
-    return tables
+    return {name: _in_order(table, options) for name, table in tables.items() if len(table)}
+
+
+def pairs(sample: UnitStatistics, options: PatchingOptions) -> pd.DataFrame:
+    table = sample.restrict(sample["pairs"])
+    if options.has_gap:
+        table = table.assign(zero_gap=~table["usable"])
+    return table.drop(columns=["span", "usable", "total"], errors="ignore").rename(columns={"unit": "pair"})
+
+
+def _averaged(
+    rows: pd.DataFrame, sample: UnitStatistics, alignment: Alignment, context: Context
+) -> dict[str, pd.DataFrame]:
+    """The tables `cells`, `roles` and `maps`."""
+    means = _means(rows, [*SERIES, "group", *PLACE], sample)
+    means = means.merge(alignment.labels.astype({"group": "Int64"}), how="left")
+    cells = _panel(means.drop(columns="label")).assign(cell=cell_names)
+    tables = {"cells": cells.assign(name=cells["cell"].str.replace(r"^(\d+)\.", r"a\1.h", regex=True))}
+    if rows["role"].notna().any():
+        tables["roles"] = _means(_by_role(rows), [*SERIES, "layer", "role", "head"], sample)
+    return tables | {"maps": _maps(means, tables.get("roles"), alignment, context)}
+
+
+def _of_added_neurons(
+    cells: pd.DataFrame, sample: UnitStatistics, options: PatchingOptions, alignment: Alignment, context: Context
+) -> dict[str, pd.DataFrame]:
+    """As for mlp_out, when only the neurons that a twin's recipe added are patched."""
+    cells = cells[cells["site"] == "mlp_out"]
+    cells = cells.assign(**{name: cells[f"{ADDED} {name}"] for name in ["exact", *options.setup.estimators]})
+    rows = by_estimator(cells, options).merge(alignment.tokens.drop(columns="group"), how="left")
+    found = _averaged(rows, sample, alignment, context)
+    return {ADDED: found["cells"].assign(basis="built in"), "added_maps": found["maps"]}
 
 
 def of(
@@ -128,26 +182,19 @@ def of(
         **{name: rows[name] for name in ("how", "token", "corrupt_token", "role", "group")},
         **{f"linear_{cause}": rows[cause] for cause in options.cause_names},
     )
-    pairs = sample.restrict(sample["pairs"])
-    if options.has_gap:
-        pairs = pairs.assign(zero_gap=~pairs["usable"])
-    pairs = pairs.assign(group=pairs["unit"].map(alignment.group))
     tables = {
         "effects": effects.rename(columns={"unit": "pair"}),
-        "pairs": pairs.drop(columns=["span", "usable", "total"], errors="ignore").rename(columns={"unit": "pair"}),
+        "pairs": pairs(sample, options).assign(group=lambda table: table["pair"].map(alignment.group)),
+        **_averaged(rows, sample, alignment, context),
     }
-    means = _means(rows, [*SERIES, "group", *PLACE], sample)
-    means = means.merge(alignment.labels.astype({"group": "Int64"}), how="left")
-    tables["cells"] = _panel(means.drop(columns="label")).assign(cell=cell_names)
-    tables["cells"]["name"] = tables["cells"]["cell"].str.replace(r"^(\d+)\.", r"L\1H", regex=True)
-    if len(named := rows[rows["role"].notna()]):
-        tables["roles"] = _means(named, [*SERIES, "layer", "role", "head"], sample)
-    tables["maps"] = _maps(means, tables.get("roles"), alignment, context)
-    others = _errors(sample, options) if options.has_errors else {}
+    if f"{ADDED} exact" in cells:
+        tables |= _of_added_neurons(cells, sample, options, alignment, context)
+    if options.has_errors:
+        tables |= errors(sample, options)
     if options.together:
         keys = ["site", "direction", "method", "k", "layer", "head"]
         effect = ratio("effect", "tokens" if options.setup.on_text else None)
         curve = sample.table("recovery", keys, recovery=ratio("recovery", "usable"), effect=effect)
-        curve = curve.assign(added=head_names)
-        others["recovery"] = curve.sort_values("method", key=lambda names: names != "exact", kind="stable")
-    return tables | {name: _in_order(table, options) for name, table in others.items() if len(table)}
+        curve = curve.assign(added=head_names).sort_values("method", key=lambda x: x != "exact", kind="stable")
+        tables["recovery"] = _in_order(curve, options)
+    return tables

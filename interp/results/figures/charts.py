@@ -43,7 +43,8 @@ def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     table, colours = table.reset_index(drop=True), _colours(view, table, canvas)
     spread = None if {"x_limits", "y_limits"} & set(canvas.styling) else SymmetricLog.wanted(view, table)
     if spread:
-        (view, table), canvas = spread.applied(view, table), replace(canvas, footnote=spread.footnote)
+        view, table = spread.applied(view, table)
+        canvas = replace(canvas, footnote=f"{canvas.footnote} {spread.footnote}".strip())
     groups = list(table.groupby(view.panel, sort=False)) if view.panel else [("", table)]
     series = list(table[view.series].unique()) if view.series else [None]
     dashes = _own_dashes(view, canvas)

@@ -51,5 +51,7 @@ def draw(
         raise NormscopeError(f"The view {view.name!r} has no menu of scopes, so leave out scope.")
     checkpoints = list(dict.fromkeys([*colour_order, *provenance]))
     notes = checkpoint_footnotes(provenance)
-    canvas = Canvas(view.title, "", size, checkpoints, provenance, styling, shared, notes, basis or FigureBasis())
+    canvas = Canvas(
+        view.title, view.footnote, size, checkpoints, provenance, styling, shared, notes, basis or FigureBasis()
+    )
     return _DRAWERS[type(view)](view, filtered(table, view.where), canvas)

@@ -114,7 +114,7 @@ def heatmaps(view: Heatmap, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     maps = [_Map(str(checkpoint), tuple(names), rows) for (checkpoint, *names), rows in groups]
     differences, labels = _differences(view, maps, canvas), _head_labels(view, canvas)
     if labels:
-        canvas = replace(canvas, footnote=labels.key)
+        canvas = replace(canvas, footnote=f"{canvas.footnote} {labels.key}".strip())
 
     least_value, largest = _reach(view, maps, view.floor)
     limits = canvas.styling.get("colour_limits", (-largest if view.diverging else least_value, largest))

@@ -107,11 +107,17 @@ def test_only_aligned_positions_are_averaged(bridge, compared):
 
 
 def test_roles_align_prompts_of_different_lengths(bridge):
-    pairs = [SHORT[0] | {"roles": {"S2": [" John", 1], "END": -1}}, SHORT[2] | {"roles": {"END": 3, "S2": " John"}}]
+    pairs = [
+        SHORT[0] | {"roles": {"S2": [" John", 1], "END": -1}},
+        SHORT[1] | {"roles": {"END": 4, "S2": [" John", 0]}},
+    ]
     result = analyses.patching(bridge(), pairs)
     found = result.tables["roles"].set_index(["role", "layer"])["exact"]
-    assert found["S2", 1] == pytest.approx((table(result, pair=0)[1, 5, -1] + table(result, pair=1)[1, 2, -1]) / 2)
-    assert result.plot().layout.xaxis.ticktext == ("S2", "END")
+    assert found["S2", 1] == pytest.approx((table(result, pair=0)[1, 5, -1] + table(result, pair=1)[1, 1, -1]) / 2)
+    assert result.plot().layout.xaxis.ticktext == ("S2", "END", "all others,<br>summed")
+    unnamed = result.tables["effects"].query("role.isna() and layer == 1").groupby("pair")["exact"].sum()
+    assert (unnamed != 0).any()
+    assert found["all others, summed", 1] == pytest.approx(unnamed.mean())
 
 
 def test_a_pair_with_no_gap_is_kept_raw_and_counted(bridge):
@@ -258,8 +264,8 @@ def test_an_overflow_is_not_averaged_away(bridge):
     [
         ({"pairs": [SHORT[0], {"clean": " to", "answer": " Mary", "wrong": " John"}]}, "Pair 1 has no 'corrupt'"),
         (
-            {"pairs": [SHORT[0], pair(tiny.P, tiny.P.replace("Mary", "Anastasia"))]},
-            r"Pair 1: .*\n.*clean .*\n.*corrupt",
+            {"pairs": [SHORT[0], pair(" Mary the the John", " Mary the John")]},
+            r"Pair 1: .* either of two partners.*\n.*clean .*\n.*corrupt",
         ),
         ({"pairs": [SHORT[0] | {"answer": " Anastasia"}], "metric": lambda *x: x[0][:, 0]}, "must be one token"),
         ({"pairs": [{"clean": " to", "corrupt": " a", "answer": " Mary"}]}, "no 'wrong'"),
