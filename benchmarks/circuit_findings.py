@@ -1,21 +1,25 @@
-"""The runs behind docs/findings/circuits.md: circuits, attribution error and self-repair, with and without norms.
+"""The runs behind docs/findings/circuits.md, and behind the comparison of rankings in docs/circuits.md.
 
-    python benchmarks/circuit_findings.py gpt2 gpt2:control gpt2:ln-free --text docs.jsonl --out out/circuits
+    python benchmarks/circuit_findings.py gpt2 gpt2:ln-free --text docs.jsonl --out out/circuits
 
-The first checkpoint is also run with frozen norms, and its circuits are scored in the others. Each finished result is
-kept in `--out`, so a repeated call only prints. The default sizes take about two minutes of one core for each column.
+error     Every edge's effect on IOI to 2%, and how far the gradient is from it.
+survival  The first checkpoint's circuits, scored in every checkpoint.
+repair    Self-repair in the later half of the layers, on IOI and on text.
+rankings  In the first checkpoint, circuits ranked by effects beside those ranked by integrated gradients.
+
+All but the last run with crossed norms. Each finished result is kept in `--out`, so a repeated call only prints.
 """
 
 import argparse
+from functools import cache
 from pathlib import Path
-
-import pandas as pd
 
 import analyses
 import interp
 from analyses.reproduce.experiments import slug
 
 SIZES = [200, 1000]
+load = cache(interp.load)
 
 
 def tasks(n, seed):
@@ -27,58 +31,65 @@ def tasks(n, seed):
     }
 
 
-def measure(name, original, arguments):
-    """One checkpoint's results, by part. `original` has the first checkpoint's, or is None for the first."""
-    found, opened = {}, {}
+class Study:
+    def __init__(self, arguments):
+        self.arguments, self.original = arguments, arguments.models[0]
+        self.choosing, self.scoring = tasks(arguments.pairs, 0), tasks(arguments.pairs, 1)
 
-    def keep(part, analysis, **options):
-        folder = arguments.out / slug(name) / part
+    def kept(self, name, part, analysis, **options):
+        folder = self.arguments.out / slug(name) / part
         if not folder.exists():
-            opened[name] = opened.get(name) or interp.load(name)
-            analysis(opened, norms="live" if original else "both", **options).save(folder)
-        found[part] = interp.load_result(folder)
-        return found[part]
+            analysis({name: load(name)}, **options).save(folder)
+        return interp.load_result(folder)
 
-    others = tasks(arguments.pairs, 1)
-    for task, (pairs, metric) in tasks(arguments.pairs, 0).items():
-        estimators = {"estimator": ["integrated", "gradient"], "screen": 40, "audit": 24}
-        own = keep(f"edges-{task}", analyses.edge_patching, pairs=pairs, metric=metric, **estimators)
-        scoring = {"pairs": others[task][0], "sizes": SIZES}
-        keep(f"own-{task}", analyses.faithfulness, ranking=own, random=1, **scoring)
-        first = (original or found)[f"edges-{task}"]
-        keep(
-            f"original-{task}", analyses.faithfulness, ranking=first, ranked_on=arguments.models[0], random=0, **scoring
-        )
-    graph = own.provenance[name]["graph"]
-    heads = [(n, head) for n in range(graph["n_layers"] // 2, graph["n_layers"]) for head in range(graph["n_heads"])]
-    keep("repair-ioi", analyses.self_repair, pairs=others["ioi"][0], heads=heads)
-    keep("repair-text", analyses.self_repair, texts=arguments.text, heads=heads, max_docs=arguments.docs, max_tokens=32)
-    return found
+    def crossed(self, part, analysis, **options):
+        results = [self.kept(name, part, analysis, norms="crossed", **options) for name in self.arguments.models]
+        result = interp.compare(*results) if len(results) > 1 else results[0]
+        print(f"\n== {part}\n{result}\n{result.summary.round(3).to_string()}")
+        return result
+
+    def ranking(self, task, estimator, **options):
+        pairs, metric = self.choosing[task]
+        given = {"pairs": pairs, "metric": metric, "estimator": estimator, **options}
+        return self.kept(self.original, f"{estimator}-{task}", analyses.edge_patching, **given)
+
+    def error(self):
+        given = {"pairs": self.choosing["ioi"][0], "estimator": ["local", "gradient"], "tolerance": 0.02}
+        return self.crossed("error", analyses.edge_patching, audit=16, **given)
+
+    def survival(self):
+        for task, (pairs, _) in self.scoring.items():
+            given = {"pairs": pairs, "ranking": self.ranking(task, "integrated"), "sizes": SIZES}
+            self.crossed(f"survival-{task}", analyses.faithfulness, random=0, **given)
+
+    def repair(self):
+        sizes = load(self.original).cfg
+        heads = [(layer, head) for layer in range(sizes.n_layers // 2, sizes.n_layers) for head in range(sizes.n_heads)]
+        self.crossed("repair-ioi", analyses.self_repair, pairs=self.scoring["ioi"][0], heads=heads)
+        text = {"texts": self.arguments.text, "max_docs": self.arguments.pairs, "max_tokens": 32}
+        self.crossed("repair-text", analyses.self_repair, heads=heads, **text)
+
+    def rankings(self):
+        for task, (pairs, _) in self.scoring.items():
+            effects = self.error() if task == "ioi" else self.ranking(task, "local", tolerance=0.02, audit=4)
+            for name, ranking in {"effect": effects, "integrated": self.ranking(task, "integrated")}.items():
+                given = {"pairs": pairs, "ranking": ranking, "ranked_on": self.original, "sizes": [100, 200, 500, 1000]}
+                result = self.kept(self.original, f"by-{name}-{task}", analyses.faithfulness, random=0, **given)
+                print(f"\n== {task}, ranked by {name}\n{result.tables['curve'].round(3).to_string()}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = ["error", "survival", "repair", "rankings"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--pairs", type=int, default=24)
-    parser.add_argument("--docs", type=int, default=16)
+    parser.add_argument("--pairs", type=int, default=64)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
-    columns = []
-    for name in arguments.models:
-        columns.append(measure(name, columns[0] if columns else None, arguments))
-    for part in columns[0]:
-        result = interp.compare(*(column[part] for column in columns))
-        print(f"\n== {part}\n{result.summary.round(3).to_string()}\n{result.differences.round(3).to_string()}")
-        if part.startswith("edges"):
-            circuits = {label: interp.Circuit.top(result, SIZES[0], checkpoint=label) for label in result.provenance}
-            first = circuits[arguments.models[0]]
-            rows = {
-                label: {"size": len(x), "stability": x.stability, **first.overlap(x)} for label, x in circuits.items()
-            }
-            print(pd.DataFrame(rows).T.round(2).to_string())
-        if part.startswith("own"):
-            print(result.tables["curve"].query("method == 'random'")[["checkpoint", "size", "faithfulness"]].round(3))
+    study = Study(arguments)
+    for part in arguments.parts:
+        getattr(study, part)()
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """The cost of `analyses.edge_patching` on GPT-2, beside its peers in the same run.
 
     python benchmarks/circuits_cost.py exact [--edges 3000]      # 32491 is every edge
-    python benchmarks/circuits_cost.py gradient [--pairs 32] [--peer-pairs 1]
+    python benchmarks/circuits_cost.py gradient [--pairs 32]
     python benchmarks/circuits_cost.py memory [--pairs 1000] [--estimator integrated]
 
 Ours is always the whole call, with its tables and intervals.
 
 exact     A random sample of edges for one 16-token pair, beside one whole pass an edge. The peer runs 64 rows a batch
           on the same kernel, and is not charged for its hooks.
-gradient  Every edge's estimate, beside two forward passes and one backward through the bridge, and beside
-          TransformerLens's `attribution_patch`. That scores each position's edge apart and takes its gradient in the
-          corrupt run, where ours sums over positions and takes it in the clean run.
+gradient  Every edge's estimate, beside two forward passes and one backward through the bridge.
+
+edge_error.py sets the estimators beside the exact sweep and TransformerLens.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import time
 import numpy as np
 import torch
 from measure import measure
-from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 
 import analyses
 import interp
@@ -70,11 +69,6 @@ def gradient(arguments, clock):
     ours = timed(clock, analyses.edge_patching, model, pairs, estimator="gradient")
     least = timed(clock, passes)
     print(f"{len(pairs)} pairs: {ours:.2f} s, {ours / least:.2f} times two forward passes and one backward.")
-    if count := arguments.peer_pairs:
-        config = EdgeAttributionConfig(granularity="edge")
-        theirs = timed(clock, attribution_patch, model.requires_grad_(), clean[:count], corrupt[:count], metric, config)
-        ratio = theirs / count / (ours / len(pairs))
-        print(f"TransformerLens: {theirs / count:.1f} s a pair. Ours is {ratio:.0f} times faster.")
 
 
 def many_pairs(count, estimator):
@@ -93,8 +87,7 @@ def main():
     parser.add_argument("part", choices=parts)
     parser.add_argument("--edges", type=int, default=3000)
     parser.add_argument("--pairs", type=int)
-    parser.add_argument("--peer-pairs", type=int, default=1)
-    parser.add_argument("--estimator", choices=["gradient", "integrated"], default="gradient")
+    parser.add_argument("--estimator", choices=["local", "gradient", "integrated"], default="gradient")
     parser.add_argument("--cpu-time", action="store_true", help="Count this process's CPU time, on a busy machine.")
     arguments = parser.parse_args()
     arguments.pairs = arguments.pairs or (1000 if arguments.part == "memory" else 32)
