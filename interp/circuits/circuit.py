@@ -79,7 +79,7 @@ class Circuit:
 
     @property
     def effects(self) -> dict[str, float]:
-        known = {} if self._meaning.quantity == "score" else self._values  # Another tool's scores may be anything.
+        known = {} if self._quantity == "score" else self._values  # Another tool's scores may be anything.
         return {edge: known[edge] for edge in self.edges if edge in known}
 
     @classmethod
@@ -219,6 +219,10 @@ class Circuit:
         counts = {"shared": len(here & there), "only_here": len(here - there), "only_there": len(there - here)}
         return {"edges": search.jaccard(here, there), "nodes": nodes, **counts}
 
+    @property
+    def _quantity(self) -> str:
+        return self._meaning.quantity
+
     def _table(self) -> pd.DataFrame:
         """What is drawn. A circuit of heads has a row for each head, with no receiver."""
         if self.heads is not None:
@@ -256,7 +260,7 @@ class Circuit:
             raise NormscopeError(f"names must be two different names, not {names!r:.80}.")
         circuits = dict(zip(map(str, names), [self] if other is None else [self, other], strict=False))
         tables = {name: circuit._table() for name, circuit in circuits.items()}
-        quantities = {circuit._meaning.quantity for circuit in circuits.values()}
+        quantities = {circuit._quantity for circuit in circuits.values()}
         return draw_circuits(tables, size, quantities.pop() if len(quantities) == 1 else "score")
 
     def export(self, path: str | os.PathLike[str], *, size: str | float = "screen") -> Path:

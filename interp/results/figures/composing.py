@@ -35,6 +35,9 @@ _USAGE = (
 class _Drawable(Protocol):
     """A `Circuit`, which results do not import."""
 
+    @property
+    def _quantity(self) -> str: ...
+
     def _table(self) -> pd.DataFrame: ...
 
 
@@ -84,7 +87,7 @@ def _drawn(letter: str, request: _Request, size: FigureSize, titled: bool, check
             title = view.title * titled
         else:
             canvas = Canvas("", size=size, styling=styling, shared=shared)
-            title, figure = "Circuit" * titled, circuit_figure({"": content._table()}, canvas)
+            title, figure = "Circuit" * titled, circuit_figure({"": content._table()}, canvas, content._quantity)
         data, layout = [trace.to_plotly_json() for trace in figure.data], figure.layout.to_plotly_json()
     caption = text_fitting.wrap(styling.get("title", title), size.width - 30 - 14 * len(shared.symbols), CAPTION)
     return Part(letter, caption, data, layout, shared)

@@ -37,6 +37,15 @@ def test_edges_and_the_circuit_that_they_choose(gpt2):
     assert [value(scored, name) for name in metrics] == near([3.05712, -1.63642, 1.38784, 0.644346])
 
 
+def test_a_tolerance_gives_the_large_effects_exactly_from_few_patches(gpt2):
+    result = analyses.edge_patching(gpt2, PAIR, tolerance=0.02)
+    effects = result.tables["edges"].set_index("edge")["effect"]
+    large = {edge: exact for edge, (exact, *_) in EDGES.items() if abs(exact) > 1}
+    assert effects[list(large)].tolist() == near(list(large.values()))
+    assert value(result, "remaining_nmae") < 2 < value(result, "attribution_nmae")
+    assert value(result, "patched_edges") < 1000
+
+
 def test_paths_to_the_name_movers_queries(gpt2):
     paths = analyses.path_patching(gpt2, PAIR, receivers=["a9.h6<q>", "a9.h9<q>", "a10.h0<q>"]).tables["paths"]
     expected = {"a7.h3": -0.133263, "a7.h9": -0.254858, "a8.h6": -0.177792, "a8.h10": -0.488507, "a5.h5": -0.000253784}

@@ -9,7 +9,7 @@ from literal_patching import SHORT
 from tiny import value
 
 import analyses
-from interp import Circuit
+from interp import Circuit, compose
 from interp.circuits import audit, linearised
 
 EDGES = ["input->a0.h1<k>", "m0->a1.h0<q>", "a0.h2->a1.h3<v>", "a0.h3->m1", "a2.h0->logits"]
@@ -117,5 +117,6 @@ def test_the_largest_edges_come_first_under_their_right_name(bridge, estimator, 
     text, largest = str(result), edges_of(result)["effect"].abs().idxmax()
     assert text.index(f"largest {quantity}. Below 0") < text.index(largest) < text.index("\ngap ")
     assert f"Mean {quantity}" in str(result.plot("largest").layout)
-    for figure in (result.plot(), Circuit.top(result, 100).plot()):
+    circuit = Circuit.top(result, 100)
+    for figure in (result.plot(), circuit.plot(), compose([circuit])):
         assert any(f": {quantity} " in (trace.hovertext or "") for trace in figure.data)
