@@ -42,8 +42,9 @@ def norm_placement(
 
     Args:
         models: Checkpoints, for their gradients alone.
-        init: `paper`, the default, is what the theory assumes. `xavier` has ordinary attention, as the paper's
-            experiments do. `gpt2` is GPT-2's initialisation.
+        init: `paper`, the default, is what the theory assumes: uniform attention, an MLP as wide as the stream, and
+            Xavier weights. `xavier` has four causal heads and an MLP twice as wide, as the paper's experiments do.
+            `gpt2` has GPT-2's initialisation, and an MLP four times as wide.
         width: By default 256.
         depths: By default 6, 10, 14, 20 and 32.
         seeds: How many models of each kind, by default 10. The intervals are over these.

@@ -91,9 +91,12 @@ def norm_training(
             last 5% gives the reported loss. By default, the model-written text that ships with normscope.
         out: A folder in which each run leaves a checkpoint for `interp.load`. Repeating a call resumes it.
         arms: Some of the preset's arms, by name, such as LayerNorm and DyT.
-        architecture: Changes to the model, as in {"width": 512, "depth": 12, "context": 256, "vocab_size": 4096}. The
-            others are heads, mlp_ratio, placement, norm, squash, learn_alpha, alpha, attention_alpha, embedding_scale
-            and init.
+        architecture: Changes to the model, as in {"width": 512, "depth": 12}. The sizes are width, depth, heads (4),
+            context (32), mlp_ratio (2) and vocab_size (257, the bytes; any more are merges learned from the text).
+            placement is pre or post. norm is layernorm, rmsnorm, dyt, fixup, skipinit, sigma_reparam or none. init is
+            xavier or gpt2. embedding_scale (true) learns a factor that starts at √width. DyT has alpha (1),
+            attention_alpha, learn_alpha (true) and squash: tanh, hardtanh, sigmoid or identity. A preset refuses those
+            that it varies itself.
         steps: Each run's updates.
         batch_size: Rows in each update.
         learning_rates: Adam's peak rates. `replacements` walks along them to each arm's best, and `alpha` takes one.
