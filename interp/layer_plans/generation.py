@@ -27,7 +27,7 @@ _OVERFLOW = -1  # In place of a token.
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Opening:
     tokens: Sequence[int]
     most: int  # New tokens.
     stops: Sequence[str] = ()  # Texts before which the continuation ends.
@@ -41,7 +41,7 @@ class Continuation:
     overflowed: bool = False
     finished: bool = False
 
-    def extend(self, new: Sequence[int], prompt: Prompt, end: int | None, model: Model) -> None:
+    def extend(self, new: Sequence[int], prompt: Opening, end: int | None, model: Model) -> None:
         """Take tokens until the end-of-text token, an overflow, a stop or the prompt's limit."""
         for token in new:
             if self.finished or token in (end, _OVERFLOW):
@@ -71,7 +71,7 @@ def _choose(
 
 
 def _continue_batch(
-    model: Model, plan: Steps, prompts: Sequence[Prompt], end: int | None, temperature: float, use_cache: bool
+    model: Model, plan: Steps, prompts: Sequence[Opening], end: int | None, temperature: float, use_cache: bool
 ) -> list[Continuation]:
     lengths, last = [len(prompt.tokens) for prompt in prompts], _longest(prompts)
     rows = pad([np.pad(prompt.tokens, (0, last - len(prompt.tokens))) for prompt in prompts], model.device)
@@ -99,11 +99,11 @@ def _continue_batch(
     return found
 
 
-def _longest(prompts: Sequence[Prompt]) -> int:
+def _longest(prompts: Sequence[Opening]) -> int:
     return max(len(prompt.tokens) + prompt.most for prompt in prompts)
 
 
-def _batches(model: Model, prompts: Sequence[Prompt], rows: int | None) -> Iterator[list[int]]:
+def _batches(model: Model, prompts: Sequence[Opening], rows: int | None) -> Iterator[list[int]]:
     """Prompts of about one length, longest first. Their lengths differ by no more than the tokens to be written."""
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].tokens))
     while order:
@@ -120,7 +120,7 @@ def _batches(model: Model, prompts: Sequence[Prompt], rows: int | None) -> Itera
 def continuations(
     model: Model,
     plan: Steps,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Opening],
     end: int | None,
     *,
     temperature: float = 0.0,

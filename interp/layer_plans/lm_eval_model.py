@@ -12,7 +12,7 @@ from lm_eval.evaluator import evaluate
 from interp.data.batches import Batch, Unit
 from interp.data.tasks.benchmarks import hushed
 from interp.errors import NormscopeError
-from interp.layer_plans.generation import Prompt, continuations
+from interp.layer_plans.generation import Opening, continuations
 from interp.layer_plans.plan import Plan
 from interp.layer_plans.running import finals, log_probs, spans
 from interp.models.architecture.kernels import FastProducts
@@ -113,12 +113,12 @@ class LmEvalModel(TemplateLM):
                 self.overflowed.add(requests[index].doc_id)
         return texts
 
-    def _prompt(self, text: str, options: Mapping[str, Any]) -> Prompt:
+    def _prompt(self, text: str, options: Mapping[str, Any]) -> Opening:
         most = min(options.get("max_gen_toks", _NEW_TOKENS), self.length // 2)
         tokens, room = self.tok_encode(text), self.length - most
         if len(tokens) > room:
             self.cut.add(text)
-        return Prompt(tokens[-room:], most, options["until"])
+        return Opening(tokens[-room:], most, options["until"])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
         raise NormscopeError("None of the five tasks scores whole documents. For that, use analyses.layer_order.")

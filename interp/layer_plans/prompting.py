@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import NormscopeError, UnsupportedError
-from interp.layer_plans.generation import Prompt, continuations
+from interp.layer_plans.generation import Opening, continuations
 from interp.layer_plans.running import final, overflowed, require_head
 from interp.layer_plans.steps import Steps, steps_of
 from interp.models.lens.bridge import TransformerBridge
@@ -76,7 +76,7 @@ def generate(
             f"Generation needs a next-token prediction, and {model.architecture.name} is a masked model."
         )
     ids = [_tokens(model, text, bos, most - 1)[0].tolist() for text in texts]
-    prompts = [Prompt(tokens, most, seed=seed + index) for index, tokens in enumerate(ids)]
+    prompts = [Opening(tokens, most, seed=seed + index) for index, tokens in enumerate(ids)]
     end = model.encoder.tokenizer.eos_token_id
     with model.evaluating():
         found = dict(continuations(model, plan, prompts, end, temperature=temperature, use_cache=use_cache))

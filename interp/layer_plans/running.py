@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interp.data.batches import Batch
 from interp.errors import UnsupportedError
-from interp.layer_plans.steps import Step, Steps, steps_of
+from interp.layer_plans.steps import PlanStep, Steps, steps_of
 from interp.models.architecture.attention import AttentionInputs, KeyValues
 from interp.models.architecture.block import Residual
 from interp.models.architecture.changed_norms import NormMode, NormRecord
@@ -21,7 +21,7 @@ from interp.models.lens.bridge import NO_HEAD
 from interp.models.lens.model import Model
 from interp.models.lens.norm_hooks import changing_norms
 
-P = TypeVar("P", bound=Steps)
+AnyPlan = TypeVar("AnyPlan", bound=Steps)
 #: A frozen norm divides by sqrt(variance + ε). Past this share of ε it starts to normalise again.
 _STILL_FROZEN = 0.01
 _MASKED_SHARE = 0.15
@@ -60,8 +60,8 @@ def final(
 
 
 def finals(
-    model: Model, plans: Iterable[P], residual: Residual, attention: AttentionInputs, norms: NormMode = "live"
-) -> Iterator[tuple[P, Residual]]:
+    model: Model, plans: Iterable[AnyPlan], residual: Residual, attention: AttentionInputs, norms: NormMode = "live"
+) -> Iterator[tuple[AnyPlan, Residual]]:
     """Each distinct plan's last residual. The first plan comes first, unless another is a prefix of it.
 
     The plans make a tree, which is walked depth first, so only the residuals at its open forks are held. No block runs
@@ -86,7 +86,7 @@ def finals(
     forks = [(0, list(steps), residual)]
     while forks:
         depth, sharing, residual = forks.pop()
-        following: dict[Step, list[P]] = defaultdict(list)
+        following: dict[PlanStep, list[AnyPlan]] = defaultdict(list)
         for plan in sharing:
             if len(plan) == depth:
                 yield plan, residual

@@ -9,7 +9,7 @@ from typing import Any
 from interp.errors import NormscopeError
 
 #: The layers that read one residual. Their outputs are averaged.
-Step = tuple[int, ...]
+PlanStep = tuple[int, ...]
 
 _FORM = "A plan lists layers, counted from 0, and groups that run in parallel, as in [0, 1, [2, 3], 4]."
 
@@ -18,7 +18,7 @@ def _is_list(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
 
 
-def _step(entry: Any) -> Step:
+def _step(entry: Any) -> PlanStep:
     layers = list(entry) if _is_list(entry) else [entry]
     if not layers:
         raise NormscopeError(f"A parallel group is empty. {_FORM}")
@@ -30,7 +30,7 @@ def _step(entry: Any) -> Step:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Steps:
-    _steps: tuple[Step, ...]
+    _steps: tuple[PlanStep, ...]
 
     def __init__(self, steps: "Steps | str | Iterable[int | Iterable[int]]") -> None:
         if isinstance(steps, str):
@@ -54,7 +54,7 @@ class Steps:
         return json.dumps(list(self))
 
 
-def steps_of(plan: Steps, n_layers: int) -> tuple[Step, ...]:
+def steps_of(plan: Steps, n_layers: int) -> tuple[PlanStep, ...]:
     """A plan's steps, once they are known to fit the model."""
     if (largest := max(map(max, plan._steps))) >= n_layers:
         raise NormscopeError(f"The plan {plan} has layer {largest}, but this model's layers are 0 to {n_layers - 1}.")

@@ -18,7 +18,7 @@ from interp.measures.distributions import BITS_PER_NAT
 from interp.models.architecture.changed_norms import ChangedNorm, NormMode
 from interp.models.architecture.readout import Readout
 
-Logits = Float[Tensor, "token entry"]
+TokenLogits = Float[Tensor, "token entry"]
 
 _DRIFT = 16  # Bits that a run's normaliser may stray from the unablated one's before it costs precision.
 _ROWS, _TILE = 32, 2**16  # Tokens at a time on a CPU, and the entries of theirs that one core's cache holds.
@@ -47,7 +47,7 @@ class Ablator:
         parts = zip(logits, *(x.split(self.rows) for x in (r, shift, targets)), strict=True)
         return torch.cat([self._score(*part) for part in parts]) / BITS_PER_NAT
 
-    def _score(self, bits: Logits, r: Tensor, shift: Tensor, targets: Tensor) -> Float[Tensor, "token run 2"]:
+    def _score(self, bits: TokenLogits, r: Tensor, shift: Tensor, targets: Tensor) -> Float[Tensor, "token run 2"]:
         norm, moves = self.readout.norm, shift[..., None] * self.vectors
         ends = torch.cat([r[:, None] + moves, r[:, None] + moves[:, : self.together].cumsum(1)], 1)
         frozen = norm.scale(r)
@@ -57,10 +57,10 @@ class Ablator:
         pulls = [pull if pull.any() else None for pull in shrinkage.split(1, 1)]
         bits.add_(self.bias).sub_(bits.amax(-1, keepdim=True))
 
-        def runs(columns: slice) -> Iterator[Logits | None]:
+        def runs(columns: slice) -> Iterator[TokenLogits | None]:
             return self._runs(bits[:, columns].contiguous(), self.bias[columns], self.images[:, columns], steps, pulls)
 
-        def over_tiles(measure: Callable[[int, Logits], list[Tensor]]) -> Float[Tensor, "tile run value token"]:
+        def over_tiles(measure: Callable[[int, TokenLogits], list[Tensor]]) -> Float[Tensor, "tile run value token"]:
             tiles = [slice(start, start + self.tile) for start in range(0, len(self.bias), self.tile)]
             return torch.stack([_each(runs(tile), measure) for tile in tiles]).cpu().double()
 
@@ -77,15 +77,15 @@ class Ablator:
         return (total.log2() - torch.stack([target, weighted / total])).permute(2, 1, 0)
 
     def _runs(
-        self, bits: Logits, bias: Tensor, images: Tensor, steps: Sequence[Tensor], pulls: Sequence[Tensor | None]
-    ) -> Iterator[Logits | None]:
+        self, bits: TokenLogits, bias: Tensor, images: Tensor, steps: Sequence[Tensor], pulls: Sequence[Tensor | None]
+    ) -> Iterator[TokenLogits | None]:
         """Each run's logits in bits, up to a constant for each token. A pull is 1 − σ / σ', or None if that is 0.
 
         Each is overwritten by the next. None stands for the same as the run before.
         """
         moved, rescaled = bits.new_empty(2, *bits.shape)
 
-        def live(pull: Tensor | None) -> Logits:
+        def live(pull: Tensor | None) -> TokenLogits:
             return moved if pull is None else torch.lerp(moved, bias, pull, out=rescaled)
 
         yield bits
@@ -98,13 +98,13 @@ class Ablator:
             yield live(pull)
 
 
-def _sums(z: Logits) -> list[Tensor]:
+def _sums(z: TokenLogits) -> list[Tensor]:
     powers = z.exp2()
     return [powers.sum(-1), powers.mul_(z).sum(-1)]
 
 
 def _each(
-    runs: Iterator[Logits | None], measure: Callable[[int, Logits], list[Tensor]]
+    runs: Iterator[TokenLogits | None], measure: Callable[[int, TokenLogits], list[Tensor]]
 ) -> Float[Tensor, "run value token"]:
     found: list[list[Tensor]] = []
     for index, z in enumerate(runs):

@@ -32,7 +32,9 @@ def _squares(x: Stream) -> Float[Tensor, "row position"]:
     return x.detach().square().mean(-1)
 
 
-def measure(model: SmallTransformer, rows: Int[Tensor, "row position"], jacobians: bool) -> list[dict[str, float]]:
+def block_records(
+    model: SmallTransformer, rows: Int[Tensor, "row position"], jacobians: bool
+) -> list[dict[str, float]]:
     """A record for each block. The stream is read after the MLP's sum, which in a post-norm block is before its norm.
 
     `squared_norm` and `relu` are ‖·‖²/d, of that stream and of the MLP's neurons. `above` is the share of tokens

@@ -10,7 +10,7 @@ from interp.measures.tanh import fit_tanh
 
 Values = Float[Tensor, "*shape"]
 
-TAIL = 0.01  # The share of the inputs, by size, that makes the tails.
+TAIL_SHARE = 0.01  # The share of the inputs, by size, that makes the tails.
 _PER_OCTAVE, _SMALLEST, _LARGEST = 32, -24, 40  # A bin is 2% wide. The limits are powers of two.
 _SIZES = _PER_OCTAVE * (_LARGEST - _SMALLEST)
 _STRATA, _PER_STRATUM = 48, 5
@@ -79,7 +79,7 @@ class Cloud:
         variance, covariance = self.products / n - torch.stack([mean_x * mean_x, mean_x * mean_y])
         slope = covariance / variance
         at_least = self.bins[0].view(-1, 2).sum(1).flip(0).cumsum(0).flip(0)
-        tail_bin = 2 * int((at_least >= TAIL * n).nonzero().max())
+        tail_bin = 2 * int((at_least >= TAIL_SHARE * n).nonzero().max())
         tails = self.bins[:, tail_bin:].sum(1)
         numbers = (slope, mean_y - slope * mean_x, mean_y, tails[2] / tails[0])
         line_slope, line_offset, mean, tail_mean = (number.item() for number in numbers)

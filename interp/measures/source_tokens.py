@@ -30,7 +30,7 @@ from interp.models.lens.block_activations import BlockActivations, Vectors
 from interp.models.lens.model import Model
 
 Map = Float[Tensor, "query key"]
-PerHead = Float[Tensor, "key head width"]
+HeadValues = Float[Tensor, "key head width"]
 
 KEYS = 64  # Keys whose vectors are held at once.
 PAIRS = 1024  # Pairs that go through the MLP at once.
@@ -52,7 +52,7 @@ def ordinary_dimensions(norm: Norm) -> Float[Tensor, " d_model"]:
 
 
 @dataclass(frozen=True)
-class Split:
+class SourceSplit:
     """A vector at each query as its own token's part, the sum of the other tokens' parts, and the bias part."""
 
     own: Vectors
@@ -60,13 +60,13 @@ class Split:
     bias: Vectors
     true: Vectors  # What the model computed.
 
-    def normed(self, norm: Norm, true: Vectors) -> "Split":
+    def normed(self, norm: Norm, true: Vectors) -> "SourceSplit":
         factor = norm.gain / norm.scale(self.true)
         own, context, bias = (norm.centre(part) * factor for part in (self.own, self.context, self.bias))
-        return Split(own, context, bias + norm.bias, true)
+        return SourceSplit(own, context, bias + norm.bias, true)
 
-    def plus(self, other: "Split", true: Vectors) -> "Split":
-        return Split(self.own + other.own, self.context + other.context, self.bias + other.bias, true)
+    def plus(self, other: "SourceSplit", true: Vectors) -> "SourceSplit":
+        return SourceSplit(self.own + other.own, self.context + other.context, self.bias + other.bias, true)
 
 
 @dataclass
@@ -78,8 +78,8 @@ class Parts:
     measured without the outlier dimensions. `output` adds up to the block's output.
     """
 
-    output: Split
-    splits: dict[str, Split] = field(default_factory=dict)
+    output: SourceSplit
+    splits: dict[str, SourceSplit] = field(default_factory=dict)
     maps: dict[str, Map] = field(default_factory=dict)
 
 
@@ -92,11 +92,11 @@ class _Keys:
     weights: Float[Tensor, "key head query"]  # Zero where the query is the key.
     values: Float[Tensor, "head key d_head"]
 
-    def through(self, matrices: Float[Tensor, "head d_head width"]) -> PerHead:
+    def through(self, matrices: Float[Tensor, "head d_head width"]) -> HeadValues:
         """Each key's value in each head, times that head's matrix."""
         return (self.values @ matrices).transpose(0, 1)
 
-    def lengths(self, vectors: PerHead) -> Map:
+    def lengths(self, vectors: HeadValues) -> Map:
         """The length of each query's mix of a key's vectors, from their Gram matrix."""
         return ((vectors @ vectors.mT) @ self.weights).mul_(self.weights).sum(1).clamp_(min=0).sqrt_().T
 
@@ -166,14 +166,14 @@ class SourceSplitter:
         own, context = torch.cat(owns), mixed.transpose(0, 1).flatten(1) @ self.W_O.flatten(0, 1)
         bias = self.block.attention_bias(z)
         splits = {
-            "attention": Split(own, context, bias, seen.attn_out),
-            "residual": Split(own + seen.resid_pre, context, bias, seen.resid_pre + seen.attn_out),
+            "attention": SourceSplit(own, context, bias, seen.attn_out),
+            "residual": SourceSplit(own + seen.resid_pre, context, bias, seen.resid_pre + seen.attn_out),
         }
         maps["residual"] = maps["attention"].clone()
         if not self.architecture.parallel:
             splits["normed"] = splits["residual"].normed(norm, seen.mlp_in)
         # An MLP that is not split is a constant, so that the sum can still be checked at the block's output.
-        ff = mlp.split(splits["normed"]) if mlp else Split(0 * own, 0 * own, seen.mlp_out, seen.mlp_out)
+        ff = mlp.split(splits["normed"]) if mlp else SourceSplit(0 * own, 0 * own, seen.mlp_out, seen.mlp_out)
         later = self._finish(ff, splits["residual" if not self.architecture.post_norm else "normed"], seen)
         if mlp:
             splits |= later
@@ -186,7 +186,7 @@ class SourceSplitter:
         maps["residual_weights"].diagonal().add_(0.5)
         return Parts([*later.values()][-1], splits, dict(maps))
 
-    def _finish(self, ff: Split, skip: Split, seen: BlockActivations) -> dict[str, Split]:
+    def _finish(self, ff: SourceSplit, skip: SourceSplit, seen: BlockActivations) -> dict[str, SourceSplit]:
         if not self.architecture.post_norm:
             return {"ff": ff, "ff_residual": ff.plus(skip, seen.resid_post)}
         added = ff.plus(skip, ff.true + skip.true)
@@ -234,7 +234,7 @@ class _MLP:
         parts.index_copy_(1, outliers, aside)
         return {"ff": trimmed.hypot(length(aside)), "ff_trimmed": trimmed}
 
-    def add(self, run: _Keys, normed: PerHead, skip: PerHead) -> None:
+    def add(self, run: _Keys, normed: HeadValues, skip: HeadValues) -> None:
         """Fill in the maps' columns for a run of keys. The MLP reads `normed`, over σ, and `skip` bypasses it."""
         post_norm, size, offset = self.splitter.architecture.post_norm, len(self.context), run.keys.start
         if self.splitter.joins_matrices:
@@ -265,7 +265,7 @@ class _MLP:
                     found.new_zeros(pairs.shape).masked_scatter_(pairs, found).T
                 )
 
-    def split(self, normed: Split) -> Split:
+    def split(self, normed: SourceSplit) -> SourceSplit:
         """The MLP's output, once every run of keys has been added."""
         parts = torch.stack([normed.own, normed.bias])
         neurons = parts.new_zeros(2, *self.slopes[0].shape)
@@ -274,4 +274,4 @@ class _MLP:
             inputs[1] += reader.bias
             neurons.addcmul_(inputs, slope)
         own, bias = self.splitter.from_neurons(neurons)
-        return Split(own, self.context, bias + self.bias, self.seen.mlp_out)
+        return SourceSplit(own, self.context, bias + self.bias, self.seen.mlp_out)

@@ -26,13 +26,13 @@ def _task_sources(tasks: list[str]) -> dict[str, str | None]:
 
 
 _TASKS = "Any of lambada, hellaswag, arc_challenge, winogrande and gsm8k, from the Hub or as in lambada=test.jsonl."
-Tasks = Annotated[Any, Flag(list[str], _TASKS, _task_sources)]
+TasksOption = Annotated[Any, Flag(list[str], _TASKS, _task_sources)]
 
 
 @analysis("Benchmarks")
 def benchmarks(
     models: Models,
-    tasks: Tasks | None = None,
+    tasks: TasksOption | None = None,
     *,
     plans: Plans | None = None,
     variants: Variants | None = None,

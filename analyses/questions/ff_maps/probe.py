@@ -19,7 +19,7 @@ from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.activation_slopes import activation_of
 from interp.measures.ranks import dot, standard_ranks
-from interp.measures.source_tokens import Parts, SourceSplitter, Split, is_uniform, length, ordinary_dimensions
+from interp.measures.source_tokens import Parts, SourceSplit, SourceSplitter, is_uniform, length, ordinary_dimensions
 from interp.models.lens.block_activations import block_activations
 from interp.models.placement import rounding
 from interp.progress import progress_bar
@@ -112,7 +112,7 @@ class Maps(Probe):
                 total += spill.get(key, torch.device("cpu"))["sums"].numpy()
         return np.sum(processes.gathered([total]), 0) if self.context.sharded else total
 
-    def _splits(self, parts: Parts) -> dict[str, Split]:
+    def _splits(self, parts: Parts) -> dict[str, SourceSplit]:
         return {scope: parts.splits[stage] for scope, stage in self.scopes.items() if stage in parts.splits}
 
     def _sums(self, layer: int, parts: Parts) -> Records:

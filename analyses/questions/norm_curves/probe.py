@@ -21,7 +21,7 @@ from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 from interp.runner.provenance import some
 
-Vectors = Float[Tensor, "position d_model"]
+RowVectors = Float[Tensor, "position d_model"]
 
 _GROUPS = {"all": slice(None), "later": slice(1, None)}
 _NAMED = {"all": "All positions", "later": "Without position 0"}
@@ -42,11 +42,11 @@ class _NormStatistics:
     chances: dict[str, Float[Tensor, " bin"]] = field(default_factory=dict)
     in_tails: dict[str, Float[Tensor, " d_model"]] = field(default_factory=dict)
 
-    def by_head(self, x: Vectors) -> Float[Tensor, "position head width"]:
+    def by_head(self, x: RowVectors) -> Float[Tensor, "position head width"]:
         """A norm on each head's q or k normalises several vectors for a token. Any other has one."""
         return x.unflatten(1, (-1, len(self.norm.weight)))
 
-    def gather(self, unit: Unit, x: Vectors, y: Vectors) -> None:
+    def gather(self, unit: Unit, x: RowVectors, y: RowVectors) -> None:
         for kind, start, end in (("first", 0, 1), ("later", 1, len(x)))[: len(x)]:
             cloud, part = Cloud.of(x[start:end], y[start:end]), x[start:end]
             self.clouds[kind] = self.clouds[kind] + cloud if kind in self.clouds else cloud
@@ -64,14 +64,14 @@ class _NormStatistics:
         self.peaks["all"] = torch.stack(list(self.peaks.values())).amax(0)
         self.in_tails = {group: torch.zeros(len(self.peaks["all"])) for group in self.fits}
 
-    def drawn(self, unit: Unit, bins: Tensor, luck: Vectors) -> Bool[Tensor, "position d_model"]:
+    def drawn(self, unit: Unit, bins: Tensor, luck: RowVectors) -> Bool[Tensor, "position d_model"]:
         chances = [self.chances[kind][rows] for kind, rows in (("first", bins[:1]), ("later", bins[1:])) if len(rows)]
         chosen = luck[:, : bins.shape[1]] < torch.cat(chances)
         chosen.view(-1)[[place for _, number, place in self.extremes.values() if -number == unit.number]] = True
         return chosen
 
 
-def _lines(x: Vectors) -> tuple[list[int], Bool[Tensor, "position d_model"]]:
+def _lines(x: RowVectors) -> tuple[list[int], Bool[Tensor, "position d_model"]]:
     """The later tokens of least, median and greatest spread, and enough of their channels to show each one's line."""
     order = (x[1:].std(-1).argsort(stable=True) + 1).tolist()
     tokens = list(dict.fromkeys([order[0], order[len(order) // 2], order[-1]] if order else []))
@@ -96,7 +96,7 @@ class Curves(Probe):
         self.longest = min(context.units, key=lambda unit: (-len(unit.tokens), unit.number))
         self.points: list[pd.DataFrame] = []
 
-    def _passes(self, stage: str) -> Iterator[tuple[Unit, Iterator[tuple[_NormStatistics, Vectors, Vectors]]]]:
+    def _passes(self, stage: str) -> Iterator[tuple[Unit, Iterator[tuple[_NormStatistics, RowVectors, RowVectors]]]]:
         for batch in self.context.batches(stage):
             inputs = self.model.norm_inputs(batch)
             for row, unit in enumerate(batch.units):
@@ -132,7 +132,9 @@ class Curves(Probe):
             yield {"squares": pd.DataFrame(rows)}
 
     @staticmethod
-    def _scored(site: _NormStatistics, unit: Unit, x: Vectors, y: Vectors, bins: Tensor) -> Iterator[dict[str, Any]]:
+    def _scored(
+        site: _NormStatistics, unit: Unit, x: RowVectors, y: RowVectors, bins: Tensor
+    ) -> Iterator[dict[str, Any]]:
         log_scale = site.norm.scale(site.by_head(x)).abs().log().double().mean(1)
         for group, rows in list(_GROUPS.items())[: len(x)]:
             fits = site.fits[group]

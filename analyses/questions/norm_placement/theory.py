@@ -10,7 +10,7 @@ from interp.data.texts import SAMPLE, load_texts
 from interp.data.training_text import BYTES, TrainingText
 from interp.errors import NormscopeError
 from interp.loading.checkpoints import pick_device
-from interp.measures.initialisation import measure, untrained
+from interp.measures.initialisation import block_records, untrained
 from interp.models.toy.transformer import MLP_MATRICES
 from interp.progress import progress_bar
 from interp.results import ranges
@@ -214,7 +214,7 @@ def at_initialisation(given: PlacementOptions) -> Result:
     found: dict[str, list[dict[str, float]]] = {label: [] for label in _PLACEMENTS}
     for seed, depth, label in progress_bar(None, list(product(numbers, depths, found)), unit=" models"):
         model = untrained(init, seed, width=width, depth=depth, context=streams.context, placement=_PLACEMENTS[label])
-        records = measure(model.to(device), streams.batch(rows, seed, 0).to(device), depth == depths[-1])
+        records = block_records(model.to(device), streams.batch(rows, seed, 0).to(device), depth == depths[-1])
         found[label] += [{"unit": seed, "depth": depth, "blocks": n, **record} for n, record in enumerate(records, 1)]
 
     options = {"init": init, "width": width, "depths": depths, "seeds": len(numbers), "seed": given.seed}

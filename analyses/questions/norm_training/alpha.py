@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from analyses.questions.norm_training.runs import AXIS_TITLES, Runs, best_settings
 from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.presentation import Metric, Presentation
@@ -11,7 +11,7 @@ from interp.results.result import Result
 from interp.results.views import Lines, Points, Scatter
 
 _START = ["initial", "at_attention"]
-_LABELS = LABELS | {
+_LABELS = AXIS_TITLES | {
     "initial": "Initial α",
     "alpha": "α",
     "inverse_std": "1 ÷ std of the input",
@@ -129,7 +129,7 @@ def _agreement(paths: pd.DataFrame, steps: int) -> pd.DataFrame:
 def _part(runs: Runs, arm: str) -> Measurements:
     table, steps = runs.table(arm), runs.experiment.steps
     table["uniform"] = table["initial"] == table["at_attention"]
-    table["best"] = chosen(table[table["uniform"]], [], _START).reindex(table.index, fill_value=False)
+    table["best"] = best_settings(table[table["uniform"]], [], _START).reindex(table.index, fill_value=False)
     losses = runs.means(table, [*_START, "uniform", "best"], "loss").assign(unigram=runs.unigram["test"])
     losses["start"] = [f"{row.at_attention:g} / {row.initial:g}" for row in losses.itertuples()]
     losses = losses.assign(place=range(len(losses)), beside_pairs=not losses["uniform"].all())

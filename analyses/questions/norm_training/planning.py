@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from analyses.questions.norm_training.presets import PLACEMENTS, PRESETS, REPLACEMENTS, Experiment
+from analyses.questions.norm_training.presets import EXPERIMENTS, PLACEMENTS, REPLACEMENTS, Experiment
 from interp.errors import NormscopeError, check_choice
 from interp.models.toy.transformer import ToyConfig
 from interp.runner import Options
@@ -36,7 +36,7 @@ def _architecture(preset: str, changes: Mapping[str, Any] | None) -> ToyConfig:
         check_choice("architecture option", name, [field.name for field in fields(ToyConfig)])
         if name in _VARIED[preset]:
             raise NormscopeError(f"The preset {preset!r} sets {name} itself. Leave it out of architecture.")
-    return ToyConfig(**PRESETS[preset].get("architecture", {}) | dict(changes or {}))
+    return ToyConfig(**EXPERIMENTS[preset].get("architecture", {}) | dict(changes or {}))
 
 
 def _arms(preset: str, base: ToyConfig, wanted: list[str] | None, sizes: Any) -> dict[str, dict[str, Any]]:
@@ -59,8 +59,8 @@ def experiment_for(options: TrainingOptions) -> Experiment:
             raise NormscopeError(f"{name}= belongs to the preset {owner!r}, and has no meaning for {preset!r}.")
     base, seeds = _architecture(preset, options.architecture), list(range(options.seed, options.seed + options.seeds))
     given = {field.name: x for field in fields(Experiment) if (x := getattr(options, field.name, None)) is not None}
-    chosen: dict[str, Any] = PRESETS[preset] | given | {"architecture": base, "seeds": seeds}
-    shares = sorted({int(share * chosen["steps"]) for share in PRESETS[preset]["warmups"]})
+    chosen: dict[str, Any] = EXPERIMENTS[preset] | given | {"architecture": base, "seeds": seeds}
+    shares = sorted({int(share * chosen["steps"]) for share in EXPERIMENTS[preset]["warmups"]})
     chosen |= {"warmups": options.warmups or shares, "arms": _arms(preset, base, options.arms, options.sizes)}
     if chosen["warmups"][-1] > chosen["steps"]:
         raise NormscopeError(f"A warm-up of {chosen['warmups'][-1]} steps is longer than steps={chosen['steps']}.")

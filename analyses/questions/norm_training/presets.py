@@ -11,9 +11,9 @@ from interp.models.toy.transformer import ToyConfig
 from interp.training.scratch import Trial
 
 #: Trains one run, under an arm's name, and returns its record.
-Run = Callable[[str, Trial], dict[str, Any]]
+Trainer = Callable[[str, Trial], dict[str, Any]]
 #: Some runs that depend on no others.
-Job = Callable[[Run], None]
+Job = Callable[[Trainer], None]
 
 PLACEMENTS = {"pre-LN": {"placement": "pre"}, "post-LN": {"placement": "post"}}
 REPLACEMENTS: dict[str, dict[str, Any]] = {
@@ -33,7 +33,7 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
 
 _DYT_RECIPE = {"batch_size": 16, "clip": 1.0, "weight_decay": 0.1}
 #: Warm-up lengths are shares of the steps.
-PRESETS: dict[str, dict[str, Any]] = {
+EXPERIMENTS: dict[str, dict[str, Any]] = {
     "warmup": {
         "architecture": {"width": 48, "depth": 6},
         "steps": 400,
@@ -118,11 +118,11 @@ def best_rate(rates: list[float], loss: Callable[[float], float]) -> float:
         here = best
 
 
-def _once(arm: str, trial: Trial, run: Run) -> None:
+def _once(arm: str, trial: Trial, run: Trainer) -> None:
     run(arm, trial)
 
 
-def _tuned(arm: str, experiment: Experiment, run: Run) -> None:
+def _tuned(arm: str, experiment: Experiment, run: Trainer) -> None:
     """The first seed chooses the arm's rate, on the validation text. The other seeds run at that rate."""
     first, *others = experiment.seeds
     rate = best_rate(experiment.learning_rates, lambda rate: run(arm, experiment.trial(arm, rate, first))["validation"])

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from analyses.questions.norm_training.presets import REPLACEMENTS
-from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from analyses.questions.norm_training.runs import AXIS_TITLES, Runs, best_settings
 from interp.results import ranges
 from interp.results.comparison import Measurements
 from interp.results.presentation import Metric, Presentation
@@ -11,7 +11,7 @@ from interp.results.result import Result
 from interp.results.views import Lines, Points
 
 _KINDS = {"layernorm": "A norm", "rmsnorm": "A norm", "dyt": "DyT and its ablations"}
-_LABELS = LABELS | {"place": "", "layernorm": "LayerNorm"}
+_LABELS = AXIS_TITLES | {"place": "", "layernorm": "LayerNorm"}
 _PRESENTATION = Presentation(
     name="norm_training",
     title="What can replace a norm",
@@ -74,7 +74,7 @@ def _tuned(runs: Runs, arm: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The first seed's runs, and every seed's run at the rate that those chose."""
     table = runs.table(arm)
     search = table[table["unit"] == runs.experiment.seeds[0]]
-    return search, table[table["rate"] == search["rate"][chosen(search, [], ["rate"])].item()]
+    return search, table[table["rate"] == search["rate"][best_settings(search, [], ["rate"])].item()]
 
 
 def _curve(runs: Runs, arm: str) -> pd.DataFrame:

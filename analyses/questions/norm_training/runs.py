@@ -19,9 +19,9 @@ from interp.results.intervals import ratio
 from interp.runner.seeds import SeededExperiment
 from interp.training.scratch import Trial, run_trial
 
-Finished = tuple[str, Trial, dict[str, Any]]  # An arm, one of its runs, and that run's record.
+FinishedRun = tuple[str, Trial, dict[str, Any]]  # An arm, one of its runs, and that run's record.
 
-LABELS = {
+AXIS_TITLES = {
     "loss": "Test loss (nats)",
     "validation": "Validation loss (nats)",
     "training": "Training loss (nats)",
@@ -41,7 +41,7 @@ class Runs:
     streams: TrainingText
     device: torch.device
     folder: Path | None
-    found: list[Finished] = field(default_factory=list)
+    found: list[FinishedRun] = field(default_factory=list)
 
     @cached_property
     def unigram(self) -> dict[str, float]:
@@ -50,7 +50,7 @@ class Runs:
         }
         return {split: self.streams.unigram_loss(tokens) for split, tokens in rows.items()}
 
-    def do(self, job: Job) -> list[Finished]:
+    def do(self, job: Job) -> list[FinishedRun]:
         """Train a job's runs, and return all runs so far: a worker process has only a copy of this object."""
         job(self._run)
         return self.found
@@ -148,7 +148,7 @@ class Runs:
         return seeded.part(arm, made_by, state, sample, {"runs": listed} | tables, notes)
 
 
-def chosen(runs: pd.DataFrame, by: list[str], over: list[str]) -> pd.Series:
+def best_settings(runs: pd.DataFrame, by: list[str], over: list[str]) -> pd.Series:
     """Whether each run has the values of `over` with the least mean validation loss, within its cell of `by`."""
     means = runs.assign(whole=0).groupby(["whole", *by, *over])["validation"].mean()
     best = means.groupby(["whole", *by]).idxmin()

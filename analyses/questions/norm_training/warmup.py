@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from analyses.questions.norm_training.runs import LABELS, Runs, chosen
+from analyses.questions.norm_training.runs import AXIS_TITLES, Runs, best_settings
 from interp.models.toy.transformer import MLP_MATRICES
 from interp.results import ranges
 from interp.results.comparison import Measurements
@@ -12,7 +12,7 @@ from interp.results.views import Lines, View
 
 _OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
 _SETTING = ["optimizer", "warmup"]
-_LABELS = LABELS | {"rung": LABELS["rate"], "gradient": "Gradient's Frobenius norm"}
+_LABELS = AXIS_TITLES | {"rung": AXIS_TITLES["rate"], "gradient": "Gradient's Frobenius norm"}
 
 
 def _warmed(steps: int) -> str:
@@ -106,7 +106,7 @@ def _unbracketed(table: pd.DataFrame) -> list[str]:
 
 def _part(runs: Runs, arm: str) -> Measurements:
     table, by, longest = runs.table(arm), [*_SETTING, "rate"], runs.experiment.warmups[-1]
-    table["best"] = chosen(table, _SETTING, ["rate"])
+    table["best"] = best_settings(table, _SETTING, ["rate"])
     losses = runs.means(table, [*by, "best"], "loss").assign(unigram=runs.unigram["test"])
     losses["rung"] = losses.groupby("optimizer")["rate"].rank(method="dense").astype(int)
 

@@ -9,7 +9,7 @@ from scipy import stats
 import analyses
 import interp
 from analyses.cli import main
-from interp.measures.initialisation import measure, untrained
+from interp.measures.initialisation import block_records, untrained
 from interp.measures.tanh import fit_tanh
 
 SEEDS, DEPTHS = 8, [4, 16]
@@ -114,7 +114,7 @@ def test_lemma_3_holds_exactly_for_the_centred_input(placement):
     model, seen = untrained("paper", 0, width=16, depth=1, placement=placement).double(), []
     norm = model.ln_final if placement == "pre" else model.blocks[0].ln2
     norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, -1].detach()))
-    (record,) = measure(model, torch.arange(9)[None], jacobians=True)
+    (record,) = block_records(model, torch.arange(9)[None], jacobians=True)
     assert record["jacobian"] == pytest.approx(4 / (seen[0] - seen[0].mean()).norm().item(), rel=1e-4)
     assert record["predicted"] == pytest.approx(4 / seen[0].norm().item())
 

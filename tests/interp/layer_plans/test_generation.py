@@ -8,7 +8,7 @@ from simulated_device import simulated_devices
 
 import interp
 from interp import Plan
-from interp.layer_plans.generation import Prompt, continuations
+from interp.layer_plans.generation import Opening, continuations
 from interp.models.lens.model import Model
 
 STEPS = [0, [1, 2], 1]
@@ -38,11 +38,11 @@ def test_prompts_of_several_lengths_are_continued_as_each_is_alone(bridge, famil
 @torch.no_grad()
 def test_each_row_ends_at_its_own_limit_stop_or_end_token(bridge):
     model, ids = Model(bridge()), tiny.ids(tiny.P)[0].tolist()
-    whole = dict(continuations(model, Plan(STEPS), [Prompt(ids, 8)], None))[0]
+    whole = dict(continuations(model, Plan(STEPS), [Opening(ids, 8)], None))[0]
     stop = whole.text[4:7]
-    found = dict(continuations(model, Plan(STEPS), [Prompt(ids, 8, [stop]), Prompt(ids, 3), Prompt(ids, 8)], None))
+    found = dict(continuations(model, Plan(STEPS), [Opening(ids, 8, [stop]), Opening(ids, 3), Opening(ids, 8)], None))
     assert (found[0].text, found[1].tokens, found[2]) == (whole.text.partition(stop)[0], whole.tokens[:3], whole)
-    ended = dict(continuations(model, Plan(STEPS), [Prompt(ids, 8)], whole.tokens[4]))[0]
+    ended = dict(continuations(model, Plan(STEPS), [Opening(ids, 8)], whole.tokens[4]))[0]
     assert ended.tokens == whole.tokens[: whole.tokens.index(whole.tokens[4])]
 
 
