@@ -241,6 +241,7 @@ class _MLP:
             tables = [run.through(matrices) for matrices in self.splitter.to_neurons]
         else:
             tables = [normed.contiguous() @ reader.weight for reader in self.splitter.readers]
+        found: dict[str, list[Tensor]] = defaultdict(list)
         for tile in self._tiles(range(offset, offset + len(skip))):
             keys = [(key - offset, self._first_query(key)) for key in tile]
             weights = [run.weights[at, :, first - run.first :].T for at, first in keys]
@@ -259,11 +260,11 @@ class _MLP:
             if post_norm:
                 norm, scales = self.splitter.norm_after, torch.cat([self.last_scale[first:, 0] for _, first in keys])
                 lengths["ff_normed"] = length(norm.centre(parts) * norm.gain) / scales
-            pairs = torch.ones(len(tile), size, dtype=torch.bool, device=parts.device).triu_(keys[0][1] or -size)
-            for stage, found in lengths.items():
-                self.maps[stage][:, tile.start : tile.stop] = (
-                    found.new_zeros(pairs.shape).masked_scatter_(pairs, found).T
-                )
+            for stage, own in lengths.items():
+                found[stage].append(own)
+        pairs = skip.new_ones(len(skip), size, dtype=torch.bool).triu_(self._first_query(offset) or -size)
+        for stage, tiles in found.items():
+            self.maps[stage][:, run.keys] = skip.new_zeros(pairs.shape).masked_scatter_(pairs, torch.cat(tiles)).T
 
     def split(self, normed: SourceSplit) -> SourceSplit:
         """The MLP's output, once every run of keys has been added."""

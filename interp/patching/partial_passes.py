@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.data.batches import Unit
-from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues
+from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues, RerunKeyValues
 from interp.models.architecture.block import Normalise, Residual, Step, Visitor
 from interp.models.architecture.changed_norms import ChangedPass, NormMode, NormRecord
 from interp.models.architecture.description import Architecture
@@ -157,7 +157,7 @@ class PartialPasses(Passes):
             active = pair[first <= block.layer]
             if len(active) > len(x):
                 x = torch.cat([x, base.inputs[block.layer][active[len(x) :], -tokens:]])
-            past = _before(base.pasts[block.layer], active, self.length - tokens)
+            past = RerunKeyValues(**vars(base.pasts[block.layer]), rows=active)
             x = block(x, self.attention.part(active, tokens), past, editor, reads if block is self.blocks[-1] else 0)
         final = editor.step("ln_final", 0, self.ln_final, x)
         return final if tokens >= reads else torch.cat([base.final[pair, :-tokens], final], 1)

@@ -19,7 +19,8 @@ def stack(by_checkpoint: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[str, 
     joined = {}
     for name in dict.fromkeys(name for tables in by_checkpoint.values() for name in tables):
         frames = {label: tables[name] for label, tables in by_checkpoint.items() if name in tables}
-        joined[name] = pd.concat(frames, names=["checkpoint"]).reset_index("checkpoint").reset_index(drop=True)
+        joined[name] = table = pd.concat(frames.values(), ignore_index=True)
+        table.insert(0, "checkpoint", pd.Index(frames).repeat([len(frame) for frame in frames.values()]))
     return joined
 
 

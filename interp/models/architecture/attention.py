@@ -1,7 +1,7 @@
 """Attention as plain tensor operations, with its mask, its rotary angles and its key-value cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,20 @@ class KeyValues:
             keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
         self.keys, self.values = keys, values
         return keys, values
+
+
+@dataclass
+class RerunKeyValues(KeyValues):
+    """A finished pass's keys and values, for a batch that runs the last tokens of some of its `rows` again."""
+
+    rows: Int[Tensor, " rerun"] = field(kw_only=True)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        assert self.keys is not None and self.values is not None
+        # Whole rows are copied several times faster than their starts can be gathered and then joined to the new ends.
+        all_keys, all_values = self.keys.index_select(0, self.rows), self.values.index_select(0, self.rows)
+        all_keys[:, :, -keys.shape[2] :], all_values[:, :, -keys.shape[2] :] = keys, values
+        return all_keys, all_values
 
 
 @dataclass(frozen=True)

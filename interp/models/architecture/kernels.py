@@ -19,6 +19,7 @@ _AVAILABLE = (
 )
 #: A smaller product does not repay the repacking of its weight.
 _LEAST_ROWS, _LEAST_WEIGHTS = 32, 100_000
+_STRIP = 16  # rows
 _PACKED_BYTES = 2**29  # GPT-2 small fits. Past this, a weight is repacked at each use.
 
 
@@ -36,12 +37,22 @@ def linear(
     return torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "").view(*x.shape[:-1], -1)
 
 
-def product(matrix: Float[Tensor, "inputs outputs"]) -> Callable[[Tensor], Tensor]:
-    """x ↦ x @ matrix, for a matrix that is used many times."""
+def _transposed(matrix: Float[Tensor, "rows columns"]) -> Float[Tensor, "columns rows"]:
+    """`matrix.T.contiguous()`, in strips that fit the cache, which takes half the time."""
+    if matrix.T.is_contiguous() or len(matrix) % _STRIP:
+        return matrix.T.contiguous()
+    strips = matrix.unflatten(0, (-1, _STRIP)).mT.contiguous()
+    return strips.transpose(0, 1).flatten(1).contiguous()
+
+
+def product(
+    matrix: Float[Tensor, "inputs outputs"], bias: Float[Tensor, " outputs"] | None = None
+) -> Callable[[Tensor], Tensor]:
+    """x ↦ x @ matrix + bias, for a matrix that is used many times."""
     if not _suits(matrix):
-        return lambda x: x @ matrix
-    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.T.contiguous(), 1024)
-    return lambda x: linear(x, packed, None) if x.numel() else x.new_zeros(*x.shape[:-1], packed.shape[0])
+        return lambda x: torch.nn.functional.linear(x, matrix.T, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(_transposed(matrix), 1024)
+    return lambda x: linear(x, packed, bias) if x.numel() else x.new_zeros(*x.shape[:-1], packed.shape[0])
 
 
 def _repays(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -69,7 +80,7 @@ class FastProducts(TorchFunctionMode):
         if known := self._packed.get((id(weight), transpose)):
             return known[1]
         # On a slice of another weight, oneDNN falls back to a reference kernel that is far slower.
-        dense = (weight.T if transpose else weight).contiguous()
+        dense = _transposed(weight) if transpose else weight.contiguous()
         if not isinstance(weight, torch.nn.Parameter) or dense.nbytes > self._room:
             return dense
         self._room -= dense.nbytes

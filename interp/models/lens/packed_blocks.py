@@ -29,11 +29,11 @@ class _Transposed(LinearMap):
 
     @cached_property
     def _product(self) -> Callable[[Tensor], Tensor]:
-        return kernels.product(self.weight)
+        return kernels.product(self.weight, self.bias)
 
     def without_gradient(self, x: Tensor) -> Tensor:
         packed = self.packs and x.dtype == self.weight.dtype and x.shape[:-1].numel() >= _LEAST_ROWS
-        return self._product(x).add_(self.bias) if packed else self(x)
+        return self._product(x) if packed else self(x)
 
 
 def _packed(block: Block) -> Block:
