@@ -73,12 +73,12 @@ def spelled(cell: Any) -> Any:
     return cell
 
 
-def as_list(cell: Any) -> list[Any] | None:
+def list_in(cell: Any) -> list[Any] | None:
     """The list in a cell, or None. A spreadsheet holds a list as text."""
     return [plain(item) for item in cell] if isinstance(cell := spelled(cell), list) else None
 
 
-def as_text(where: str, name: str, cell: object) -> str:
+def text_in(where: str, name: str, cell: object) -> str:
     """A cell's text. A missing value is empty; anything else that is not text is refused."""
     if not isinstance(cell, str):
         if pd.api.types.is_scalar(cell) and pd.isna(cell):
@@ -97,7 +97,7 @@ def as_text(where: str, name: str, cell: object) -> str:
 def as_ids(where: str, name: str, cell: Any) -> list[int]:
     """One token id or a list of them."""
     ids = []
-    for item in [plain(cell)] if (items := as_list(cell)) is None else items:
+    for item in [plain(cell)] if (items := list_in(cell)) is None else items:
         if isinstance(item, str) and not item.endswith(".000"):  # 20.000 may be twenty thousand.
             with suppress(ValueError):
                 item = float(item)
@@ -121,11 +121,11 @@ def _message(where: str, name: str, given: Any) -> dict[str, Any]:
         if others := [part for part in content if not (isinstance(part, dict) and isinstance(part.get("text"), str))]:
             raise NormscopeError(f"{where}: only the text parts of a message can be read, not {others[0]!r:.80}.")
         content = "".join(part["text"] for part in content)
-    return message | {"content": as_text(where, name, content)}
+    return message | {"content": text_in(where, name, content)}
 
 
 def as_messages(where: str, name: str, cell: Any) -> Messages:
-    return [_message(where, name, message) for message in as_list(cell) or [cell]]
+    return [_message(where, name, message) for message in list_in(cell) or [cell]]
 
 
 def chat_options(where: str, row: Mapping[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,10 +141,10 @@ def chat_options(where: str, row: Mapping[Any, Any], given: Mapping[str, Any]) -
 
 def as_content(where: str, name: str, cell: Any) -> Content:
     """Text, token ids or chat messages. Text that spells a list of numbers stays text."""
-    items = as_list(cell)
+    items = list_in(cell)
     if items and isinstance(items[0], Mapping) and (not isinstance(cell, str) or "role" in items[0]):
         return as_messages(where, name, items)
-    return as_text(where, name, cell) if items is None or isinstance(cell, str) else as_ids(where, name, items)
+    return text_in(where, name, cell) if items is None or isinstance(cell, str) else as_ids(where, name, items)
 
 
 def _tidy(label: object) -> str:
@@ -166,7 +166,7 @@ def _labels(name: str, cell: Any) -> Iterator[tuple[str, Label]]:
         yield name, cell if isinstance(cell, int | float) else _tidy(str(cell)[:MAX_LABEL])
 
 
-def extra_columns(row: Mapping[Any, Any]) -> dict[str, Label]:
+def extra_labels(row: Mapping[Any, Any]) -> dict[str, Label]:
     """A row's other cells, as labels. An object's fields become `outer.inner`; lists and empty cells are left out."""
     others = ((str(key).strip(), cell) for key, cell in row.items())
     return dict(label for name, cell in others if name for label in _labels(name, cell))

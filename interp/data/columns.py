@@ -50,7 +50,7 @@ def how_to_map(mapping: Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Columns:
+class KnownColumns:
     """The columns that a reader understands, of which a table must have at least one of `main`."""
 
     known: Sequence[str]
@@ -115,7 +115,7 @@ class Columns:
 class MappingCheck:
     """Refuses a name in `columns=` that no row has. It is probably misspelt, and its column would be lost."""
 
-    columns: Columns
+    columns: KnownColumns
     seen: set[str] = field(default_factory=set)
     first: tuple[str, list[Any]] | None = None  # Where the first row is, and its names.
 

@@ -11,8 +11,8 @@ from itertools import islice, tee
 from typing import Any
 
 from interp.data import cells, roles
-from interp.data.columns import Columns, MappingCheck
-from interp.data.files.opening import Located, Wanted
+from interp.data.columns import KnownColumns, MappingCheck
+from interp.data.files.opening import FileRow, Wanted
 from interp.data.problems import Problems
 from interp.data.records import Input, read_rows
 from interp.data.texts import CONTENT
@@ -70,7 +70,7 @@ def read_pairs(
     given = replace(
         given, add_space=add_space or given.add_space, chat_options=chat_template_kwargs or given.chat_options
     )
-    names = Columns(PAIR_COLUMNS, ["clean"], given.columns, "interp.read_pairs")
+    names = KnownColumns(PAIR_COLUMNS, ["clean"], given.columns, "interp.read_pairs")
     found = read_rows(
         [given.source] if isinstance(given.source, Mapping) else given.source,
         Wanted(names, given.table, exact_spaces=True),
@@ -94,7 +94,7 @@ def holds_pairs(source: Any) -> tuple[bool, Any]:
     given = copy if isinstance(copy, Input) else Input([copy] if isinstance(copy, Mapping) else copy)
     with suppress(NormscopeError, StopIteration), warnings.catch_warnings(action="ignore"):  # Its reader will speak.
         main = [*CONTENT, "clean"]
-        names = Columns(main, main, {ours: theirs for ours, theirs in given.columns.items() if ours in main})
+        names = KnownColumns(main, main, {ours: theirs for ours, theirs in given.columns.items() if ours in main})
         rows = read_rows(given.source, Wanted(names, given.table), "pair", prose=True, split=given.split, any_size=True)
         return names.split(*next(rows.rows))[0].keys().isdisjoint(CONTENT), source
     return False, source
@@ -110,12 +110,12 @@ def lacks_space(prompt: str, answer: str) -> bool:
 class _PairReader:
     """Turns rows into pairs, and remembers what was wrong or doubtful in them."""
 
-    def __init__(self, columns: Columns, given: Input) -> None:
+    def __init__(self, columns: KnownColumns, given: Input) -> None:
         self.given = given
         self.columns, self.mapped, self.problems = columns, MappingCheck(columns), Problems("pair")
         self.doubts: dict[str, str] = {}  # The first warning of each kind.
 
-    def pairs(self, rows: Iterable[Located]) -> Iterator[dict[str, Any]]:
+    def pairs(self, rows: Iterable[FileRow]) -> Iterator[dict[str, Any]]:
         for where, row in rows:
             try:
                 ours, others = self.columns.split(where, row)
@@ -126,7 +126,7 @@ class _PairReader:
                 continue
             self.mapped.see(where, ours, row)
             if not all(cells.is_empty(cell.strip() if isinstance(cell, str) else cell) for cell in ours.values()):
-                yield self._pair(where, ours, others) | cells.extra_columns(others)
+                yield self._pair(where, ours, others) | cells.extra_labels(others)
 
     def _pair(self, where: str, row: Mapping[str, Any], others: Mapping[Any, Any]) -> dict[str, Any]:
         given = {name: row[name] for name in PAIR_COLUMNS if name in row and not cells.is_empty(row[name])}
@@ -144,7 +144,7 @@ class _PairReader:
                     pair[name] = self._answer(where, name, cell, pair.get("clean"))
                 elif name in ("answer_id", "wrong_id"):
                     ids = cells.as_ids(where, name, cell)
-                    pair[name] = ids[0] if cells.as_list(cell) is None else ids
+                    pair[name] = ids[0] if cells.list_in(cell) is None else ids
                 elif name == "roles":
                     pair[name] = roles.read_roles(where, cell)
                 elif name == "group":
@@ -154,7 +154,7 @@ class _PairReader:
         return {name: value for name, value in pair.items() if value not in ([], {}, "")}
 
     def _prompt(self, where: str, name: str, cell: Any, answers_are_ids: bool) -> cells.Content:
-        if isinstance(cell, str) and (items := cells.as_list(cell)) and all(map(cells.is_whole, items)):
+        if isinstance(cell, str) and (items := cells.list_in(cell)) and all(map(cells.is_whole, items)):
             if answers_are_ids:
                 return cells.as_ids(where, name, items)
             self.doubts.setdefault(
@@ -165,7 +165,7 @@ class _PairReader:
         return cells.as_content(where, name, cell)
 
     def _answer(self, where: str, name: str, cell: Any, prompt: cells.Content | None) -> str | list[str]:
-        items = cells.as_list(cell)
+        items = cells.list_in(cell)
         if isinstance(cell, str) and _LIKE_A_SET.fullmatch(cell) and not all(isinstance(x, str) for x in items or [0]):
             raise NormscopeError(f'{where}: {name} {cell!r:.40} cannot be read as a set. Write one as ["33", "34"].')
         if isinstance(cell, str) and items is not None and not (items and all(isinstance(x, str) for x in items)):
@@ -184,7 +184,7 @@ class _PairReader:
                     f"{where}: {name} {item} is read as the text {item!r}. If it is a token id, put it under "
                     f"'{name}_id'.",
                 )
-            texts.append(cells.as_text(where, name, item))
+            texts.append(cells.text_in(where, name, item))
         if not all(texts):
             raise NormscopeError(f"{where}: the set under {name!r} has an empty answer.")
         if self.given.add_space and isinstance(prompt, str):  # A set may hold both spellings on purpose.

@@ -206,7 +206,7 @@ class PairTokeniser:
         named = {}
         with self.problems.noting("A role that cannot be placed"):
             is_ids = isinstance(row["clean"][0], int)
-            named = roles.locate(where, row.get("roles", {}), None if is_ids else text, clean, encoder)
+            named = roles.role_positions(where, row.get("roles", {}), None if is_ids else text, clean, encoder)
         if self.problems.counts.total() > earlier:
             return None
         return Pair(

@@ -10,14 +10,14 @@ import pandas as pd
 
 from interp.data.columns import refuse_repeats
 from interp.data.files import binary, delimited, json_rows, paths
-from interp.data.files.opening import Located, Wanted, format_of, lines, opened
+from interp.data.files.opening import FileRow, Wanted, format_of, lines, opened
 from interp.data.files.prose import Split, read_prose
 from interp.errors import NormscopeError
 
 MAX_FILE_BYTES = 2**30  # for an input that is read to its end
 
 _READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows.read_json),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows.read_json_rows),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), binary.read_arrow),
     ".xlsx": binary.read_workbook,
 }
@@ -40,11 +40,11 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Rows:
+class InputRows:
     """An input's rows, each with where it came from."""
 
     name: str
-    rows: Iterator[Located]
+    rows: Iterator[FileRow]
     from_files: bool
 
 
@@ -55,7 +55,7 @@ def _too_large(name: str) -> NormscopeError:
     )
 
 
-def _file_rows(path: Path, file: IO[bytes], wanted: Wanted, prose: bool, split: Split | None) -> Iterator[Located]:
+def _file_rows(path: Path, file: IO[bytes], wanted: Wanted, prose: bool, split: Split | None) -> Iterator[FileRow]:
     if (kind := format_of(path)) in _READERS:
         return _READERS[kind](path, file, wanted)
     text = lines(path, file)
@@ -67,7 +67,7 @@ def _file_rows(path: Path, file: IO[bytes], wanted: Wanted, prose: bool, split: 
     return delimited.read_delimited(path, text, wanted)
 
 
-def _memory_rows(rows: Any, noun: str) -> Iterator[Located]:
+def _memory_rows(rows: Any, noun: str) -> Iterator[FileRow]:
     """The rows of a DataFrame or of any iterable, counted from 0."""
     if isinstance(rows, pd.DataFrame):
         refuse_repeats("The DataFrame", names := list(rows.columns))
@@ -79,7 +79,7 @@ def _memory_rows(rows: Any, noun: str) -> Iterator[Located]:
 
 def read_rows(
     source: Any, wanted: Wanted, noun: str, *, prose: bool = False, split: Split | None = None, any_size: bool = False
-) -> Rows:
+) -> InputRows:
     """The rows of files, a folder, a glob, a DataFrame or an iterable.
 
     Args:
@@ -92,13 +92,13 @@ def read_rows(
     """
     names, rows = paths.names_or_rows(source, text_allowed=prose)
     if names is None:
-        return Rows("The input", _memory_rows(rows, noun), from_files=False)
+        return InputRows("The input", _memory_rows(rows, noun), from_files=False)
     files = paths.files_of(names, list(dict.fromkeys([*_TABLES, *_PROSE] if prose else _TABLES)), text_allowed=prose)
     name = str(files[0]) if len(files) == 1 else f"The input of {len(files)} files"
     if not any_size and sum(path.stat().st_size for path in files) > MAX_FILE_BYTES:
         raise _too_large(name)
 
-    def read(files: Sequence[Path]) -> Iterator[Located]:
+    def read(files: Sequence[Path]) -> Iterator[FileRow]:
         for path in files:
             with opened(path) as file:
                 packed = not any_size and path.suffix.lower() == ".gz"
@@ -107,4 +107,4 @@ def read_rows(
                         raise _too_large(f"{path}, unpacked,")
                     yield row
 
-    return Rows(name, read(files), from_files=True)
+    return InputRows(name, read(files), from_files=True)

@@ -9,12 +9,12 @@ from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 
 #: A token's position, text that occurs once in the clean prompt, or [text, which occurrence].
-Place = int | str | list[Any]
+RolePlace = int | str | list[Any]
 
 _FORMS = 'a position such as 11 or -1, text such as " Mary", or text and its occurrence such as [" John", 1]'
 
 
-def _place(where: str, role: str, value: Any) -> Place:
+def _place(where: str, role: str, value: Any) -> RolePlace:
     match cells.plain(value):
         case str(text) if text:
             return text
@@ -25,7 +25,7 @@ def _place(where: str, role: str, value: Any) -> Place:
     raise NormscopeError(f"{where}: the role {role!r} must be {_FORMS}, not {value!r}.")
 
 
-def read_roles(where: str, cell: Any) -> dict[str, Place]:
+def read_roles(where: str, cell: Any) -> dict[str, RolePlace]:
     """A dict, or the text of one as a CSV file holds it. A blank cell has no roles."""
     roles = cells.spelled(cell) if str(cell).strip() else {}
     if not isinstance(roles, Mapping) or not all(isinstance(role, str) and role for role in roles):
@@ -52,8 +52,8 @@ def _last_token(where: str, place: str | list[Any], prompt: str | None, ids: Seq
     return len(ids) - len(whole) + len(head) - 1
 
 
-def locate(
-    where: str, roles: Mapping[str, Place], prompt: str | None, ids: Sequence[int], encoder: Encoder
+def role_positions(
+    where: str, roles: Mapping[str, RolePlace], prompt: str | None, ids: Sequence[int], encoder: Encoder
 ) -> dict[int, str]:
     """The role at each position that has one. Text of several tokens stands for the last of them.
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.data.columns import Columns, plain_name
+from interp.data.columns import KnownColumns, plain_name
 from interp.data.files.opening import Wanted
 from interp.data.records import read_rows
 from interp.errors import NormscopeError
@@ -16,7 +16,7 @@ def read_records(
 
     A CSV file's header is the line with the column `header[0]`. Names in `columns` match in any letter case.
     """
-    rows = list(read_rows(source, Wanted(Columns(columns, header[:1], {})), noun).rows)
+    rows = list(read_rows(source, Wanted(KnownColumns(columns, header[:1], {})), noun).rows)
     if not rows:
         raise NormscopeError(f"There is not one {noun}.")
     spellings = {plain_name(name): name for name in columns}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.data import cells
-from interp.data.columns import Columns, MappingCheck
+from interp.data.columns import KnownColumns, MappingCheck
 from interp.data.files.opening import Wanted
 from interp.data.files.prose import Split
 from interp.data.problems import Problems
@@ -118,12 +118,12 @@ def _content(where: str, row: Mapping[str, Any]) -> cells.Content:
         return cells.as_content(where, "text", row[name]) if name else ""
     if name == "messages":
         return cells.as_messages(where, name, row[name])
-    if cells.as_list(row[name]) is None:
+    if cells.list_in(row[name]) is None:
         if "text" in row:  # A count of tokens, beside an empty text.
             return ""
         raise NormscopeError(f"{where}: {name!r} must be a list of token ids, not {row[name]!r:.40}.")
     ids = cells.as_ids(where, name, row[name])
-    if not (mask := cells.as_list(row.get("attention_mask"))):
+    if not (mask := cells.list_in(row.get("attention_mask"))):
         return ids
     if len(mask) != len(ids):
         raise NormscopeError(f"{where}: {len(ids)} token ids, but the attention mask has {len(mask)} entries.")
@@ -138,14 +138,14 @@ def _document(where: str, ours: Mapping[str, Any], others: Mapping[Any, Any], gi
     assistant_only = given.assistant_only or str(ours.get("assistant_only")).casefold() in ("true", "1", "1.0")
     if assistant_only and not cells.is_chat(content):
         raise NormscopeError(f"{where}: assistant_only needs chat messages, and this document has none.")
-    if (second := cells.as_text(where, "text_pair", ours.get("text_pair"))) and not isinstance(content, str):
+    if (second := cells.text_in(where, "text_pair", ours.get("text_pair"))) and not isinstance(content, str):
         raise NormscopeError(f"{where}: 'text_pair' goes with 'text', not with token ids or messages.")
     group = None if cells.is_empty(ours.get("group")) else cells.as_group(ours["group"])
     options = cells.chat_options(where, {**others, **ours}, given.chat_options) if cells.is_chat(content) else {}
-    return Document(content, second, assistant_only, group, cells.extra_columns(others), options)
+    return Document(content, second, assistant_only, group, cells.extra_labels(others), options)
 
 
-def _as_cells(where: str, row: Any, columns: Columns) -> tuple[dict[str, Any], dict[Any, Any]]:
+def _as_cells(where: str, row: Any, columns: KnownColumns) -> tuple[dict[str, Any], dict[Any, Any]]:
     if isinstance(row, Mapping):
         return columns.split(where, row)
     match cells.plain(row):
@@ -176,7 +176,7 @@ def stream_documents(
     if isinstance(given.source, Mapping):
         names = ", ".join(map(str, given.source))
         raise NormscopeError(f"Expected documents, not a mapping of {names}. Pass one of those, or a list of rows.")
-    columns = Columns(DOCUMENT_COLUMNS, CONTENT, given.columns, "interp.read_texts")
+    columns = KnownColumns(DOCUMENT_COLUMNS, CONTENT, given.columns, "interp.read_texts")
     rows = [given.source] if not given.columns and _is_one_document(given.source) else given.source
     found = read_rows(rows, Wanted(columns, given.table), "document", prose=True, split=given.split, any_size=any_size)
 

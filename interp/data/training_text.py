@@ -18,7 +18,7 @@ END_OF_TEXT = "<|endoftext|>"
 BYTES = 257  # With the end-of-text token, whose id is 0.
 _SHARES = {"train": (0.0, 0.9), "validation": (0.9, 0.95), "test": (0.95, 1.0)}
 
-Rows = Int[Tensor, "row position"]
+TokenRows = Int[Tensor, "row position"]
 
 
 def small_vocabulary(documents: Iterable[str], size: int = BYTES) -> Tokenizer:
@@ -82,24 +82,24 @@ class TrainingText:
             digest.update(tokens.data)
         return digest.hexdigest()
 
-    def _rows(self, split: str, starts: Int[np.ndarray, " row"]) -> Rows:
+    def _rows(self, split: str, starts: Int[np.ndarray, " row"]) -> TokenRows:
         rows = torch.from_numpy(self.tokens[split][starts[:, None] + np.arange(self.context + 1)]).long()
         if self.bos:
             rows[:, 0] = 0
         return rows
 
-    def batch(self, rows: int, seed: int, step: int) -> Rows:
+    def batch(self, rows: int, seed: int, step: int) -> TokenRows:
         """Training rows from random places. They depend on the seed and the step, and on nothing about the model."""
         places = len(self.tokens["train"]) - self.context
         return self._rows("train", np.random.default_rng([seed, step]).integers(places, size=rows))
 
-    def held_out(self, split: str, tokens: int) -> Rows:
+    def held_out(self, split: str, tokens: int) -> TokenRows:
         """Rows spread evenly through a split, which between them predict about `tokens` tokens, each once."""
         last = len(self.tokens[split]) - self.context - 1
         count = max(1, min(tokens // self.context, last // self.context + 1))
         return self._rows(split, np.linspace(0, last, count).astype(int))
 
-    def unigram_loss(self, rows: Rows) -> float:
+    def unigram_loss(self, rows: TokenRows) -> float:
         """The loss of a unigram model: one that knows only how common each token is in the training text."""
         counts = np.bincount(self.tokens["train"], minlength=self.tokenizer.get_vocab_size()) + 1
         return float(-np.log(counts / counts.sum())[rows[:, 1:].numpy()].mean())

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from interp.models.toy.transformer import SmallTransformer, Stream, ToyConfig
+from interp.models.toy.transformer import SmallTransformer, ToyConfig, ToyStream
 
 #: `paper` is what the theory assumes. `xavier` is what the paper's experiments train, and `gpt2` is GPT-2's.
 INITS: dict[str, dict[str, Any]] = {
@@ -28,7 +28,7 @@ def untrained(init: str, seed: int, **sizes: Any) -> SmallTransformer:
     return model
 
 
-def _squares(x: Stream) -> Float[Tensor, "row position"]:
+def _squares(x: ToyStream) -> Float[Tensor, "row position"]:
     return x.detach().square().mean(-1)
 
 
@@ -42,9 +42,9 @@ def block_records(
     """
     pre = model.architecture.placement == "pre"
     readers = [*(block.ln1 for block in model.blocks[1:]), model.ln_final] if pre else [b.ln2 for b in model.blocks]
-    seen: dict[nn.Module, Stream] = {}
+    seen: dict[nn.Module, ToyStream] = {}
 
-    def read(module: nn.Module, inputs: tuple[Stream]) -> None:
+    def read(module: nn.Module, inputs: tuple[ToyStream]) -> None:
         seen[module] = inputs[0].detach()
 
     matrices = [linear.weight for block in model.blocks for linear in (block.mlp_in, block.mlp_out)]

@@ -15,7 +15,7 @@ from interp import processes
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
 
-T = TypeVar("T")
+_T = TypeVar("T")
 
 #: A larger batch is no faster.
 _MOST_TOKENS_CPU, _MOST_TOKENS = 1024, 8192
@@ -59,7 +59,7 @@ def token_budget(architecture: Architecture, device: torch.device, length: int =
     return budget
 
 
-def halving_batches(work: Callable[[], T], label: str, least_tokens: int) -> T:
+def halving_batches(work: Callable[[], _T], label: str, least_tokens: int) -> _T:
     """Call `work`, and after each out-of-memory error call it afresh with every `token_budget` halved.
 
     It ends in an error once the budget is down to `least_tokens`, which is one row, or if `work` asked for none.

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interp import processes
-from interp.data.training_text import Rows, TrainingText
+from interp.data.training_text import TokenRows, TrainingText
 from interp.errors import NormscopeError
 from interp.files import staged
 from interp.keys import key_of
@@ -61,15 +61,15 @@ class _NextToken(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, rows: Rows) -> Float[Tensor, ""]:
+    def forward(self, rows: TokenRows) -> Float[Tensor, ""]:
         rows = rows.to(self.model.embed.weight.device)
         return nn.functional.cross_entropy(self.model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
 
     @torch.no_grad()
-    def mean_loss(self, rows: Rows, at_once: int) -> float:
+    def mean_loss(self, rows: TokenRows, at_once: int) -> float:
         return sum(self(some).item() * len(some) for some in rows.split(at_once)) / len(rows)
 
-    def gradient_norms(self, rows: Rows, at_once: int) -> dict[str, float]:
+    def gradient_norms(self, rows: TokenRows, at_once: int) -> dict[str, float]:
         """As in Xiong et al.: the gradient is averaged over the batches, and then its Frobenius norm is taken."""
         weights = {
             f"gradient/{layer}/{matrix}": getattr(block, matrix).weight
@@ -82,7 +82,7 @@ class _NextToken(nn.Module):
         return {name: torch.stack(parts).sum(0).norm().item() for name, *parts in zip(weights, *by_batch, strict=True)}
 
     @torch.no_grad()
-    def alphas(self, rows: Rows) -> dict[str, float]:
+    def alphas(self, rows: TokenRows) -> dict[str, float]:
         """Each DyT's α, and the standard deviation of its whole input."""
         sites = {name: norm for name, norm in self.model.norms.items() if isinstance(norm, DyT)}
         found = {f"alpha/{name}": norm.alpha.item() for name, norm in sites.items()}

@@ -35,7 +35,7 @@ def _category_files(paths: list[Path]) -> dict[str, list[Any]]:
 
 _Words = Annotated[str, Field(pattern=r"\S")]
 _FILES = "Each .txt file names a kind of token pair. A line is a phrase, or two words with a tab between them."
-Categories = Annotated[
+OwnCategories = Annotated[
     Mapping[_Words, Annotated[Sequence[_Words | tuple[_Words, _Words]], Field(min_length=1)]],
     Flag(list[Path], _FILES, _category_files, name="--category"),
     'a list of phrases or pairs of words for each name, as in {"compound": ["soap opera", ("night", "week")]}',
@@ -50,7 +50,7 @@ def ff_maps(
     layers: Indices | None = None,
     scopes: Literal["all", "before_ff"] = "all",
     keep_maps: Whole | None = None,
-    categories: Categories | None = None,
+    categories: OwnCategories | None = None,
     full_matrix: bool = False,
     by: By = None,
     max_tokens: Count = 512,

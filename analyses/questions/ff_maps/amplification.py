@@ -20,8 +20,8 @@ from interp.measures.ranks import dot, standard_ranks
 from interp.measures.source_tokens import Map
 from interp.runner import Context
 
-ADJACENT, RANDOM, OTHER = "adjacent", "random", "other"
-RESERVED = (*BUILT_IN, ADJACENT, RANDOM, OTHER)
+ADJACENT, RANDOM, NO_CATEGORY = "adjacent", "random", "other"
+RESERVED = (*BUILT_IN, ADJACENT, RANDOM, NO_CATEGORY)
 #: How many pairs each token of the vocabulary is in, as the target and as the source.
 Totals = Float[np.ndarray, "2 vocab"]
 
@@ -36,7 +36,7 @@ def _shares(found: Map) -> Float[np.ndarray, "query key"]:
     return (found / total.masked_fill(total == 0, 1)).cpu().numpy()
 
 
-class Document:
+class TokenPairs:
     """One document's pairs of different positions that hold no special token, and that attention can join."""
 
     def __init__(self, unit: Unit, owner: "Amplification") -> None:
@@ -89,9 +89,8 @@ class _Types:
     @property
     def labels(self) -> Int[np.ndarray, " type"]:
         """The first category that holds for at least half of a type's occurrences, or one past the last."""
-        return np.column_stack([2 * self.counts[:, :-2] >= self.counts[:, -1:], np.ones(len(self.keys), bool)]).argmax(
-            1
-        )
+        holds = 2 * self.counts[:, :-2] >= self.counts[:, -1:]
+        return np.column_stack([holds, np.ones(len(self.keys), bool)]).argmax(1)
 
 
 class Amplification:
@@ -104,7 +103,7 @@ class Amplification:
         self.sizes: dict[int, int] = {}  # How many pairs of types each stored document has.
         self.overflowed: set[int] = set()
 
-    def store(self, unit: Unit, document: Document) -> None:
+    def store(self, unit: Unit, document: TokenPairs) -> None:
         if not len(keys := document.keys):
             return
         counts = np.stack(
@@ -149,7 +148,7 @@ class Amplification:
         if not all(processes.gathered([self.overflowed.isdisjoint(units)])):
             self.context.notes.append("No pairs are ranked, because the scores of some are not finite.")
             return {}
-        names, indices = np.array([*self.categories.names, OTHER], object), range(len(self.layers))
+        names, indices = np.array([*self.categories.names, NO_CATEGORY], object), range(len(self.layers))
         groups = {RANDOM: np.zeros(len(names)), ADJACENT: np.zeros(len(names))}
         leaders: list[_Types] = []
         sample: list[_Types] = []

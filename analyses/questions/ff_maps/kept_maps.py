@@ -18,7 +18,7 @@ from interp.runner import Context
 Stack = Float[np.ndarray, "layer scope query key"]
 
 DEFAULT_DOCUMENTS, DEFAULT_ROWS = 3, 12_000_000
-DRAWN = 24  # The tokens of the first document that a figure has room for.
+DRAWN_TOKENS = 24  # The tokens of the first document that a figure has room for.
 _ROW_BYTES = 100  # At the peak, while the runner joins the checkpoints' tables.
 _PAIR_BYTES = 200  # Maps, ranks and categories of one sequence in one layer.
 
@@ -63,7 +63,7 @@ class KeptMaps:
             unit.number: self.norms[start:end].reshape(len(layers), len(scopes), size, size)
             for unit, size, start, end in zip(self.units, sizes, self.ends[:-1], self.ends[1:], strict=True)
         }
-        drawn = min(DRAWN, len(self.first.tokens))
+        drawn = min(DRAWN_TOKENS, len(self.first.tokens))
         self.corner, self.shares = np.zeros((2, len(layers), len(scopes), drawn, drawn))
 
     def add(self, unit: Unit, layer: int, maps: Mapping[str, Map]) -> None:
@@ -72,8 +72,9 @@ class KeptMaps:
             if unit.number in self.stacks:
                 self.stacks[unit.number][at] = found.cpu().numpy()
             if unit is self.first:
-                self.corner[at] = found[:DRAWN, :DRAWN].cpu().numpy()
-                self.shares[at] = (found[:DRAWN, :DRAWN] / found[:DRAWN].sum(1, keepdim=True)).cpu().numpy()
+                rows = found[:DRAWN_TOKENS]
+                self.corner[at] = rows[:, :DRAWN_TOKENS].cpu().numpy()
+                self.shares[at] = (rows / rows.sum(1, keepdim=True))[:, :DRAWN_TOKENS].cpu().numpy()
 
     def join(self) -> None:
         """Take in the other processes' documents, for which this one holds zeros."""
@@ -96,7 +97,7 @@ class KeptMaps:
 
     def tables(self) -> dict[str, pd.DataFrame]:
         sentence = self._cells({self.first.number: self.corner}).astype({"scope": str})
-        pieces = np.array(self.encoder.pieces(self.first.tokens[:DRAWN].tolist()), object)
+        pieces = np.array(self.encoder.pieces(self.first.tokens[:DRAWN_TOKENS].tolist()), object)
         sentence = sentence.assign(
             norm=self.corner.ravel(),
             share=self.shares.ravel(),

@@ -12,12 +12,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from analyses.questions.ff_maps import scopes
-from analyses.questions.ff_maps.amplification import Amplification, Document
+from analyses.questions.ff_maps.amplification import Amplification, TokenPairs
 from analyses.questions.ff_maps.kept_maps import KeptMaps
 from interp import processes
 from interp.data.words import Entry
 from interp.errors import NormscopeError
 from interp.measures.activation_slopes import activation_of
+from interp.measures.distributions import PerToken
 from interp.measures.ranks import dot, standard_ranks
 from interp.measures.source_tokens import Parts, SourceSplit, SourceSplitter, is_uniform, length, ordinary_dimensions
 from interp.models.lens.block_activations import block_activations
@@ -29,7 +30,6 @@ from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
 Records = Iterator[dict[str, Any]]
-PerToken = Float[Tensor, " position"]
 
 _TRIMMED = "FF without outliers"
 
@@ -56,7 +56,8 @@ class Maps(Probe):
     ) -> None:
         self.context, self.model, self.layers = context, context.model, layers
         architecture = self.model.architecture
-        self.scopes, self.steps = scopes.scopes_of(architecture, through_ff), scopes.steps_of(architecture, through_ff)
+        self.scopes = scopes.scopes_of(architecture, through_ff)
+        self.steps = scopes.scope_steps(architecture, through_ff)
         self.kept = KeptMaps(context, keep, layers, list(self.scopes))
         self.triangle = architecture.causal and not full_matrix
         # In a causal model position 0 can be forty times as long as the rest, so cancellation's means leave it out.
@@ -75,7 +76,7 @@ class Maps(Probe):
     def revisit(self) -> Iterator[Rows]:
         for batch in self.context.batches():
             rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-            documents = {unit.number: Document(unit, self.pairs) for unit in batch.units} if self.pairs else {}
+            documents = {unit.number: TokenPairs(unit, self.pairs) for unit in batch.units} if self.pairs else {}
             outputs: dict[int, list[Tensor]] = defaultdict(list)  # Σ |FF output| over a document's tokens, by layer.
             found = block_activations(self.model, batch, self.layers)
             for layer, by_row in progress_bar(None, found, total=len(self.layers), unit=" layers", delay=10):

@@ -57,7 +57,7 @@ def scopes_of(architecture: Architecture, through_ff: bool) -> dict[str, str]:
     return EARLIER | {name: stage for name, stage in own.items() if through_ff or not stage.startswith("ff")}
 
 
-def steps_of(architecture: Architecture, through_ff: bool) -> dict[str, tuple[str, str]]:
+def scope_steps(architecture: Architecture, through_ff: bool) -> dict[str, tuple[str, str]]:
     """For each step, the scopes before and after it."""
     steps = {VALUES: ("Attn-W", "Attn-N"), ATTENTION_RESIDUAL: ("Attn-N", "AttnRes-N")}
     if architecture.norm_at("mlp", "before"):

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from interp.data.columns import plain_name, refuse_repeats
 from interp.data.files.delimited import HEADER_WITHIN
-from interp.data.files.opening import Located, Wanted, format_of, several_tables
+from interp.data.files.opening import FileRow, Wanted, format_of, several_tables
 from interp.errors import NormscopeError
 
 MAX_WORKBOOK_BYTES = 2**30  # unpacked
@@ -25,7 +25,7 @@ _NUMBER_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))
 _DATE_FORMATS = ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss")
 
 
-def read_arrow(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
+def read_arrow(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[FileRow]:
     """A Parquet or Feather file, or the Arrow stream that `Dataset.save_to_disk` writes."""
     kind, number = format_of(path)[1:].capitalize(), 0
     try:
@@ -85,7 +85,7 @@ def _header(sheet: Any, wanted: Wanted) -> tuple[int, list[str]]:
 
 def _sheet_rows(
     where: str, values: Any, formulas: Any, start: int, header: list[str], ours: set[str]
-) -> Iterator[Located]:
+) -> Iterator[FileRow]:
     refuse_repeats(f"{where}, row {start}", header)
     formulas.reset_dimensions()
     both = zip(values.iter_rows(min_row=start + 1), formulas.iter_rows(min_row=start + 1), strict=True)
@@ -107,7 +107,7 @@ def _sheet_rows(
             yield f"{where}, row {number}", dict(zip(header, chain(texts, [""] * len(header)), strict=False))
 
 
-def read_workbook(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
+def read_workbook(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[FileRow]:
     """The sheet `wanted.table`, or else the one visible sheet that has our column."""
     from openpyxl import load_workbook  # Slow to import, and seldom needed.
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-from interp.data.columns import Columns, plain_name, refuse_repeats
-from interp.data.files.opening import MAX_LINE_BYTES, Located, Wanted, format_of
+from interp.data.columns import KnownColumns, plain_name, refuse_repeats
+from interp.data.files.opening import MAX_LINE_BYTES, FileRow, Wanted, format_of
 from interp.errors import NormscopeError
 
 HEADER_WITHIN = 30  # rows
@@ -28,14 +28,14 @@ def head_of(lines: Iterator[str]) -> list[str]:
     return head
 
 
-def has_header(head: Sequence[str], columns: Columns) -> bool:
+def has_header(head: Sequence[str], columns: KnownColumns) -> bool:
     """Whether a text file is a spreadsheet's export: it starts with our column's name, or has it between tabs."""
     rows = [[cell.strip('"') for cell in line.split("\t")] for line in islice(filter(str.strip, head), HEADER_WITHIN)]
     starts_with_name = bool(rows) and plain_name(rows[0][0]) == plain_name(columns.wanted[0])
     return starts_with_name or any(len(cells) > 1 and columns.is_header(cells) for cells in rows)
 
 
-def _find_header(path: Path, head: Sequence[str], columns: Columns) -> tuple[str, int, list[str]]:
+def _find_header(path: Path, head: Sequence[str], columns: KnownColumns) -> tuple[str, int, list[str]]:
     """The separator, the line that the header ends on and its cells. Titles above the header are passed over."""
     seen: list[tuple[int, int, str, list[str]]] = []
     for separator in _SEPARATORS:
@@ -94,7 +94,7 @@ def _recording(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
         yield line + "\n"
 
 
-def read_delimited(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Located]:
+def read_delimited(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[FileRow]:
     csv.field_size_limit(MAX_LINE_BYTES)
     head = head_of(lines)
     separator, line, header = _find_header(path, head, wanted.columns)

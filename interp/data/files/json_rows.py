@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from interp.data.columns import refuse_repeats
-from interp.data.files.opening import MAX_LINE_BYTES, Located, Wanted, format_of, lines, several_tables
+from interp.data.files.opening import MAX_LINE_BYTES, FileRow, Wanted, format_of, lines, several_tables
 from interp.errors import NormscopeError
 
 MAX_DEPTH = 100
@@ -173,7 +173,7 @@ def _rows_of_object(outline: dict[str, Any], text: _Text, wanted: Wanted) -> Ite
     return text.items()
 
 
-def read_json(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[Located]:
+def read_json_rows(path: Path, file: IO[bytes], wanted: Wanted) -> Iterator[FileRow]:
     is_lines = _is_json_lines(path, file)
     file.seek(0)
     if is_lines:

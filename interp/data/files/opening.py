@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
-from interp.data.columns import Columns
+from interp.data.columns import KnownColumns
 from interp.errors import NormscopeError
 
 MAX_LINE_BYTES = 2**28
 
 #: Where a row came from, for error messages, and the row.
-Located = tuple[str, Any]
+FileRow = tuple[str, Any]
 
 
 @dataclass(frozen=True)
 class Wanted:
     """What a caller looks for in a file."""
 
-    columns: Columns
+    columns: KnownColumns
     table: str | None = None  # The sheet of a workbook, or the key of a JSON object, that holds the rows.
     exact_spaces: bool = False  # Refuse a layout that leaves a cell's leading space in doubt.
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
-from interp.data.files.opening import Located, format_of
+from interp.data.files.opening import FileRow, format_of
 
 Split = Literal["line", "paragraph", "file"]
 
@@ -48,7 +48,7 @@ def _paragraphs(lines: Iterable[str], markdown: bool) -> Iterator[tuple[int, lis
         yield start, block
 
 
-def read_prose(path: Path, lines: Iterable[str], split: Split) -> Iterator[Located]:
+def read_prose(path: Path, lines: Iterable[str], split: Split) -> Iterator[FileRow]:
     if split == "file":
         yield str(path), "\n".join(lines).strip("\n")
     elif split == "line":

@@ -19,7 +19,7 @@ from interp.data.rows import read_records
 from interp.errors import NormscopeError, check_choice
 
 #: Names, which are read from the Hub, or {name: a file, rows, or None for the Hub}.
-Tasks = str | Iterable[str] | Mapping[str, Any]
+TaskSources = str | Iterable[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ DEFINITIONS = {
 }
 
 
-def task_sources(tasks: Tasks | None) -> dict[str, Any]:
+def task_sources(tasks: TaskSources | None) -> dict[str, Any]:
     names = DEFINITIONS if tasks is None else [tasks] if isinstance(tasks, str) else tasks
     if not isinstance(names, Iterable) or not (names := list(names)):
         raise NormscopeError(f"tasks must name at least one of: {', '.join(DEFINITIONS)}.")
@@ -80,7 +80,7 @@ def _local_rows(name: str, source: Any) -> list[dict[str, Any]]:
                 f"{where}: no value for {', '.join(missing)}. {name} needs {', '.join(columns)}. "
                 f"Columns found: {', '.join(map(str, row))}."
             )
-        if name == "lambada" and " " not in cells.as_text(where, "text", row["text"]).strip():
+        if name == "lambada" and " " not in cells.text_in(where, "text", row["text"]).strip():
             raise NormscopeError(f"{where}: a LAMBADA passage needs a context and a last word.")
         if name == "hellaswag":  # The Hub's copy splits the context in two, and lm-eval joins the halves.
             row = {"ctx_a": row["ctx"], "ctx_b": "", **row}

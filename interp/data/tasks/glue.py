@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from interp.data.batches import PREVIEW, Tokenised, Unit
-from interp.data.cells import as_text
+from interp.data.cells import text_in
 from interp.data.encoder import Encoder
 from interp.data.rows import read_records
 from interp.errors import NormscopeError
@@ -65,7 +65,7 @@ def _examples(source: Any, noun: str) -> list[Example]:
         )
     examples = []
     for where, row in rows:
-        texts = tuple(as_text(where, name, row.get(name)) for name in columns)
+        texts = tuple(text_in(where, name, row.get(name)) for name in columns)
         if not all(text.strip() for text in texts):
             raise NormscopeError(f"{where}: {' or '.join(columns)} is empty.")
         examples.append(Example(where, texts, _label(where, row.get("label"))))

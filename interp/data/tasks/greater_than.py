@@ -10,7 +10,7 @@ from interp.data.encoder import tokenizer_of
 from interp.errors import NormscopeError
 from interp.validation import Count, Whole, validated
 
-TEMPLATE = "The {event} lasted from the year {century}{year:02} to the year {century}"
+YEARS_TEMPLATE = "The {event} lasted from the year {century}{year:02} to the year {century}"
 #: Not the paper's list. After a space, each is one token for GPT-2 and Pythia.
 EVENTS = """
     alliance campaign conflict construction crisis decline dispute dynasty expedition experiment famine friendship
@@ -72,8 +72,8 @@ def greater_than(n: Count = 480, seed: Whole = 0, *, tokenizer: Any = None) -> l
     for index in np.random.default_rng(seed).permutation(most)[:n].tolist():
         event, (century, year) = events[index % len(events)], starts[index // len(events)]
         pairs.append({
-            "clean": TEMPLATE.format(event=event, century=century, year=year),
-            "corrupt": TEMPLATE.format(event=event, century=century, year=1),
+            "clean": YEARS_TEMPLATE.format(event=event, century=century, year=year),
+            "corrupt": YEARS_TEMPLATE.format(event=event, century=century, year=1),
             "answer": digits[year + 1 :],
             "wrong": digits[: year + 1],
             "roles": {"YY": f" {century}{year:02}", "END": -1},

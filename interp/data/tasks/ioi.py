@@ -13,7 +13,7 @@ from interp.data.pairs import Prompts
 from interp.errors import NormscopeError
 from interp.validation import Count, Whole, validated
 
-TEMPLATE = "Then, {first} and {second} went to the {place}. {subject} gave a {thing} to"
+IOI_TEMPLATE = "Then, {first} and {second} went to the {place}. {subject} gave a {thing} to"
 PLACES = ("store", "garden", "restaurant", "school", "hospital", "office", "house", "station")
 THINGS = ("ring", "kiss", "bone", "basketball", "computer", "necklace", "drink", "snack")
 #: As many as the paper has, but not its list. After a space, each is one token for GPT-2, Pythia and SmolLM2.
@@ -45,7 +45,7 @@ def _names(names: Iterable[str] | None, tokenizer: Any) -> list[str]:
     if len(given) < 2 or not all(isinstance(name, str) and len(name.split()) == 1 for name in given):
         raise NormscopeError(f"names must be a list of at least two words, such as ['Mary', 'John'], not {names!r}.")
     given = [name.strip() for name in given]
-    words = {*TEMPLATE.split(), *PLACES, *THINGS}
+    words = {*IOI_TEMPLATE.split(), *PLACES, *THINGS}
     if repeated := [name for name in given if given.count(name) > 1 or name in words]:
         raise NormscopeError(f"The name {repeated[0]!r} is given twice, or is a word of the template.")
     if split := [pieces for name in given if tokenizer is not None and len(pieces := _pieces(tokenizer, name)) != 1]:
@@ -93,8 +93,8 @@ def ioi(
         scenes[a, b, PLACES[random.integers(len(PLACES))], THINGS[random.integers(len(THINGS))]] = None
     pairs: list[dict[str, Any]] = [
         {
-            "clean": TEMPLATE.format(first=first, second=second, place=place, subject=subject, thing=thing),
-            "corrupt": TEMPLATE.format(first=first, second=second, place=place, subject=other, thing=thing),
+            "clean": IOI_TEMPLATE.format(first=first, second=second, place=place, subject=subject, thing=thing),
+            "corrupt": IOI_TEMPLATE.format(first=first, second=second, place=place, subject=other, thing=thing),
             "answer": f" {other}",
             "wrong": f" {subject}",
             "roles": {"IO": f" {other}", "S1": [f" {subject}", 0], "S2": [f" {subject}", 1], "END": -1},
@@ -110,7 +110,7 @@ def ioi(
         draws = np.random.default_rng([seed, 1])  # A stream of its own, so that the draws do not depend on n.
         for pair, (a, b, place, thing) in zip(pairs, (scene for scene in scenes for _ in range(4)), strict=True):
             first, second, subject = draws.choice([name for name in pool if name not in (a, b)], 3, replace=False)
-            pair["corrupt"] = TEMPLATE.format(first=first, second=second, place=place, subject=subject, thing=thing)
+            pair["corrupt"] = IOI_TEMPLATE.format(first=first, second=second, place=place, subject=subject, thing=thing)
     return pairs[:n]
 
 

@@ -104,9 +104,9 @@ def read_config(folder: Path, name: str) -> Any:
         raise NormscopeError(f"{name} is not a checkpoint: it has no config.json.{hint}")
     _check_weight_files(folder, name)
     stored = read_json(folder / "config.json")
-    if stored.get("model_type") == toy_files.MODEL_TYPE:
+    if stored.get("model_type") == toy_files.TOY_TYPE:
         return toy_as_gpt2.gpt2_config(toy_files.architecture_in(stored, name))
-    if stored.get("model_type") == converted.MODEL_TYPE:
+    if stored.get("model_type") == converted.CONVERTED_TYPE:
         config = converted.converted_config(stored, name)
         config.name_or_path = str(folder)
         Architecture(config)
@@ -116,7 +116,7 @@ def read_config(folder: Path, name: str) -> Any:
         raise NormscopeError(f"{name} is quantised. The analyses need its floating-point weights.")
     family = Architecture(config).family
     if any(fake_norms.stored_scales(weight_files(folder), name).values()):
-        setattr(config, family.epsilon_field, fake_norms.EPSILON)
+        setattr(config, family.epsilon_field, fake_norms.LN_FREE_EPSILON)
     return config
 
 

@@ -22,8 +22,8 @@ from interp.models.architecture.dyt import DyT
 from interp.models.architecture.families import family_named
 from interp.models.architecture.norms import is_norm
 
-MODEL_TYPE = "normscope_custom"
-FORMAT = 1
+CONVERTED_TYPE = "normscope_custom"
+CONVERTED_FORMAT = 1
 _KINDS: dict[str, type[nn.Module]] = {"dyt": DyT, "clamp": Clamp, "identity": nn.Identity}
 
 
@@ -62,13 +62,13 @@ def write_converted(module: Any, model_class: Any, folder: Path) -> None:
     norms = {path: _described(child, path) for path, child in places.items() if not is_norm(child)}
     folder.mkdir(exist_ok=True)
     save_model(module, str(folder / "model.safetensors"))
-    stored = {"model_type": MODEL_TYPE, "format": FORMAT, "norms": norms, "base": base}
+    stored = {"model_type": CONVERTED_TYPE, "format": CONVERTED_FORMAT, "norms": norms, "base": base}
     (folder / "config.json").write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
 
 def converted_config(stored: Mapping[str, Any], name: str) -> Any:
     """The stock configuration, marked with what was changed."""
-    if stored.get("format") != FORMAT:
+    if stored.get("format") != CONVERTED_FORMAT:
         raise NormscopeError(f"{name} has format {stored.get('format')!r}. Upgrade normscope to open it.")
     if not all(isinstance(stored.get(key), dict) for key in ("base", "norms")):
         raise NormscopeError(f"The config.json of {name} is damaged: it needs both `base` and `norms`.")

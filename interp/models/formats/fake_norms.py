@@ -17,7 +17,7 @@ from torch import Tensor
 
 from interp.errors import NormscopeError
 
-EPSILON = 1e12
+LN_FREE_EPSILON = 1e12
 _SCALE = ".average_std_buffer"
 
 
@@ -50,7 +50,7 @@ def stored_scales(files: Iterable[Path], name: str) -> dict[str, float | None]:
 
 @torch.no_grad()
 def fold_scales(module: Any, scales: Mapping[str, float | None]) -> None:
-    """Put each removed norm's σ̄ into its gain, in a model whose ε is already `EPSILON`."""
+    """Put each removed norm's σ̄ into its gain, in a model whose ε is already `LN_FREE_EPSILON`."""
     for path, scale in scales.items():
         if scale is not None:
-            module.get_submodule(path).weight.mul_(EPSILON**0.5 / scale)
+            module.get_submodule(path).weight.mul_(LN_FREE_EPSILON**0.5 / scale)

@@ -15,7 +15,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from interp.models.architecture.description import CHANGES
 from interp.models.formats.converted import stock_like
-from interp.models.toy.transformer import EPSILON, SmallTransformer, Stream, ToyConfig
+from interp.models.toy.transformer import EPSILON, SmallTransformer, ToyConfig, ToyStream
 
 _LINEARS = {"qkv": "attn.c_attn", "attn_out": "attn.c_proj", "mlp_in": "mlp.c_fc", "mlp_out": "mlp.c_proj"}
 
@@ -23,13 +23,13 @@ _LINEARS = {"qkv": "attn.c_attn", "attn_out": "attn.c_proj", "mlp_in": "mlp.c_fc
 class PostNormBlock(GPT2Block):
     def forward(
         self,
-        hidden_states: Stream,
+        hidden_states: ToyStream,
         past_key_values: Any = None,
         attention_mask: Tensor | None = None,
         encoder_hidden_states: None = None,
         encoder_attention_mask: None = None,
         **options: Any,
-    ) -> Stream:
+    ) -> ToyStream:
         written, _ = self.attn(hidden_states, past_key_values=past_key_values, attention_mask=attention_mask, **options)
         x = self.ln_1(hidden_states + written)
         return self.ln_2(x + self.mlp(x))

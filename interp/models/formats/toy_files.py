@@ -15,8 +15,8 @@ from interp.errors import NormscopeError
 from interp.models.toy.transformer import SmallTransformer, ToyConfig
 
 #: No stock loader knows this model_type, so none can misread the weights.
-MODEL_TYPE = "normscope_small"
-FORMAT = 1
+TOY_TYPE = "normscope_small"
+TOY_FORMAT = 1
 
 
 def write_small(model: SmallTransformer, tokenizer: Tokenizer, folder: Path) -> None:
@@ -26,7 +26,7 @@ def write_small(model: SmallTransformer, tokenizer: Tokenizer, folder: Path) -> 
     save_file(weights, folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     files = {
-        "config.json": {"model_type": MODEL_TYPE, "format": FORMAT, "architecture": asdict(model.architecture)},
+        "config.json": {"model_type": TOY_TYPE, "format": TOY_FORMAT, "architecture": asdict(model.architecture)},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": END_OF_TEXT,
@@ -38,7 +38,7 @@ def write_small(model: SmallTransformer, tokenizer: Tokenizer, folder: Path) -> 
 
 
 def architecture_in(stored: Mapping[str, Any], name: str) -> ToyConfig:
-    if stored.get("format") != FORMAT:
+    if stored.get("format") != TOY_FORMAT:
         raise NormscopeError(f"{name} has format {stored.get('format')!r}. Upgrade normscope to open it.")
     try:
         return ToyConfig(**stored["architecture"])

@@ -13,7 +13,7 @@ from interp.models.architecture.attention import Attend, AttentionInputs, KeyVal
 from interp.models.architecture.block import Block, Residual, Step, Visitor
 
 #: The sites that this pass gives in the same shape as the bridge's hooks.
-SITES = {"resid_pre", "z", "attn_out", "resid_mid", "mlp_post", "mlp_out", "resid_post"}
+FUSED_SITES = {"resid_pre", "z", "attn_out", "resid_mid", "mlp_post", "mlp_out", "resid_post"}
 
 Read = Callable[[str, int, Tensor], None]  # Called with a site, its layer and its activation.
 

@@ -301,7 +301,7 @@ class Model:
 
         # Float64 is asked for to check a number, so it always takes the model's own pass.
         plain = self.architecture.causal and self.dtype != torch.float64 and not self.hooked
-        fused = plain and {site for site, _ in readers} <= fused_pass.SITES and self.blocks_match
+        fused = plain and {site for site, _ in readers} <= fused_pass.FUSED_SITES and self.blocks_match
         with ExitStack() as hooks:
             if fused:
                 embedded = BlockRunner(self.bridge, self.architecture).embed(batch.tokens)

@@ -27,7 +27,7 @@ from interp.validation import AtLeastTwo, Count, Positive, checked
 EPSILON = 1e-5
 MLP_MATRICES = {"mlp_in": "First MLP matrix", "mlp_out": "Second MLP matrix"}
 
-Stream = Float[Tensor, "row position d_model"]
+ToyStream = Float[Tensor, "row position d_model"]
 
 
 @dataclass(frozen=True)
@@ -118,15 +118,15 @@ class ToyBlock(nn.Module):
         self.qkv, self.attn_out = Linear(width, 3 * width), Linear(width, width)
         self.mlp_in, self.mlp_out = Linear(width, hidden), Linear(hidden, width)
 
-    def attention(self, x: Stream) -> Stream:
+    def attention(self, x: ToyStream) -> ToyStream:
         q, k, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
         z = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.attn_out(rearrange(z, "row head position d_head -> row position (head d_head)"))
 
-    def mlp(self, x: Stream) -> Stream:
+    def mlp(self, x: ToyStream) -> ToyStream:
         return self.mlp_out(self.mlp_in(x).relu())
 
-    def forward(self, x: Stream) -> Stream:
+    def forward(self, x: ToyStream) -> ToyStream:
         if self.norm_first:
             x = x + self.attention(self.ln1(x))
             return x + self.mlp(self.ln2(x))
@@ -190,11 +190,11 @@ class SmallTransformer(nn.Module):
             for linear in self.linears:
                 parametrize.register_parametrization(parametrizations.spectral_norm(linear), "weight", _Gain())
 
-    def embedded(self, tokens: Int[Tensor, "row position"]) -> Stream:
+    def embedded(self, tokens: Int[Tensor, "row position"]) -> ToyStream:
         x = self.embed(tokens) + self.pos_embed.weight[: tokens.shape[1]]
         return x if self.embedding_scale is None else x * self.embedding_scale
 
-    def logits_from(self, x: Stream) -> Float[Tensor, "row position vocab"]:
+    def logits_from(self, x: ToyStream) -> Float[Tensor, "row position vocab"]:
         for block in self.blocks:
             x = block(x)
         return self.unembed(self.ln_final(x))

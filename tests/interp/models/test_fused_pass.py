@@ -15,7 +15,7 @@ def test_every_site_equals_the_bridges(bridge, monkeypatch, family):
     model, calls, read_blocks = Model(bridge(family, dtype="float32")), [], fused_pass.read_blocks
     monkeypatch.setattr(fused_pass, "read_blocks", lambda *arguments: calls.append(read_blocks(*arguments)))
     batch = Batch.of(question().options.prompts(tiny.PAIRS).tokenise(model.encoder).units, model.device)
-    taps = {site: Tap(site) for site in fused_pass.SITES & model.architecture.sites.keys()}
+    taps = {site: Tap(site) for site in fused_pass.FUSED_SITES & model.architecture.sites.keys()}
     with model.evaluating():
         (fused,), (hooked, _) = model.capture(batch, [taps]), model.capture(batch, [taps, {"pattern": Tap("pattern")}])
     assert len(calls) == 1
