@@ -130,7 +130,8 @@ def as_messages(where: str, name: str, cell: Any) -> Messages:
 
 def chat_options(where: str, row: Mapping[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What a chat's template is told: the row's `tools` and `chat_template_kwargs`, and over those, `given`."""
-    own, tools = ({} if is_empty(x := row.get(key)) else _all_plain(spelled(x)) for key in (CHAT_OPTIONS, "tools"))
+    own, tools = (_all_plain(spelled(row.get(key))) for key in (CHAT_OPTIONS, "tools"))
+    own = {} if is_empty(own) else own
     if not isinstance(own, dict) or any(_NOT_OPTIONS.fullmatch(str(key)) for key in [*own, *given]):
         raise NormscopeError(
             f'{where}: {CHAT_OPTIONS} takes the options of a template, as {{"enable_thinking": false}}.'

@@ -66,7 +66,7 @@ class Corpus:
         record: dict[str, Any] = {"max_tokens": length, "documents": len(self.documents), "documents_cut": 0}
         record |= {"source": "sample"} if self.is_sample else {}
         origin = [SAMPLE_NOTE] * self.is_sample
-        contents = [""] if self.pack else (getattr(given, "content", given) for given in self.documents.values())
+        contents = [""] if self.pack else [x if isinstance(x, str) else x.content for x in self.documents.values()]
         if self.bos is None and encoder.causal and any(encoder.frame(None, content)[0] for content in contents):
             record["bos"] = True
             origin.append("The text was given a BOS token, because this model is trained with one.")

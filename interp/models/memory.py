@@ -15,7 +15,7 @@ from interp import processes
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
 
-_T = TypeVar("T")
+_T = TypeVar("_T")
 
 #: A larger batch is no faster.
 _MOST_TOKENS_CPU, _MOST_TOKENS = 1024, 8192

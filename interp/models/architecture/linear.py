@@ -83,7 +83,7 @@ class ScaledMap(LinearMap):
         vars(self).update(stored=stored, factor=factor, bias=precise(stored.bias) * factor)
 
     @property
-    def weight(self) -> Float[Tensor, "inputs outputs"]:  # type: ignore[override]
+    def weight(self) -> Float[Tensor, "inputs outputs"]:
         return precise(self.stored.weight) * self.factor
 
     def __call__(self, x: Float[Tensor, "*shape inputs"]) -> Float[Tensor, "*shape outputs"]:

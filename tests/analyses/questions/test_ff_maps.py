@@ -230,10 +230,10 @@ def test_a_one_token_document_has_no_change_and_causes_no_nan(bridge, answered):
 
 
 def test_an_overflow_is_named_and_not_averaged_away(folder):
-    model = interp.load(folder())
+    model = interp.load(folder(tie_word_embeddings=False))
     with torch.no_grad():
-        model.embed.weight[tiny.ids("!")[0, 0]] = torch.inf
-    result = analyses.ff_maps(model, [*TEXTS, "Mary met John!"])
+        model.embed.weight[tiny.ids("?")[0, 0]] = torch.inf
+    result = analyses.ff_maps(model, [*TEXTS, "Mary met John?"])
     assert np.isnan([tiny.value(result, name) for name in ("change_ff", "mixing_ATB", "sum_residual")]).all()
     assert result.tables["cancellation"]["gain_correlation"].isna().all()
     assert "top_pairs" not in result.tables
