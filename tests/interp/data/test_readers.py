@@ -169,7 +169,7 @@ def test_labels_as_spreadsheets_write_them(tmp_path):
 def test_benchmark_items_in_any_letter_case_and_with_no_empty_cell(tmp_path):
     def load(rows):
         path = write(tmp_path, "items.csv", "Sentence,Option1,Option2,ANSWER\nWe met _.,Mary,it,1\n" + rows)
-        return Suite.load({"winogrande": path}, None, 0, {"max_docs": None})
+        return Suite.load({"winogrande": path}, None, 0, {"max_docs": None}, None)
 
     assert [item.prompts for item in load("").items] == [["We met Mary .", "We met it ."]]
     with pytest.raises(interp.NormscopeError, match="line 3: no value for option2"):
