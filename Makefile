@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install browser report lab docs notebooks lint quick test test-lowest
+.PHONY: install browser tex report lab docs notebooks lint quick test test-lowest
 
 install: .venv/with-dev
 
@@ -24,6 +24,13 @@ browser: install
 	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
 	|| $(BIN)/kaleido_get_chrome \
 	|| echo "No browser could be installed, so the tests that draw will be skipped." >&2
+
+# One test compiles the LaTeX tables, and is skipped without a TeX. It follows `browser`, as apt does one job at a time.
+tex: browser
+	@kpsewhich booktabs.sty >/dev/null 2>&1 \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq \
+		&& apt-get install -y -qq --no-install-recommends texlive-latex-recommended >/dev/null; } \
+	|| echo "No TeX was found or installed, so the test that compiles tables will be skipped." >&2
 
 report: .venv/installed
 	$(BIN)/normscope report gpt2 gpt2:ln-free --max-tokens 128 --out out/report
@@ -49,7 +56,7 @@ quick: install
 	HF_HUB_OFFLINE=1 $(PYTEST) -m 'not slow'
 
 test: install
-	$(MAKE) --jobs 2 lint docs browser
+	$(MAKE) --jobs 2 tex lint docs
 	$(PYTEST)
 
 # The same tests on the lowest versions that pyproject.toml admits, in an environment of their own.

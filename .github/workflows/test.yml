@@ -27,4 +27,6 @@ jobs:
         with:
           path: ~/.cache/huggingface/hub
           key: checkpoints-${{ hashFiles('tests/support/gpt2-expected.json') }}
+      - name: Install TeX, for the test that compiles the LaTeX tables
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends texlive-latex-recommended
       - run: make ${{ matrix.target }}

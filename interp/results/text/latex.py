@@ -19,16 +19,10 @@ _LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
     | {"−": "$-$", "÷": r"$\div$", "×": r"$\times$", "→": r"$\to$", "←": r"$\gets$", "≤": r"$\le$", "≥": r"$\ge$"}
     | {"ρ": r"$\rho$", "σ": r"$\sigma$", "ε": r"$\epsilon$", "α": r"$\alpha$", "γ": r"$\gamma$", "β": r"$\beta$"}
-    | {"≡": r"\textsuperscript{$\equiv$}", "†": r"\textsuperscript{\dag}"}
+    | {"≡": r"\textsuperscript{$\equiv$}", "†": r"\textsuperscript{$\dagger$}"}
     | {"²": r"$^2$", "Σ": r"$\Sigma$", "√": r"$\surd$", "‖": r"$\|$", "±": r"$\pm$", "≈": r"$\approx$"}
-    | {
-        "␣": r"\textvisiblespace{}",
-        "Δ": r"$\Delta$",
-        "μ": r"$\mu$",
-        "·": r"$\cdot$",
-        "⟨": r"$\langle$",
-        "⟩": r"$\rangle$",
-    }
+    | {"␣": r"\textvisiblespace{}", "Δ": r"$\Delta$", "μ": r"$\mu$", "·": r"$\cdot$"}
+    | {"⟨": r"$\langle$", "⟩": r"$\rangle$", "�": r"\underline{?}"}  # The last is a token that is part of a character.
 )
 #: Widths in ems at 9 pt. Other lower-case letters and digits take 0.515, and anything else 0.82.
 _EMS = {

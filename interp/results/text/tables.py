@@ -92,14 +92,12 @@ def _spreadsheet(table: pd.DataFrame) -> bytes:
 
 def _notes(results: Sequence[ResultContents], kind: str) -> list[str]:
     """LaTeX comments are published unseen with a paper's source, so they have no note that could quote the input."""
-    notes = [
-        note
-        for x in results
-        for note in (
-            [*twin_notes(x.provenance), *gaps_on_input(x.provenance), *x._mark_notes] if kind == ".tex" else x.notes
-        )
-    ]
-    return list(dict.fromkeys(notes))
+    notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    if kind != ".tex":
+        return notes
+    safe = [note for x in results for note in (*twin_notes(x.provenance), *gaps_on_input(x.provenance), *x._mark_notes)]
+    safe = list(dict.fromkeys(safe))
+    return safe if len(safe) >= len(notes) else [*safe, "Read the rest of result.notes before you quote a number."]
 
 
 def _printed(rows: Sequence[Sequence[Cell]], keys: int, notes: Sequence[str] | None, kind: str, paper: Paper) -> bytes:

@@ -28,11 +28,15 @@ def report(bridge, tmp_path_factory):
     return path, results
 
 
+def downloads(page):
+    links = re.findall(r'<a download="([^"]+)" href="data:[^,]+,([^"]*)"', page)
+    return {name: base64.b64decode(content).decode("utf-8-sig") for name, content in links}
+
+
 def test_every_table_downloads_as_csv_and_latex(report):
     path, (dla, maps) = report
     page = path.read_text("utf-8")
-    links = re.findall(r'<a download="([^"]+)" href="data:[^,]+,([^"]*)"', page)
-    files = {name: base64.b64decode(content).decode("utf-8-sig") for name, content in links}
+    files = downloads(page)
     assert len(re.findall(r"<table", page[: page.index("</main>")])) == 4
     for stem in ("summary", "direct_effect", "ff_maps", "checkpoints", "direct_effect-heads"):
         assert r"\begin{tabular}" in files[f"{stem}.tex"]
@@ -104,3 +108,34 @@ def test_printing_gives_every_figure_whole(report, tmp_path):
     maps = [trace for figure in figures for trace in figure.data if trace.type == "heatmap"]
     assert len(images) == sum(trace.visible is not False for trace in maps)
     assert "▼" not in "".join(texts)
+
+
+def test_downloads_hold_no_prompt_and_no_extra_column_that_the_page_does_not_show(bridge, tmp_path):
+    extra = {"email": "ada@example.org", "salary": 987654321}
+    texts = [{"text": f"{text} {'and so on, ' * 6}{SECRET}", **extra} for text in tiny.TEXTS[:2]]
+    pairs = [pair | extra for pair in tiny.PAIRS[:2]]
+    model = bridge()
+    results = [analyses.confidence(model, texts), analyses.score(model, pairs), analyses.patching(model, pairs)]
+    assert "email" in results[0].tables["documents"]
+    write_page(tmp_path / "report.html", results[:1], "some text", {}, results[1:])
+    page = (tmp_path / "report.html").read_text("utf-8")
+    files = downloads(page)
+    assert {"confidence-documents.csv", "patching-effects.csv"} <= set(files)
+    for private in (SECRET, *map(str, extra.values())):
+        assert [name for name, text in {"page": page, **files}.items() if private in text] == []
+    assert [name for name, text in files.items() if any(pair["clean"] in text for pair in pairs)] == []
+
+
+def test_the_first_screen_says_what_each_checkpoint_is(bridge, tmp_path):
+    result = analyses.patching({"live": bridge(), "free": bridge("gpt2-ln-free")}, tiny.PAIRS[:1], norms="both")
+    write_page(tmp_path / "report.html", [result], "a pair", {})
+    page = (tmp_path / "report.html").read_text("utf-8")
+    described = dict(re.findall(r"<dt>(.*?)</dt><dd>(.*?)</dd>", page[: page.index("</section>")]))
+    assert described["free"].endswith("with constant norms.")
+    assert described["live (frozen norms)"].startswith("The weights of live.")
+    norms = pd.read_csv(io.StringIO(downloads(page)["checkpoints.csv"])).set_index("Checkpoint")["Norms"]
+    assert norms.to_dict() == {"live": "live", "live (frozen norms)": "frozen", "free": "constant"}
+    assert result.provenance["free"]["norm_state"] == "frozen"
+    assert " John → Mary" in page[page.index('class="prompt"') :]
+    hover = result.plot().data[0].hovertemplate
+    assert ("%{z" in hover, "%{customdata[0]}" in hover) == (True, True)

@@ -2,7 +2,6 @@
 
 import re
 import struct
-from dataclasses import replace
 from itertools import product
 from xml.etree import ElementTree
 
@@ -13,7 +12,7 @@ from browser import faults, needs_browser
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from paths import FORMATS
+from saved import HOSTILE, LONG, SAVED, relabelled
 
 import interp
 from analyses.cli import main
@@ -23,25 +22,7 @@ from interp.results.figures.sizes import size_of
 from interp.results.text import tables
 from interp.results.views import KINDS, Heatmap
 
-SAVED = FORMATS / "result-1"
-LONG = [
-    "EleutherAI/pythia-70m-deduped@step143000",
-    "gpt2:ln-free",
-    "/home/someone/experiments/first/finetune-lr3e-4-warmup-100-cosine/checkpoint-12000",
-    "/home/someone/experiments/other/finetune-lr3e-4-warmup-100-cosine/checkpoint-12000",
-    "gpt2",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-]
 TWIN = {"source": {"name": "gpt2"}, "recipe": {"name": "quick-1"}}
-HOSTILE = [r"a_b & 100% \input{x} #1", "[x]|<b>*y*$z$--\n`"]
-
-
-def relabelled(labels):
-    """The saved result's two checkpoints in turn, under other names."""
-    saved = interp.load_result(SAVED)
-    parts = list(saved._parts.values())
-    layout = replace(saved._presentation, components=[])
-    return interp.Result(layout, saved.options, {label: parts[i % 2] for i, label in enumerate(labels)})
 
 
 def drawn(kind, checkpoints, layers, size):
@@ -151,17 +132,6 @@ def test_a_markdown_table_reads_back_as_the_summary(tmp_path):
     printed = re.findall(r"[\d.]+", cells[cells.index("DLA error over all heads, NMAE (%)") + 1])
     rounding = 0.51 * 10 ** -len(printed[0].partition(".")[2])
     assert [*map(float, printed)] == pytest.approx([row["value"], row["low"], row["high"]], abs=rounding)
-
-
-def test_a_latex_table_runs_none_of_the_users_text(tmp_path):
-    for name in ("summary", "differences", "heads"):
-        lines = relabelled(HOSTILE).export(tmp_path / "t.tex", name).read_text("utf-8").splitlines()
-        rows = [line for line in lines if line.endswith(r"\\")]
-        columns = re.search(r"\\begin\{tabular\}\{(\w+)\}", "".join(lines))[1]
-        assert {len(re.split(r"(?<!\\)&", row)) for row in rows} == {len(columns)}
-        assert r"a\_b \& 100\% \textbackslash{}input\{x\} \#1" in "".join(rows)
-        assert r"{[}x{]}\textbar{}\textless{}b\textgreater{}{*}y{*}\$z\$-{}-\textbackslash{}n" in "".join(rows)
-        assert r"{\scriptsize [$" in rows[1]
 
 
 def test_many_checkpoints_become_rows(tmp_path):

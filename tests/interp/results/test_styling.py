@@ -15,7 +15,7 @@ from paths import FORMATS
 import interp
 from interp.results.figures import export, style
 from interp.results.figures.drawing import draw
-from interp.results.views import Bars, Heatmap, Lines, Points, Scatter
+from interp.results.views import Bars, Heatmap, Lines, NormCloud, Points, Scatter
 
 HEADS = pd.DataFrame({"layer": np.repeat([0, 1, 2], 4), "head": np.tile(range(4), 3), "value": np.arange(12.0)})
 TWO = pd.concat([HEADS.assign(checkpoint="a"), HEADS.assign(checkpoint="b", value=HEADS["value"] ** 2)])
@@ -232,3 +232,34 @@ def test_the_top_rows_are_each_checkpoints_largest_in_size(saved, tmp_path):
     assert "Mean DLA (logits)" in rows_of(saved.export(path, "heads"))[0]
     with pytest.raises(interp.NormscopeError, match="Unknown column of numbers 'DLA'"):
         saved.export(path, "heads", top=2, by="DLA")
+
+
+def test_a_few_large_heads_do_not_squeeze_the_rest_into_a_blob():
+    values = np.r_[np.linspace(-0.01, 0.01, 40), 1.0]
+    table = pd.DataFrame({"checkpoint": "a", "layer": 0, "head": range(41), "x": values, "y": values})
+    view = Scatter(name="v", title="", x="x", y="y", diagonal=True, symmetric_log=True, hover=["layer", "head"])
+    figure = draw(view, table, LIVE)
+    places, axis = figure.data[0].x, figure.layout.xaxis
+    assert places[-2] - places[0] > 0.3 * np.ptp(axis.range)
+    ticks = dict(zip(axis.ticktext, axis.tickvals, strict=True))
+    assert (places[0], places[-1]) == pytest.approx((ticks["−0.01"], ticks["1"]))
+    assert "logarithmic beyond ±0.01" in figure.layout.annotations[-1].text
+    assert draw(view, table[:-1], LIVE).data[0].x == tuple(values[:-1])
+
+
+def test_bands_become_error_bars_beside_a_diagonal_and_among_many_lines():
+    table = HEADS.assign(checkpoint="a", value_low=0.0, value_high=20.0)
+    few = Lines(name="v", title="", x="head", y="value", colour="layer")
+    many = table.assign(layer=table.index // 2)
+    for view, rows, bands in [(few, table, 3), (replace(few, diagonal=True), table, 0), (few, many, 0)]:
+        data = draw(view, rows, LIVE).data
+        assert sum(trace.fill == "toself" for trace in data) == bands
+        assert any(trace.error_y.array for trace in data) == (not bands)
+
+
+def test_a_norms_curve_is_drawn_over_the_later_positions_and_the_first_is_at_the_edge():
+    table = pd.DataFrame({"position": range(21), "x": np.r_[3000, np.linspace(-10, 10, 20)], "y": 1.0, "group": ""})
+    view = NormCloud(name="v", title="", x="x", y="y", value=["height", "alpha"], series="group", panel="norm")
+    figure = draw(view, table.assign(checkpoint="a", norm="ln1", height=1.0, alpha=0.1), LIVE)
+    assert 10 < figure.layout.xaxis.range[1] < 15
+    assert printed(figure) == ["3,000"]
