@@ -18,10 +18,10 @@ class Mark:
 
 MEASURED = (Mark("*", "*", "measured", ""),)
 
-_NO_NORM = "With constant norms, no effect runs through a norm."
+_NO_NORM = "No effect runs through a constant or frozen norm."
 #: These hold in any model whose final norm is linear.
 ALGEBRA = (
-    Mark("direct_effect", "nmae*", "algebra", "With a constant final norm, DLA is the direct effect."),
+    Mark("direct_effect", "nmae*", "algebra", "With a constant or frozen final norm, DLA is the direct effect."),
     Mark("entropy_neurons", "norm_share", "algebra", _NO_NORM),
 )
 #: These need every other norm to be linear too.

@@ -29,7 +29,8 @@ class View:
     ticks: dict[str, str] = field(default_factory=dict)  # For an axis's column, the column that labels its ticks.
     where: dict[str, list[Any]] = field(default_factory=dict)  # Draw only the rows that have these values.
     #: The summary's metrics whose basis the figure shares, for its marks and footnotes. Another analysis's is written
-    #: "analysis/metric". By default those that it draws by name, or failing that any of the summary's.
+    #: "analysis/metric", and a column's name takes the marks whose patterns match it. By default those that it draws by
+    #: name, or failing that any of the summary's.
     metrics: Sequence[str] | None = None
     #: Why the figure is zero for a checkpoint with no live norms, such as "DLA equals the direct effect". It is printed
     #: for such a checkpoint if none of its values is larger than `rounding`.

@@ -45,6 +45,10 @@ for (const [name, { data, layout }] of Object.entries(FIGURES)) {
     for (const [other, its] of texts.slice(0, index))
       if (meet(box, its)) found.push(`${text} hits ${other.textContent}`);
   });
+  for (const [id, { xaxis, yaxis }] of Object.entries(plot._fullLayout._plots))
+    for (const axis of [xaxis, yaxis])
+      if (axis.visible && axis.showticklabels && axis.tickmode !== "array" && axis._vals.length < 2)
+        found.push(`${id} has an axis with no scale`);
   if (!texts.length) found.push("nothing was drawn");
   if (found.length) faults[name] = found;
   plot.remove();
@@ -64,7 +68,10 @@ def opened(page, *flags):
 
 
 def faults(figures, folder):
-    """For each named figure, the text that is cut off, too small, or on top of other text or of a panel."""
+    """For each named figure, the text that is cut off, too small, or on top of other text or of a panel.
+
+    An axis with fewer than two ticks is a fault too.
+    """
     scripts = [get_plotlyjs(), f"const FIGURES = {to_json_plotly(figures)};", _MEASURE]
     page = folder / "layouts.html"
     page.write_text("<meta charset=utf-8><body>" + "".join(f"<script>{s}</script>" for s in scripts), encoding="utf-8")

@@ -143,6 +143,8 @@ class DirectEffect(Question):
                     y="dla",
                     hover=HEADS,
                     diagonal=True,
+                    symmetric_log=True,
+                    metrics=["nmae"],
                 ),
             ],
             published="Baroni et al. report a pooled NMAE of 49.07% [29.92, 66.10] for GPT-2 small and 0.00% without "

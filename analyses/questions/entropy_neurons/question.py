@@ -125,6 +125,7 @@ class EntropyNeurons(Question):
                 Scatter(
                     name="scores",
                     title="Output norm against spread over tokens, for every neuron",
+                    metrics=["logit_variance"],
                     x="weight_norm",
                     y="logit_variance",
                     series="role",
@@ -136,6 +137,7 @@ class EntropyNeurons(Question):
                 Lines(
                     name="spectrum",
                     title="The unembedding's weakest directions",
+                    metrics=["singular_value"],
                     x="direction",
                     y=["singular_value", "top_neuron_cosine"],
                     where={"weak": [True]},

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import plotly.graph_objects as go
 
 from interp.results.figures import text_fitting
 from interp.results.figures.sizes import FONT
@@ -59,12 +58,22 @@ class Axis:
             decades = math.log10(self.high / self.low)
             if decades > math.log10(300) or (decades > 1.5 and 3 * decades > 1.5 * count):
                 return {"type": "log", "dtick": math.ceil(decades / (1.5 * count))}
-            full = {"minorloglabels": "complete"} if hasattr(go.layout.XAxis, "minorloglabels") else {}  # plotly 6.3
-            return {"type": "log", "dtick": "D2", "tickformat": "~g", **full}
+            # plotly's own 1, 2, 5 ("D2") gives no ticks at all if the axis starts just above one of them.
+            powers = range(math.floor(math.log10(self.low)) - 1, math.ceil(math.log10(self.high)) + 1)
+            ticks = [float(f"{digit}e{power}") for power in powers for digit in (1, 2, 5)]
+            return {"type": "log", "tickvals": ticks, "ticktext": [f"{tick:g}" for tick in ticks]}
         if self.whole and span < 1e4:
             steps = (step * 10**power for power in range(5) for step in (1, 2, 5))
             return {"dtick": next(step for step in steps if span / step <= count), "tick0": 0}
-        return {"nticks": min(count + 1, 9)}
+        wanted = min(count + 1, 9)
+        return {"nticks": next((n for n in range(wanted, 5) if self._has_two_ticks(n)), max(wanted, 5))}
+
+    def _has_two_ticks(self, nticks: int) -> bool:
+        """plotly rounds the step up, and one tick alone gives no scale. From `nticks` = 5 there are always two."""
+        rough = 1.12 * (self.high - self.low) / nticks or 1
+        power = 10 ** math.floor(math.log10(rough))
+        step = next(digit * power for digit in (2, 5, 10) if digit * power >= rough)
+        return math.floor(self.high / step) > math.ceil(self.low / step)
 
     def _packed(self, length: float) -> tuple[dict[str, Any], float]:
         """Small labels side by side. Where even those would collide, only some are shown."""

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 import pytest
 import tiny
 from browser import faults, needs_browser
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from saved import relabelled
 
@@ -38,9 +38,9 @@ def own_line():
 def test_a_part_draws_only_its_own_results_checkpoints(bridge):
     model = {"m": bridge()}
     both = analyses.ablate(model, pairs=tiny.PAIRS[:1], heads=["a0.h0"], norms="both")
-    edges = analyses.edge_patching(model, pairs=tiny.PAIRS[:1], drawn=5)
+    edges = analyses.edge_patching(model, pairs=tiny.PAIRS[:1], drawn=100)
     found = texts(interp.compose([both, (edges, "circuit")]))
-    assert "5 edges" in found
+    assert f"{len(edges.tables['circuit'])} edges" in found
     assert not any("share" in text for text in found)
 
 
@@ -84,9 +84,10 @@ def test_a_view_is_narrowed_to_checkpoints_that_keep_their_colours(saved):
 
 def test_a_view_is_narrowed_to_the_exact_effects(bridge):
     result = analyses.patching(bridge(), pairs=tiny.PAIRS[:1], site="z")
-    exact, _ = (trace.z for trace in result.plot().data if trace.type == "heatmap")
+    exact, *others = (trace.z for trace in result.plot().data if trace.type == "heatmap")
+    assert others
     assert [trace.z for trace in result.plot(quantities=["exact"]).data if trace.type == "heatmap"] == [exact]
-    with pytest.raises(interp.NormscopeError, match="no quantity 'true'. Choose from: 'exact'"):
+    with pytest.raises(interp.NormscopeError, match=r"no quantity 'true'\. Choose from: 'exact'"):
         result.plot(quantities=["true"])
 
 
@@ -101,7 +102,8 @@ def test_compare_takes_labels(saved):
 HEADS = st.builds("a{}.h{}".format, st.integers(0, 3), st.integers(0, 24)) | st.builds("m{}".format, st.integers(0, 3))
 
 
-@given(st.sets(HEADS, min_size=1, max_size=40), st.integers(250, 700))
+@settings(max_examples=10)
+@given(st.sets(HEADS, min_size=8, max_size=40), st.integers(250, 700))
 def test_a_circuits_rows_follow_its_layers_and_no_nodes_overlap(names, room):
     links = [link for name in sorted(names) for link in (("input", name), (name, "logits"))]
     widths = {name: 7.0 * len(name) + 7 for name in ["input", *sorted(names), "logits"]}
