@@ -72,6 +72,9 @@ def _for_printing(requests: Sequence[_Request], names: Mapping[str, str]) -> tup
             own |= request.styling.get("names", {})
             whole.append(renamed(result, own))
             request = replace(request, content=for_printing(result, own, request.styling.get("checkpoints")))
+        elif isinstance(request.content, go.Figure):
+            figure = go.Figure(request.content).for_each_trace(lambda x: x.update(name=names.get(x.name, x.name)))
+            request = replace(request, content=figure)
         ready.append(request)
     return ready, colour_order(whole)
 

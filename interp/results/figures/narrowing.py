@@ -58,6 +58,7 @@ def only_quantities(view: View, table: pd.DataFrame, asked: Sequence[str]) -> Vi
         return replace(view, y=columns)
     if columns and isinstance(view, Heatmap) and value_columns(view)[1:]:
         # A single map has no heading for its quantity, so the colour bar says both that and the unit.
-        unit = f": {view.labels['value']}" if "value" in view.labels and not columns[1:] else ""
+        unit = view.labels.get("value", "") if len(columns) == 1 else ""
+        unit = unit and f": {unit[0].lower() if unit[1:2].islower() else unit[0]}{unit[1:]}"
         return replace(view, value=columns, labels=view.labels | {columns[0]: title(view, columns[0]) + unit})
     return view

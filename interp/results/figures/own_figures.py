@@ -17,7 +17,8 @@ from interp.results.figures.grid import HEADING, TITLE
 from interp.results.figures.sizes import FigureSize
 
 _SCALED = ("heatmap", "contour", "histogram2d", "histogram2dcontour")  # Traces that have a colour scale of their own.
-_BAR_ROOM = 72  # Pixels, for one colour bar.
+_BAR_ROOM, _LEAST_HEIGHT = 72, 110  # Pixels: for one colour bar, and for a row of panels.
+_SCALE_KEYS = ("colorscale", "reversescale", "showscale", "colorbar", "zmin", "zmax", "zmid", "cmin", "cmax", "cmid")
 
 Settings = dict[str, Any]
 
@@ -67,19 +68,7 @@ def _colour_axes(data: Sequence[Settings], layout: Settings) -> list[Settings]:
         holder = trace if trace["type"] in _SCALED else trace.get("marker", {})
         if "coloraxis" not in holder and (holder is trace or holder.get("showscale") or "colorbar" in holder):
             holder["coloraxis"] = name = f"coloraxis{len([key for key in layout if key.startswith('coloraxis')]) + 2}"
-            keys = (
-                "colorscale",
-                "reversescale",
-                "showscale",
-                "colorbar",
-                "zmin",
-                "zmax",
-                "zmid",
-                "cmin",
-                "cmax",
-                "cmid",
-            )
-            layout[name] = {key.replace("zm", "cm"): holder.pop(key) for key in keys if key in holder}
+            layout[name] = {key.replace("zm", "cm"): holder.pop(key) for key in _SCALE_KEYS if key in holder}
         elif "coloraxis" in holder:
             layout.setdefault(holder["coloraxis"], {})
     scales = [scale for key, scale in layout.items() if key.startswith("coloraxis")]
@@ -131,12 +120,14 @@ def _restyle(data: list[Settings], layout: Settings, size: FigureSize, checkpoin
             layout.setdefault(key + trace.get(key, "x")[1:], {})
     for axis in (axis for key, axis in layout.items() if key.startswith(("xaxis", "yaxis"))):
         axis.setdefault("domain", [0, 1])
+        if all(trace["type"] == "heatmap" for trace in data):  # px.imshow's square cells would not fill the panel.
+            axis.pop("scaleanchor", None)
     for note in layout.get("annotations", ()):
         note["font"] = note.get("font", {}) | {"size": min(HEADING, note.get("font", {}).get("size", HEADING))}
     _recolour(data, checkpoints)
     bars = _colour_axes(data, layout)
     rows = len({tuple(axis["domain"]) for key, axis in layout.items() if key.startswith("yaxis")})
-    height = min(rows * (0.1 * size.width + 110), max(110, size.most_height - 70))
+    height = min(rows * (0.1 * size.width + _LEAST_HEIGHT), max(_LEAST_HEIGHT, size.most_height - 70))
     margin = _margins(data, layout, size.width, height, len(bars))
     span = size.width - margin["l"] - margin["r"] - _BAR_ROOM * len(bars)
     for index, scale in enumerate(bars):
@@ -147,11 +138,16 @@ def _restyle(data: list[Settings], layout: Settings, size: FigureSize, checkpoin
     layout |= {"margin": margin, "height": height + margin["t"] + margin["b"]}
 
 
-def _without_surround(layout: Settings, shared: Shared) -> None:
-    """One of normscope's own figures, which the user may have changed, already has its style and its margins."""
-    head, foot = layout["meta"][SURROUND]
-    layout["margin"] = layout["margin"] | {"t": layout["margin"]["t"] - head, "b": layout["margin"]["b"] - foot}
-    layout["height"] -= head + foot
+def _refit(layout: Settings, width: float, shared: Shared) -> None:
+    """One of normscope's own figures, which the user may have changed, has its style. Its panels fill the new width."""
+    (head, foot), old = layout["meta"][SURROUND], layout["margin"]
+    filled = max(axis["domain"][1] for key, axis in layout.items() if key.startswith("xaxis"))
+    left = old["l"] - (1 - filled) * (layout["width"] - old["l"] - old["r"])  # Narrow panels were centred.
+    right = width - left - (width - left - old["r"]) / filled
+    panels = layout["height"] - old["t"] - old["b"]
+    panels = min(panels, max(_LEAST_HEIGHT, panels * width / layout["width"]))
+    layout["margin"] = {"l": left, "r": right, "t": old["t"] - head, "b": old["b"] - foot}
+    layout["height"] = panels + layout["margin"]["t"] + layout["margin"]["b"]
     notes = layout.get("annotations", ())
     shared.remarks += [_plain(note["text"]) for note in notes if note.get("name") == "footnote"]
     layout["annotations"] = [note for note in notes if note.get("name") != "footnote"]
@@ -165,7 +161,7 @@ def adopted(
         raise NormscopeError(f"compose takes figures that have x and y axes, and this one is {others[0]}.")
     data, layout = [trace.to_plotly_json() for trace in figure.data], figure.layout.to_plotly_json()
     if isinstance(layout.get("meta"), dict) and SURROUND in layout["meta"]:
-        _without_surround(layout, shared)
+        _refit(layout, size.width, shared)
     else:
         _restyle(data, layout, size, checkpoints)
     _legend(data, layout, shared)

@@ -54,6 +54,13 @@ def test_circuits_and_own_figures_take_our_style_and_even_heights(saved):
     assert heights == pytest.approx([heights[0]] * 6)
 
 
+def test_our_own_figure_is_refitted_to_its_part_and_names_reach_a_users_figure(saved):
+    figure = interp.compose([saved.plot("scatter").update_xaxes(title="Changed"), own_line(), saved], names={"b": "B"})
+    assert figure.layout.xaxis.title.text == "Changed"
+    assert figure.layout.xaxis.domain == pytest.approx((0.08, 0.48), abs=0.03)
+    assert [trace.name for trace in figure.data if trace.showlegend].count("B") == 1
+
+
 @pytest.mark.parametrize(
     ("part", "message"),
     [

@@ -50,12 +50,10 @@ def test_no_text_collides_or_is_cut_off(tmp_path):
     kinds = ["line", "scatter", "heatmap", "ranking", "token_maps"]
     cases = [(6, 48, "column"), (1, 6, "column"), (6, 6, "two-columns"), (3, 48, "slide")]
     figures = {f"{kind} {case}": drawn(kind, *case) for kind in kinds for case in cases}
-    for ends, log in (((-130, 190), []), ((0.0647, 5.6), ["x"])):  # plotly alone would give them one tick, and none.
-        table = pd.DataFrame(product("a", "abcd", ends, [1]), columns=["checkpoint", "panel", "x", "y"]).astype(
-            {"x": float}
-        )
-        view = KINDS["line"](name="v", title="", x="x", y="y", panel="panel", log=log)
-        figures[f"ticks {ends}"] = draw(view, table.assign(y=table["x"]), {}, size_of("column"))
+    for ends, log in (((-130.0, 190.0), []), ((0.0647, 5.6), ["x"])):  # plotly alone gives them one tick, and none.
+        table = pd.DataFrame(product("a", "abcd", ends), columns=["checkpoint", "panel", "x"])
+        view = KINDS["line"](name="v", title="", x="x", y="x", panel="panel", log=log)
+        figures[f"ticks {ends}"] = draw(view, table, {"a": {}}, size_of("column"))
     spoilt = drawn("line", 6, 6, "column").update_layout(margin={"t": 0, "l": 0})
     assert list(faults(figures | {"spoilt": spoilt}, tmp_path)) == ["spoilt"]
 
