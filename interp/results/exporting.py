@@ -19,7 +19,7 @@ from interp.results.text.html import fragment
 from interp.results.text.latex import PAGE_INCHES, Paper
 from interp.results.text.selection import Selection
 
-_FIGURE_KINDS = (".pdf", ".svg", ".png", ".html")
+_FIGURE_SUFFIXES = (".pdf", ".svg", ".png", ".html")
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -52,8 +52,8 @@ def export_result(
     """What `Result.export` does."""
     path, styling = Path(path).expanduser(), checked_styling(keywords)
     kind = path.suffix.lower()
-    check_choice("file type", kind, (*_FIGURE_KINDS, *tables.KINDS))
-    if kind in tables.KINDS:
+    check_choice("file type", kind, (*_FIGURE_SUFFIXES, *tables.TABLE_SUFFIXES))
+    if kind in tables.TABLE_SUFFIXES:
         if layer is not None or set(styling) - {"names", "checkpoints"}:
             raise NormscopeError(
                 f"layer, quantities, titles and limits are for figures, and a {kind} file holds a table."
@@ -112,12 +112,12 @@ def export(
     path, selection = Path(path).expanduser(), Selection(top, by, columns, wide)
     kind = path.suffix.lower()
     if isinstance(content, pd.DataFrame | pd.Series):
-        check_choice("file type for a table", kind, tables.KINDS)
+        check_choice("file type for a table", kind, tables.TABLE_SUFFIXES)
         _write(path, tables.render_frame(pd.DataFrame(content), kind, selection, _paper(size, longtable, kind)))
     elif isinstance(content, Figure):
         from interp.results.figures.export import sized, write_figures
 
-        check_choice("file type for a figure", kind, _FIGURE_KINDS)
+        check_choice("file type for a figure", kind, _FIGURE_SUFFIXES)
         _refuse_selection(selection, longtable, kind)
         figure, true_size = sized(content, size)
         write_figures({path: figure}, true_size)

@@ -77,7 +77,7 @@ class Surround:
         if hasattr(go.layout.Legend, "maxheight"):  # From plotly 6.3, a tall legend would otherwise scroll.
             place["maxheight"] = height
         layout |= {
-            "template": style.TEMPLATE,
+            "template": style.PLOTLY_TEMPLATE,
             "width": width,
             "height": height,
             "margin": margin | {"autoexpand": False},

@@ -17,7 +17,7 @@ from PIL import Image
 
 from interp.errors import NormscopeError
 from interp.files import staged
-from interp.results.figures.sizes import PRESETS, SCREEN, STAMP, FigureSize, size_of
+from interp.results.figures.sizes import NAMED_SIZES, SCREEN, STAMP, FigureSize, size_of
 from interp.results.figures.vector_maps import as_bars
 
 _CSS_DPI = 96
@@ -39,7 +39,7 @@ def sized(figure: go.Figure, size: str | float | None) -> tuple[go.Figure, Figur
     figure, wanted = go.Figure(figure), None if size is None else size_of(size)
     meta = figure.layout.meta
     if stamp := meta.get(STAMP) if isinstance(meta, dict) else None:
-        made = next((x for x in PRESETS.values() if x.stamp[STAMP] == stamp), None) or size_of(stamp["inches"])
+        made = next((x for x in NAMED_SIZES.values() if x.stamp[STAMP] == stamp), None) or size_of(stamp["inches"])
         if wanted and wanted.stamp != made.stamp:
             raise NormscopeError(
                 f"This figure was laid out {made.inches:.3g} inches wide, and scaling it would change the size of its "

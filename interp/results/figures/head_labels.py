@@ -53,7 +53,7 @@ def _from_result(given: ResultContents, provenance: Mapping[str, Mapping[str, An
     return pd.concat(own)
 
 
-def read(given: Any, provenance: Mapping[str, Mapping[str, Any]]) -> HeadLabels:
+def labels_from(given: Any, provenance: Mapping[str, Mapping[str, Any]]) -> HeadLabels:
     """From a result of `analyses.head_behaviour`, a dict such as {"a9.h9": "name mover"}, or a DataFrame."""
     if isinstance(given, ResultContents):
         given = _from_result(given, provenance)

@@ -88,7 +88,7 @@ def _head_labels(view: Heatmap, canvas: Canvas) -> head_labels.HeadLabels | None
     words = [f"{column} {title(view, column)}".lower().split() for column in (view.x, view.y)]
     if "head" not in words[0] or "layer" not in words[1] or view.x in view.ticks:
         raise NormscopeError(f"head_labels is for a map of layers and heads, and the view {view.name!r} is not one.")
-    return head_labels.read(canvas.styling["head_labels"], canvas.provenance)
+    return head_labels.labels_from(canvas.styling["head_labels"], canvas.provenance)
 
 
 def _arranged(maps: list[_Map], values: list[str], fitting: float) -> tuple[list[tuple[_Map, str]], int]:

@@ -38,7 +38,7 @@ def draw_plan(steps: Sequence[Sequence[int]]) -> go.Figure:
                 hovertemplate="Step %{x}: layer %{y}<extra></extra>",
             )
     return figure.update_layout(
-        template=style.TEMPLATE,
+        template=style.PLOTLY_TEMPLATE,
         title="Layer plan",
         width=SCREEN.width,
         meta=SCREEN.stamp,

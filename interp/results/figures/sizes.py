@@ -45,15 +45,20 @@ def _paper(inches: float) -> FigureSize:
 
 SCREEN = FigureSize(760 / 96, 9)
 PHONE = FigureSize(356 / 96, 9)  # For a report on a narrow screen.
-PRESETS = {"screen": SCREEN, "column": _paper(3.25), "two-columns": _paper(6.75), "slide": FigureSize(12.5, 14, 7.0)}
+NAMED_SIZES = {
+    "screen": SCREEN,
+    "column": _paper(3.25),
+    "two-columns": _paper(6.75),
+    "slide": FigureSize(12.5, 14, 7.0),
+}
 
 
 def size_of(size: str | float) -> FigureSize:
-    if isinstance(size, str) and size in PRESETS:
-        return PRESETS[size]
+    if isinstance(size, str) and size in NAMED_SIZES:
+        return NAMED_SIZES[size]
     if isinstance(size, Real) and _NARROWEST <= float(size) <= _WIDEST:
         return _paper(float(size))
     raise NormscopeError(
-        f"Unknown size {size!r}. Choose from: {', '.join(map(repr, PRESETS))}, "
+        f"Unknown size {size!r}. Choose from: {', '.join(map(repr, NAMED_SIZES))}, "
         f"or a width of {_NARROWEST:g} to {_WIDEST:g} inches."
     )

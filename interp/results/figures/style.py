@@ -28,7 +28,7 @@ _AXIS = {
     "exponentformat": "power",
     "title": {"standoff": 8, "font": {"size": 13}},
 }
-TEMPLATE = go.layout.Template(
+PLOTLY_TEMPLATE = go.layout.Template(
     layout={
         "font": {"family": "Helvetica, Arial, Liberation Sans, sans-serif", "size": 12, "color": INK},
         "paper_bgcolor": "white",

@@ -24,7 +24,7 @@ class Styling(TypedDict, total=False):
     quantities: Sequence[str]  # See `narrowing.only_quantities`.
     difference: bool
     scope: str  # For token maps that have a menu of scopes, the one to show.
-    head_labels: Any  # See `head_labels.read`.
+    head_labels: Any  # See `head_labels.labels_from`.
 
 
 def _are_limits(value: Any) -> bool:

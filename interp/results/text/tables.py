@@ -19,7 +19,7 @@ from interp.results.text.headers import column_titles, readable
 from interp.results.text.latex import Paper, latex
 from interp.results.text.selection import Selection, bounds_of, flattened, in_numeric_order, key_columns
 
-KINDS = (".tex", ".md", ".csv")
+TABLE_SUFFIXES = (".tex", ".md", ".csv")
 MOST_ROWS = 10_000  # In a table for reading.
 
 _ALL, _PAGE = Selection(), Paper()

@@ -48,7 +48,7 @@ def test_circuits_and_own_figures_take_our_style_and_even_heights(saved):
     figure = interp.compose([(saved, "layers"), own_line(), px.imshow(np.eye(3)), (saved, "layers"), CIRCUIT])
     colours = {trace.name: trace.line.color for trace in figure.data if trace.type == "scatter" and trace.showlegend}
     assert (colours["b"], colours["mine (b)"]) == (style.COLOURS[1], style.CATEGORY_COLOURS[1])
-    assert figure.layout.template == style.TEMPLATE
+    assert figure.layout.template == style.PLOTLY_TEMPLATE
     assert {"My own", "a8.h11", "<b>e</b>"} <= set(texts(figure))
     heights = [np.ptp(axis.domain) for axis in figure.select_yaxes() if axis.visible is not False]
     assert heights == pytest.approx([heights[0]] * 6)

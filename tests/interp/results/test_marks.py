@@ -10,7 +10,7 @@ from saved import relabelled, with_provenance
 import analyses
 import interp
 from interp.removal import basis
-from interp.results.figures.sizes import PRESETS
+from interp.results.figures.sizes import NAMED_SIZES
 from interp.results.text import prose
 
 
@@ -36,7 +36,7 @@ def sinks(models):
 
 
 def test_every_view_of_a_built_in_result_says_so_at_every_size(sinks):
-    for view, size in zip([*sinks.views, "series"], [*PRESETS] * 2, strict=False):
+    for view, size in zip([*sinks.views, "series"], [*NAMED_SIZES] * 2, strict=False):
         assert "† Built into b, and so not a finding. The recipe" in " ".join(words(sinks.plot(view, size=size)))
     assert words(sinks.plot("heads", size="two-columns"))[:3] == ["a", "b †", "b † − a"]
     assert words(sinks.plot("layers", size="column", names={"b": "Twin"}))[-2:] == ["a", "Twin †"]
