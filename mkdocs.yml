@@ -43,6 +43,7 @@ nav:
       - docs/patching.md
       - docs/circuits.md
       - docs/layers.md
+      - docs/norms.md
   - Train small models:
       - docs/norm-lab.md
   - Use the results:

@@ -47,6 +47,23 @@ def test_it_runs_and_shows_a_figure(folder, tmp_path, kernel, path):
     assert {"text/html", "application/vnd.plotly.v1+json"} <= shown
 
 
+@pytest.mark.slow
+def test_progress_is_neither_red_nor_left_behind(folder, kernel):
+    source = f"""import analyses, interp.progress
+analyses.confidence({str(folder())!r}, max_docs=2)
+for _ in interp.progress.progress_bar("Counting", range(3), delay=0):
+    interp.progress.say("Kept.")"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    client = NotebookClient(notebook, km=kernel)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
+    outputs = notebook.cells[0].outputs
+    assert {output.output_type for output in outputs} == {"display_data"}
+    assert [output.data for output in outputs[-4:]] == [{}, *[{"text/plain": "Kept."}] * 3]
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_stored_outputs_are_small_and_static(path):
     stored = json.dumps([cell.get("outputs") for cell in nbformat.read(path, 4).cells])
