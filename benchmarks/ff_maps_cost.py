@@ -33,7 +33,7 @@ def literal_maps(block, seen, activation, read, write):
     """Every pair's part as a vector, through both of the MLP's matrices."""
     norm, size = block.norm_before, len(seen.resid_pre)
     written, scale = seen.values @ block.W_O, norm.scale(seen.resid_pre + seen.attn_out)
-    (slope,), tiles = slopes(activation, [block.readers[0](seen.mlp_in)]), []
+    (slope,), tiles = slopes(activation, seen.mlp_pre), []
     for queries in torch.arange(size).split(QUERIES):
         added = torch.einsum("hij,hjd->ijd", seen.pattern[:, queries], written).contiguous()
         added[range(len(queries)), queries] += seen.resid_pre[queries]

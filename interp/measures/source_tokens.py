@@ -200,7 +200,7 @@ class _MLP:
         self, splitter: SourceSplitter, seen: BlockActivations, scale: Float[Tensor, "query 1"], maps: dict[str, Map]
     ) -> None:
         self.splitter, self.seen, self.scale, self.maps = splitter, seen, scale, maps
-        inputs = [reader(seen.mlp_in) for reader in splitter.readers]
+        inputs = seen.mlp_pre
         self.slopes = slopes(str(splitter.activation), inputs)
         self.bias = precise(splitter.block.mlp_writer.bias)
         if norm := splitter.block.norm_after("mlp"):

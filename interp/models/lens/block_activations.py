@@ -26,15 +26,23 @@ class BlockActivations:
     pattern: Float[Tensor, "head query key"]
     attn_out: Vectors
     mlp_in: Vectors  # After the norm, if one comes before the MLP.
+    #: What goes into the activation and, in a gated MLP, into the linear branch.
+    mlp_pre: list[Float[Tensor, "position neuron"]]
     mlp_out: Vectors
     resid_post: Vectors
+
+
+def _mlp_readers(model: Model) -> list[str]:
+    return ["gate", "in"] if model.architecture.gated else ["in"]
 
 
 def _of_row(seen: dict[str, Tensor], row: int, length: int, model: Model) -> BlockActivations:
     pattern = seen["pattern"][row, :, :length, :length]
     own = {site: tensor[row, :length] for site, tensor in seen.items() if site != "pattern"}
     values = own.pop("v").reshape(length, -1, model.architecture.d_head).transpose(0, 1)
-    return BlockActivations(values=values.repeat_interleave(model.n_heads // len(values), 0), pattern=pattern, **own)
+    values = values.repeat_interleave(model.n_heads // len(values), 0)
+    mlp_pre = [own.pop(matrix) for matrix in _mlp_readers(model)]
+    return BlockActivations(values=values, pattern=pattern, mlp_pre=mlp_pre, **own)
 
 
 def block_activations(
@@ -46,14 +54,16 @@ def block_activations(
     seen: dict[str, Tensor] = {}
 
     def read(site: str, tensor: Tensor) -> None:
-        # The pattern is the one large tensor, and nothing edits it once its hooks have run.
-        seen[site] = precise(tensor) if site == "pattern" else precise(tensor).clone()
+        # These are the large tensors, and nothing edits them once their hooks have run.
+        seen[site] = precise(tensor) if site in ("pattern", "gate", "in") else precise(tensor).clone()
 
     for layer in range(max(layers) + 1):
         with ExitStack() as hooks:
             if layer in layers:
                 for site in _SITES:
                     hooks.enter_context(model.hook(site, layer, partial(read, site)))
+                for matrix in _mlp_readers(model):
+                    hooks.enter_context(model.around_matrix(layer, matrix, lambda _: None, partial(read, matrix)))
                 if norm := model.architecture.norms_around_mlp(layer)[0]:
                     module = model.bridge.get_submodule(norm)
                     hooks.enter_context(module.register_forward_hook(lambda _, __, output: read("mlp_in", output)))
