@@ -2,6 +2,7 @@
 
 - The tokens before a pair's first difference are run once, and only their keys and values are kept.
 - A patched pass starts at its own position, on the keys and values of the unpatched run before it.
+- Tokens at which a patched stream equals the source run's take that run's keys and values, and are not run again.
 - Passes that start at one position share a batch, across cells and pairs. Each joins it at its own layer.
 - The last block runs only at the positions that the metric reads.
 """
@@ -27,6 +28,7 @@ from interp.models.lens.packed_blocks import blocks_of
 from interp.patching.metrics import Final
 from interp.patching.passes import Changes, Passes, Run
 from interp.patching.replacement import Replacement
+from interp.patching.sites import Patches
 
 
 @dataclass
@@ -78,12 +80,6 @@ class _Editor(Visitor):
         return value + change
 
 
-def _before(past: KeyValues, rows: Tensor | slice, end: int) -> KeyValues:
-    if past.keys is None or past.values is None or not end:
-        return KeyValues()
-    return KeyValues(past.keys[rows, :, :end], past.values[rows, :, :end])
-
-
 class PartialPasses(Passes):
     causal = True
 
@@ -116,7 +112,7 @@ class PartialPasses(Passes):
         pasts = [KeyValues() for _ in self.blocks]
         for block, past in zip(self.blocks, pasts, strict=True):
             x = block(x, attention, past, Visitor(), last_only=block is self.blocks[-1])
-        return [_before(past, kind, shared) for past in pasts]
+        return [past.of_rows(kind) for past in pasts]
 
     def run(
         self,
@@ -140,24 +136,40 @@ class PartialPasses(Passes):
         self, base: Run, source: Run, patches: Changes, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
         starts = torch.maximum(patches.column, self.first[patches.pair])
+        known = starts if linear else self._known_columns(base, source, patches)
+        kinds = torch.stack([torch.maximum(starts, known), known > starts], 1)
         order = patches.first_layer.argsort(stable=True)
-        for start in starts.unique().tolist():
+        for start, follows_source in kinds.unique(dim=0).tolist():
             # Each row also holds a copy of its earlier keys and values, which bounds a batch of long prompts.
             most = max(1, min(self.budget // (self.width - start), 16 * self.budget // self.length))
-            same = order[starts[order] == start]
+            same = order[(kinds[order, 0] == start) & (kinds[order, 1] == follows_source)]
             for rows in same.tensor_split(-(-len(same) // most)):
                 editor = _Editor(base, source, patches[rows], linear, self.model.architecture)
-                yield rows, self._resume(editor, self.width - start)
+                yield rows, self._resume(editor, self.width - start, source if follows_source else base)
 
-    def _resume(self, editor: _Editor, tokens: int) -> Final:
-        """Run the last `tokens` of rows that are in the order of their first patched layer."""
+    def _known_columns(self, base: Run, source: Run, patches: Changes) -> Int[Tensor, " row"]:
+        """How many of each row's first columns are the source run's, in every layer from its patch on.
+
+        If a patch makes the stream equal to the source's up to some column, it stays so, as nothing reads ahead.
+        """
+        on_stream = isinstance(patches, Patches) and patches.site.name == "resid_pre" and patches.layer.shape[1] == 1
+        if not (on_stream and source.pasts and self.norms == "live"):
+            return torch.zeros_like(patches.column)
+        unequal = torch.stack([(own != other).any(-1) for own, other in zip(base.inputs, source.inputs, strict=True)])
+        columns = torch.arange(self.width, device=unequal.device)
+        unpatched = unequal[patches.first_layer, patches.pair] & (columns != patches.column[:, None])
+        needed = unpatched | (columns >= self.width - self.layout.reads)
+        return needed.int().argmax(1).where(patches.column >= 0, 0)
+
+    def _resume(self, editor: _Editor, tokens: int, earlier: Run) -> Final:
+        """Run the last `tokens` of rows that are in the order of their first layer. `earlier` has the other keys."""
         base, pair, first = editor.base, editor.patches.pair, editor.patches.first_layer
         x, reads = base.inputs[0][:0, -tokens:], self.layout.reads
         for block in self.blocks[int(first[0]) :]:
             active = pair[first <= block.layer]
             if len(active) > len(x):
                 x = torch.cat([x, base.inputs[block.layer][active[len(x) :], -tokens:]])
-            past = RerunKeyValues(**vars(base.pasts[block.layer]), rows=active)
+            past = RerunKeyValues(**vars(earlier.pasts[block.layer]), rows=active)
             x = block(x, self.attention.part(active, tokens), past, editor, reads if block is self.blocks[-1] else 0)
         final = editor.step("ln_final", 0, self.ln_final, x)
         return final if tokens >= reads else torch.cat([base.final[pair, :-tokens], final], 1)

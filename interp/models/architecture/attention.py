@@ -30,6 +30,9 @@ class KeyValues:
         self.keys, self.values = keys, values
         return keys, values
 
+    def of_rows(self, rows: Int[Tensor, " chosen"]) -> "KeyValues":
+        return KeyValues(*(x.index_select(0, rows) for x in (self.keys, self.values) if x is not None))
+
 
 @dataclass
 class RerunKeyValues(KeyValues):
@@ -38,11 +41,11 @@ class RerunKeyValues(KeyValues):
     rows: Int[Tensor, " rerun"] = field(kw_only=True)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        assert self.keys is not None and self.values is not None
         # Whole rows are copied several times faster than their starts can be gathered and then joined to the new ends.
-        all_keys, all_values = self.keys.index_select(0, self.rows), self.values.index_select(0, self.rows)
-        all_keys[:, :, -keys.shape[2] :], all_values[:, :, -keys.shape[2] :] = keys, values
-        return all_keys, all_values
+        whole, last = self.of_rows(self.rows), slice(-keys.shape[2], None)
+        assert whole.keys is not None and whole.values is not None
+        whole.keys[:, :, last], whole.values[:, :, last] = keys, values
+        return whole.keys, whole.values
 
 
 @dataclass(frozen=True)
