@@ -110,7 +110,7 @@ class _Group(Protocol):
 
 
 Given = TypeVar("Given", bound=Intervention)
-Group = TypeVar("Group", bound=_Group)
+InputGroup = TypeVar("InputGroup", bound=_Group)
 
 
 class InterventionProbe(Probe, Generic[Given]):
@@ -145,8 +145,8 @@ class InterventionProbe(Probe, Generic[Given]):
 
     def resumable(
         self,
-        groups: Callable[[str, Callable[[Unit], bool]], Iterable[Group]],
-        measure: Callable[[Group], Rows],
+        groups: Callable[[str, Callable[[Unit], bool]], Iterable[InputGroup]],
+        measure: Callable[[InputGroup], Rows],
         stage: str = "",
         wanted: Callable[[Unit], bool] = lambda _: True,
         given: object = None,

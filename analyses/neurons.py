@@ -1,40 +1,73 @@
-"""What the analyses of neurons share: means over the input without a row for each input, and a twin's added neurons."""
+"""What the analyses of neurons share: means without a row for each input, the largest rows, and a twin's neurons."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from interp import processes
+from interp.components import neuron_name
 from interp.data.batches import Tokenised
+from interp.measures.written import added_neurons
 from interp.results import splits
 from interp.results.intervals import MOST_BLOCKS, UnitStatistics, independent_groups, mean_intervals
+from interp.results.views import Points
 from interp.runner import Context, provenance
+
+#: What tables, views and metrics call the part of an MLP's effect that comes from the neurons that a twin added.
+ADDED_NEURONS = "added_neurons"
+ADDED_NOTE = (
+    "† Each MLP's effect includes that of the neurons that the twin's recipe added. Their part is built in, and so not "
+    f"a finding. The table `{ADDED_NEURONS}` gives it apart."
+)
+_DRAWN = 15
 
 
 def first_added(context: Context) -> int | None:
     """The first of the neurons that a twin's recipe added to each MLP. The original's own all come before it."""
-    added = (context.model.origin.twin or {}).get("added_neurons")
-    return added["first"] if added and added["count"] else None
-
-
-def added_note(table: str) -> str:
-    return (
-        "† Each MLP has neurons that the twin's recipe added, and its effect includes theirs. Their part is built in, "
-        f"and so not a finding. The table `{table}` gives it apart."
-    )
+    added = added_neurons(context.model.origin.twin)
+    return added.start if added else None
 
 
 def neuron_rows(context: Context, layers: Sequence[int]) -> pd.DataFrame:
-    """A row for each neuron of some layers. Its `basis` is "built in" if a twin's recipe added it."""
+    """A row for each neuron of some layers. Its `basis` is "built in" if a twin's recipe added or silenced it."""
     width = context.model.architecture.d_mlp
-    rows = pd.MultiIndex.from_product([layers, range(width)], names=["layer", "neuron"]).to_frame(index=False)
-    return rows.assign(basis=np.where(rows["neuron"] < (first_added(context) or width), "measured", "built in"))
+    places = pd.MultiIndex.from_product([layers, range(width)], names=["layer", "neuron"])
+    by_layer = (context.model.origin.twin or {}).get("silenced_neurons", {})
+    silenced = [(int(layer), neuron) for layer, neurons in by_layer.items() for neuron in neurons]
+    rows = places.to_frame(index=False)
+    built_in = ~is_original(rows, context) | places.isin(silenced)
+    return rows.assign(basis=np.where(built_in, "built in", "measured"))
 
 
-class NeuronMeans:
-    """The mean over the input of one value for each neuron, with intervals.
+def is_original(rows: pd.DataFrame, context: Context) -> pd.Series:
+    """Whether each row's neuron is one that a twin shares with its original, under the same number."""
+    return rows["neuron"] < (first_added(context) or np.inf)
+
+
+def neuron_names(rows: pd.DataFrame) -> list[str]:
+    return list(map(neuron_name, rows["layer"], rows["neuron"]))
+
+
+def with_ranks(rows: pd.DataFrame, value: str, context: Context) -> pd.DataFrame:
+    """The rows of the original neurons, with a `rank` for those whose `value` is largest in the baseline."""
+    rows = rows[is_original(rows, context)]
+    order = rows.loc[rows[value].abs().nlargest(_DRAWN).index, ["layer", "neuron"]].to_numpy().tolist()
+    order = context.memo.setdefault(f"largest {value} {rows['layer'].nunique()} {len(rows)}", order)
+    ranks = pd.DataFrame(order, columns=["layer", "neuron"]).assign(rank=range(len(order)))
+    return rows.merge(ranks, how="left").assign(name=neuron_names)
+
+
+def ranked_view(value: str, label: str, **view: Any) -> Points:
+    """Draws the rows to which `with_ranks` gave a rank."""
+    labels, ranks = {"rank": "Neuron", value: label}, list(range(_DRAWN))
+    return Points(x="rank", y=value, ticks={"rank": "name"}, where={"rank": ranks}, labels=labels, **view)
+
+
+class VectorMeans:
+    """The mean over the input of a long vector, such as one value for each neuron, with intervals.
 
     Inputs are summed in blocks of whole groups, as `UnitStatistics` sums them, so memory stops growing with the input.
     """
@@ -43,9 +76,9 @@ class NeuronMeans:
         units = provenance.inputs_table(Tokenised(context.units))
         level = pd.factorize(splits.levels(units, by))[0] if by else 0
         self._sharded, self._bin = context.sharded, independent_groups(units) % MOST_BLOCKS + MOST_BLOCKS * level
-        self._sums: dict[int, Float[np.ndarray, " 1+neuron"]] = {}  # The count, and then each neuron's sum.
+        self._sums: dict[int, Float[np.ndarray, " 1+entry"]] = {}  # The count, and then each entry's sum.
 
-    def add(self, unit: int, total: Float[np.ndarray, " neuron"], count: float = 1) -> None:
+    def add(self, unit: int, total: Float[np.ndarray, " entry"], count: float = 1) -> None:
         """`total` is the sum of the values of an input that counts `count` times, as a document's tokens do."""
         self._accumulate(self._bin[unit], np.append(count, total))
 
@@ -60,9 +93,9 @@ class NeuronMeans:
                 self._accumulate(number, sums)
 
     @property
-    def overall(self) -> Float[np.ndarray, " neuron"]:
-        sums = sum(self._sums[number] for number in sorted(self._sums))
-        return np.asarray(sums)[1:] / np.asarray(sums)[0]
+    def overall(self) -> Float[np.ndarray, " entry"]:
+        sums = np.asarray(sum(self._sums[number] for number in sorted(self._sums)))
+        return sums[1:] / sums[0]
 
     def columns(self, name: str, sample: UnitStatistics) -> dict[str, np.ndarray]:
         """`name`, `name_low` and `name_high` over the sample's inputs."""

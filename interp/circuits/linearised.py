@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.patching.metrics import Final, Index, Logits, Score
+from interp.patching.metrics import Final, Index, RowLogits, Score
 
 #: Given each quantity's change, the metric's.
 Effect = Callable[[Float[Tensor, "quantity pair edge"]], Float[Tensor, "pair edge"]]
@@ -59,7 +59,7 @@ def _kl_from_itself(score: Score, final: Final, everyone: Index) -> Linearised:
         # Rows end in one column, so a sign that is counted from the end does not depend on the batch.
         of_columns = signs(final.shape[1], KL_PROBES + seed).flip(0)
 
-        def measure(logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
+        def measure(logits: RowLogits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
             log_p = logits.log_softmax(-1)
             return ((log_p.detach() / 2).exp() * log_p * of_tokens).sum(-1, keepdim=True) * of_columns[read, None]
 

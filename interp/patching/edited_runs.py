@@ -18,12 +18,12 @@ from interp.components import Component
 from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.description import Architecture
 from interp.patching.metrics import MetricFunction, Score
-from interp.patching.passes import Passes, Run
+from interp.patching.passes import Passes, Recording
 from interp.patching.sites import SITES, Activation, Site
 
 #: The site of each kind of component.
 COMPONENT_SITES = {"head": SITES["z"], "mlp": SITES["mlp_out"], "neuron": SITES["neurons"]}
-Columns = Bool[Tensor, "pair column"]
+ColumnMask = Bool[Tensor, "pair column"]
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,16 @@ class PlacedEdit(ABC):
 
     site: Site
     layer: int
-    where: Columns
+    where: ColumnMask
 
     @property
     def key(self) -> Key:
         return self.site.name, self.layer
 
     @abstractmethod
-    def displacement(self, x: Activation, rows: "EditedRows", source: Run) -> Activation: ...
+    def displacement(self, x: Activation, rows: "EditedRows", source: Recording) -> Activation: ...
 
-    def _gap(self, x: Activation, rows: "EditedRows", source: Run) -> Activation:
+    def _gap(self, x: Activation, rows: "EditedRows", source: Recording) -> Activation:
         """The way from `x` to its replacement. A token that has none stays."""
         last = slice(-x.shape[1], None)
         gap = source.sites[self.key][rows.pair, last] - x
@@ -52,7 +52,7 @@ class PlacedEdit(ABC):
 class Addition(PlacedEdit):
     vectors: Float[Tensor, "draw pair width"]
 
-    def displacement(self, x: Activation, rows: "EditedRows", source: Run) -> Activation:
+    def displacement(self, x: Activation, rows: "EditedRows", source: Recording) -> Activation:
         return self.vectors[rows.draw, rows.pair, None].to(x)
 
 
@@ -60,7 +60,7 @@ class Addition(PlacedEdit):
 class DirectionSwap(PlacedEdit):
     vectors: Float[Tensor, "draw pair width"]
 
-    def displacement(self, x: Activation, rows: "EditedRows", source: Run) -> Activation:
+    def displacement(self, x: Activation, rows: "EditedRows", source: Recording) -> Activation:
         unit = torch.nn.functional.normalize(self.vectors[rows.draw, rows.pair, None].to(x), dim=-1, eps=1e-30)
         return (self._gap(x, rows, source) * unit).sum(-1, keepdim=True) * unit
 
@@ -69,11 +69,11 @@ class DirectionSwap(PlacedEdit):
 class PartSwap(PlacedEdit):
     parts: Bool[Tensor, " part"]
 
-    def displacement(self, x: Activation, rows: "EditedRows", source: Run) -> Activation:
+    def displacement(self, x: Activation, rows: "EditedRows", source: Recording) -> Activation:
         return self.site.write(torch.zeros_like(x), self._gap(x, rows, source), self.parts.expand(*x.shape[:2], -1))
 
 
-def part_swaps(components: Iterable[Component], where: Columns, architecture: Architecture) -> list[PlacedEdit]:
+def part_swaps(components: Iterable[Component], where: ColumnMask, architecture: Architecture) -> list[PlacedEdit]:
     """The edits that replace some heads, MLPs and neurons."""
     numbers = defaultdict(list)
     for component in components:
@@ -110,7 +110,7 @@ class EditedRows:
     def keys(self) -> list[Key]:
         return list(dict.fromkeys(edit.key for edit in self.edits))
 
-    def apply(self, architecture: Architecture, key: Key, source: Run, x: Tensor) -> Tensor:
+    def apply(self, architecture: Architecture, key: Key, source: Recording, x: Tensor) -> Tensor:
         for edit in (edit for edit in self.edits if edit.key == key):
             flat = x.flatten(2)
             moved = flat + self.strength.to(x)[:, None, None] * edit.displacement(flat, self, source)
@@ -123,11 +123,11 @@ class EditedRuns:
 
     def __init__(self, passes: Passes, metric: str | MetricFunction, replaced: Collection[str]) -> None:
         self.passes, self.clean = passes, passes.run(passes.embedded["clean"], replaced)
-        self.source = passes.replacing(self.clean, replaced) if replaced else Run()
+        self.source = passes.replacing(self.clean, replaced) if replaced else Recording()
         self.score = Score(metric, passes.model.unembed, passes.pairs, self.clean.final)
         self.everyone = torch.arange(len(passes.pairs), device=passes.model.device)
         self.untouched: Float[Tensor, " pair"] = self.score(self.clean.final, self.everyone)
-        self.everywhere: Columns = self.everyone.new_ones(len(passes.pairs), passes.width, dtype=torch.bool)
+        self.everywhere: ColumnMask = self.everyone.new_ones(len(passes.pairs), passes.width, dtype=torch.bool)
 
     def edited(
         self, edits: Sequence[PlacedEdit], strengths: Sequence[float] = (1.0,), draws: int = 1

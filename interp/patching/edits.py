@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -13,9 +13,8 @@ from interp.components import Component, parse_components
 from interp.data.pair_rows import Pairs, read_pairs
 from interp.data.positions import Places, parse_places
 from interp.errors import NormscopeError
+from interp.patching.site_names import SiteName
 from interp.validation import Several, Whole, checked
-
-SiteName = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v", "neurons"]
 
 
 def _digest(content: bytes) -> str:

@@ -22,7 +22,7 @@ from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.norms import precise
 from interp.patching.metrics import MetricFunction, Score
 from interp.patching.partial_passes import PartialPasses
-from interp.patching.passes import Passes, Run
+from interp.patching.passes import Passes, Recording
 from interp.patching.replacement import ABLATIONS
 from interp.patching.sites import SITES, Patches, Site
 
@@ -32,7 +32,7 @@ DIRECTIONS = {"clean_to_corrupt": ("clean", "corrupt"), "corrupt_to_clean": ("co
 DIRECTIONS |= {f"{ablation}_to_clean": ("corrupt", "clean") for ablation in ABLATIONS}
 
 #: One value for each cell. A site by head alone has one column, and a site by position alone has one part.
-Cells = Float[Tensor, "pair layer column part"]
+CellValues = Float[Tensor, "pair layer column part"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class PatchingSetup:
         return self.by_position or not (self.measured[site].part or self.on_text)
 
 
-class Experiment:
+class PairedRuns:
     """Both prompts are run once, and serve every site, direction and estimator."""
 
     def __init__(self, passes: Passes, setup: PatchingSetup) -> None:
@@ -67,7 +67,7 @@ class Experiment:
         self.sites |= {"q", "z"} if "atp_star" in setup.estimators else set()
         plain = bool({"gradient", "atp_star"} & {*setup.estimators})
         bases = {DIRECTIONS[direction][1] for direction in setup.directions}
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, Recording] = {}
         for name in ("clean", "corrupt") if passes.replacement.from_prompt else ("clean",):
             own, embedded = passes.of_prompt(name)
             with torch.set_grad_enabled(plain and name in bases):
@@ -101,13 +101,13 @@ class Experiment:
             row[: len(columns)] = columns
         return table
 
-    def _source(self, direction: str) -> Run:
+    def _source(self, direction: str) -> Recording:
         source, base = DIRECTIONS[direction]
         if source not in self.runs:
             return self.passes.replacing(self.runs[base], self.sites)
         return self.base_passes(direction).aligned(self.runs[source], self.passes.of_prompt(source)[0], self.runs[base])
 
-    def _runs(self, direction: str) -> tuple[Run, Run]:
+    def _runs(self, direction: str) -> tuple[Recording, Recording]:
         return self._sources[direction], self.runs[DIRECTIONS[direction][1]]
 
     def _by_part(self, site: str, x: Float[Tensor, "pair column width"]) -> Float[Tensor, "pair column part d"]:
@@ -122,7 +122,7 @@ class Experiment:
         cells = torch.stack(unequal, 1) & after[:, None, :, None]
         return cells if self.setup.has_positions(site) else cells.any(2, keepdim=True)
 
-    def _gradients(self, run: Run, score: Score) -> dict[Key, Tensor]:
+    def _gradients(self, run: Recording, score: Score) -> dict[Key, Tensor]:
         """The metric's gradient at each of a run's sites. This frees the run's graph."""
         keys, slope = list(run.handles), score.slope(run.final)
         handles = [run.handles.pop(key) for key in keys]
@@ -132,7 +132,7 @@ class Experiment:
         run.final = run.final.detach()
         return dict(zip(keys, gradients, strict=True))
 
-    def _products(self, direction: str, gradients: dict[Key, Tensor]) -> dict[str, Cells]:
+    def _products(self, direction: str, gradients: dict[Key, Tensor]) -> dict[str, CellValues]:
         source, base = self._runs(direction)
 
         def product(site: str, layer: int) -> Float[Tensor, "pair column part"]:
@@ -148,11 +148,11 @@ class Experiment:
         key, (source, base) = ("resid_pre", 0), DIRECTIONS[direction]
         passes, own = self.passes.of_prompt(base)
         if source not in self.runs:
-            return passes.replacing(Run({key: own}), ["resid_pre"]).sites[key]
+            return passes.replacing(Recording({key: own}), ["resid_pre"]).sites[key]
         others, embedded = self.passes.of_prompt(source)
-        return passes.aligned(Run({key: embedded}), others, Run({key: own})).sites[key]
+        return passes.aligned(Recording({key: embedded}), others, Recording({key: own})).sites[key]
 
-    def _rerun(self, direction: str, along: float, relevance: bool = False) -> dict[str, Cells]:
+    def _rerun(self, direction: str, along: float, relevance: bool = False) -> dict[str, CellValues]:
         """Estimates from the gradient of a new pass, `along` the way from the base's embeddings to the source's."""
         base = DIRECTIONS[direction][1]
         passes, x = self.passes.of_prompt(base)
@@ -161,7 +161,7 @@ class Experiment:
             run = passes.run(x, self.sites, relevance=relevance, untouched=self.runs[base])
         return self._products(direction, self._gradients(run, self.scores[direction]))
 
-    def estimates(self, direction: str) -> dict[str, dict[str, Cells]]:
+    def estimates(self, direction: str) -> dict[str, dict[str, CellValues]]:
         """Every cell's estimated effect, by estimator and then by site. Ask once for each direction."""
         setup, (source, base), found = self.setup, self._runs(direction), {}
         if base.handles:

@@ -17,7 +17,7 @@ from interp.models.lens.model import Model, differ
 from interp.models.lens.norm_hooks import changing_norms, refuse_hooks_inside_norms
 from interp.patching.layout import Layout
 from interp.patching.metrics import Final
-from interp.patching.passes import Changes, Passes, Run
+from interp.patching.passes import ChangedRows, Passes, Recording
 from interp.patching.replacement import Replacement
 
 
@@ -75,9 +75,9 @@ class HookedPasses(Passes):
         *,
         relevance: bool = False,
         steps: bool = False,
-        untouched: Run | None = None,
-    ) -> Run:
-        run, layers = Run(record=NormRecord(self.norms)), range(self.model.n_layers)
+        untouched: Recording | None = None,
+    ) -> Recording:
+        run, layers = Recording(record=NormRecord(self.norms)), range(self.model.n_layers)
 
         def read(key: Key, x: Tensor) -> Tensor | None:
             run.sites[key] = x.detach().flatten(2).clone()
@@ -118,7 +118,7 @@ class HookedPasses(Passes):
             yield
 
     def patched(
-        self, base: Run, source: Run, patches: Changes, linear: Collection[str] = ()
+        self, base: Recording, source: Recording, patches: ChangedRows, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
         first = patches.first_layer
         for start in first.unique().tolist():

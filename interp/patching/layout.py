@@ -20,7 +20,7 @@ from interp.models.architecture.attention import AttentionInputs
 from interp.models.architecture.block import Residual
 from interp.models.lens.model import Model
 
-Tokens = Int[np.ndarray, " position"]
+PromptTokens = Int[np.ndarray, " position"]
 Phrase = tuple[int, ...]
 
 #: The metrics that are made from the log-probabilities of a pair's answers.
@@ -64,7 +64,7 @@ class Layout:
         self.positions: Int[Tensor, "row column"] = positions.to(model.device)
         self.hidden: Bool[Tensor, "row 1 query key"] = hidden[:, None].to(model.device)
 
-    def embed(self, prompts: Sequence[Tokens]) -> tuple[Residual, AttentionInputs]:
+    def embed(self, prompts: Sequence[PromptTokens]) -> tuple[Residual, AttentionInputs]:
         """What the first block reads. `prompts` has each row's clean or corrupt tokens."""
         positions, tokens = self.positions.clamp(min=0), pad(prompts, self.model.device)
         # Padded to the answers' last position, so that there are rotary angles for it.
@@ -77,7 +77,7 @@ class Layout:
         rotary = [angles[0, positions] for angles in inputs.rotary]
         return x, AttentionInputs(self.hidden, rotary, self.positions)
 
-    def _embed_tail(self, x: Residual, prompts: Sequence[Tokens], position: int, skipped: int) -> None:
+    def _embed_tail(self, x: Residual, prompts: Sequence[PromptTokens], position: int, skipped: int) -> None:
         """Write the tail's tokens at one position into `x`. The first `skipped` tokens of their texts are not run."""
         found, size = self._tail_tokens[position], max(1, _EMBEDDED_AT_ONCE // (position + 1 - skipped))
         for first in range(0, len(found), size):

@@ -31,13 +31,13 @@ from interp.models.architecture.readout import Unembed, logit_rows
 from interp.patching.layout import ANSWER_METRICS, Phrase, tail_of
 
 Index = Int[Tensor, " row"]
-Logits = Float[Tensor, "row vocab"]
+RowLogits = Float[Tensor, "row vocab"]
 Final = Float[Tensor, "row read d_model"]  # The final norm's output in the last `Layout.reads` columns.
 #: (logits, answer ids, wrong ids) -> one number for each row.
-MetricFunction = Callable[[Logits, Index, Index], Float[Tensor, " row"]]
+MetricFunction = Callable[[RowLogits, Index, Index], Float[Tensor, " row"]]
 
 #: For each metric, how figures name it and its unit.
-LABELS = {
+METRIC_LABELS = {
     "logit_difference": ("logit difference", "logits"),
     "probability_difference": ("probability difference", "probability"),
     "log_probability": ("log-probability of the answer", "nats"),
@@ -48,7 +48,7 @@ LABELS = {
 
 def label_of(metric: str | MetricFunction) -> tuple[str, str]:
     """A metric's name in words, and its unit."""
-    return ("custom metric", "metric units") if callable(metric) else LABELS[metric]
+    return ("custom metric", "metric units") if callable(metric) else METRIC_LABELS[metric]
 
 
 def saved_name(metric: str | MetricFunction) -> str:
@@ -208,7 +208,7 @@ class Score:
         return self.answers.total(self.over_vocabulary(self._log_probabilities, final, pair), pair)
 
     def over_vocabulary(
-        self, measure: Callable[[Logits, Index, Index], Tensor], final: Final, pair: Index
+        self, measure: Callable[[RowLogits, Index, Index], Tensor], final: Final, pair: Index
     ) -> Float[Tensor, "row read slot"]:
         """Unembed the columns that predict something, a few at a time, and keep only `measure(logits, pair, read)`."""
         row, read = (self.following[pair, :, 0] >= 0).nonzero().T
@@ -226,21 +226,21 @@ class Score:
         values = [checkpoint(piece, *x, use_reentrant=False) if recompute else piece(*x) for x in pieces]
         return found.index_put((row, read), torch.cat(values))
 
-    def _log_probabilities(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row slot"]:
+    def _log_probabilities(self, logits: RowLogits, pair: Index, read: Index) -> Float[Tensor, "row slot"]:
         return logits.log_softmax(-1).gather(1, self.following[pair, read].clamp(min=0))
 
-    def _misses(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row slot"]:
+    def _misses(self, logits: RowLogits, pair: Index, read: Index) -> Float[Tensor, "row slot"]:
         return (self.following[pair, read] != logits.argmax(-1, keepdim=True)).to(logits)
 
     @cached_property
-    def _last_reference(self) -> Logits:
+    def _last_reference(self) -> RowLogits:
         return self.unembed(self.reference[:, 0]).log_softmax(-1)
 
-    def _kl(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
+    def _kl(self, logits: RowLogits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
         log_p = self._last_reference[pair] if self.pairs else self.unembed(self.reference[pair, read]).log_softmax(-1)
         return (log_p.exp() * (log_p - logits.log_softmax(-1))).sum(-1, keepdim=True)
 
-    def _custom(self, logits: Logits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
+    def _custom(self, logits: RowLogits, pair: Index, read: Index) -> Float[Tensor, "row 1"]:
         assert callable(self.metric)
         try:
             values = self.metric(logits, *self.ids[pair].unbind(1))

@@ -26,18 +26,18 @@ from interp.models.architecture.linear import LinearMap
 from interp.models.lens.model import Model
 from interp.models.lens.packed_blocks import blocks_of
 from interp.patching.metrics import Final
-from interp.patching.passes import Changes, Passes, Run
+from interp.patching.passes import ChangedRows, Passes, Recording
 from interp.patching.replacement import Replacement
 from interp.patching.sites import Patches
 
 
 @dataclass
 class _Recorder(Visitor):
-    run: Run
+    run: Recording
     sites: Collection[str]
     relevance: bool
     steps: bool
-    untouched: Run | None
+    untouched: Recording | None
 
     def project(self, linear_map: LinearMap, x: Tensor) -> Tensor:
         return linear_map(x)  # One kernel with and without gradients, so that equal inputs give equal activations.
@@ -61,9 +61,9 @@ class _Recorder(Visitor):
 
 @dataclass
 class _Editor(Visitor):
-    base: Run
-    source: Run
-    patches: Changes
+    base: Recording
+    source: Recording
+    patches: ChangedRows
     linear: Collection[str]
     architecture: Architecture
 
@@ -121,9 +121,9 @@ class PartialPasses(Passes):
         *,
         relevance: bool = False,
         steps: bool = False,
-        untouched: Run | None = None,
-    ) -> Run:
-        run, x = Run(record=NormRecord(self.norms)), embedded.clone().requires_grad_(torch.is_grad_enabled())
+        untouched: Recording | None = None,
+    ) -> Recording:
+        run, x = Recording(record=NormRecord(self.norms)), embedded.clone().requires_grad_(torch.is_grad_enabled())
         recorder = _Recorder(run, sites, relevance, steps, untouched)
         for block, past in zip(self.blocks, map(copy.copy, self.prefix), strict=True):
             run.inputs.append(x.detach())
@@ -133,7 +133,7 @@ class PartialPasses(Passes):
         return run
 
     def patched(
-        self, base: Run, source: Run, patches: Changes, linear: Collection[str] = ()
+        self, base: Recording, source: Recording, patches: ChangedRows, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
         starts = torch.maximum(patches.column, self.first[patches.pair])
         known = starts if linear else self._known_columns(base, source, patches)
@@ -175,7 +175,7 @@ class PartialPasses(Passes):
         return final if tokens >= reads else torch.cat([base.final[pair, :-tokens], final], 1)
 
     def through_softmax(
-        self, base: Run, source: Run, site: Literal["q", "k"], layer: int, gradient: Flat, by_position: bool
+        self, base: Recording, source: Recording, site: Literal["q", "k"], layer: int, gradient: Flat, by_position: bool
     ) -> Float[Tensor, "pair column part"]:
         """The change in z when `q` or `k` is patched and the softmax is recomputed, times z's gradient."""
         block, past, architecture = self.blocks[layer], base.pasts[layer], self.model.architecture

@@ -30,7 +30,7 @@ from interp.patching.replacement import Replacement
 
 
 @dataclass
-class Run:
+class Recording:
     """One unpatched pass. A site's gradient is the gradient with respect to its `handle`."""
 
     final: Final = field(init=False)
@@ -47,11 +47,11 @@ class Run:
         return True if self.present is None else self.present[pair, columns]
 
 
-def _filled(sites: dict[Key, Tensor], present: Bool[Tensor, "pair column"], base: Run) -> Run:
-    return Run({key: x.where(present[..., None], base.sites[key]) for key, x in sites.items()}, present=present)
+def _filled(sites: dict[Key, Tensor], present: Bool[Tensor, "pair column"], base: Recording) -> Recording:
+    return Recording({key: x.where(present[..., None], base.sites[key]) for key, x in sites.items()}, present=present)
 
 
-class Changes(Protocol):
+class ChangedRows(Protocol):
     """Changed passes, one in each row. `Patches` and `EditedRows` are the two kinds."""
 
     @property
@@ -70,7 +70,7 @@ class Changes(Protocol):
 
     def __getitem__(self, rows: Tensor | slice) -> Self: ...
 
-    def apply(self, architecture: Architecture, key: Key, source: Run, x: Tensor) -> Tensor:
+    def apply(self, architecture: Architecture, key: Key, source: Recording, x: Tensor) -> Tensor:
         """Change the activation `x`, which has the first of the rows and the last of the columns."""
 
 
@@ -131,7 +131,7 @@ class Passes(ABC):
             return self._swapped, self._swapped.embedded["clean"]
         return self, self.embedded[name]
 
-    def aligned(self, source: Run, passes: "Passes", base: Run) -> Run:
+    def aligned(self, source: Recording, passes: "Passes", base: Recording) -> Recording:
         """`source`, a run of `passes`, with each activation in its partner's column here, and `base`'s in the rest."""
         if passes is self:
             return source
@@ -139,14 +139,14 @@ class Passes(ABC):
         rows = torch.arange(len(columns), device=columns.device)[:, None]
         return _filled({key: x[rows, columns] for key, x in source.sites.items()}, columns >= 0, base)
 
-    def replacing(self, clean: Run, sites: Collection[str]) -> Run:
+    def replacing(self, clean: Recording, sites: Collection[str]) -> Recording:
         """The activations that take the place of the clean run's, at `sites`."""
         if self.replacement.from_prompt:
             passes, embedded = self.of_prompt("corrupt")
             return self.aligned(passes.run(embedded, sites), passes, clean)
         own = {key: x for key, x in clean.sites.items() if key[0] in sites}
         if not (means := self.replacement.means):
-            return Run({key: x.new_zeros(()).expand_as(x) for key, x in own.items()})
+            return Recording({key: x.new_zeros(()).expand_as(x) for key, x in own.items()})
         kinds = self.by_column([means.kinds(pair) for pair in self.pairs], NO_KIND, means.of_answers)
         return _filled({key: means.values[key].to(x)[kinds] for key, x in own.items()}, kinds != NO_KIND, clean)
 
@@ -158,8 +158,8 @@ class Passes(ABC):
         *,
         relevance: bool = False,
         steps: bool = False,
-        untouched: Run | None = None,
-    ) -> Run:
+        untouched: Recording | None = None,
+    ) -> Recording:
         """Read `sites`, with handles if gradients are on.
 
         `steps` keeps what a linearised pass expands about. With `untouched`, this is a changed run of that one.
@@ -167,6 +167,6 @@ class Passes(ABC):
 
     @abstractmethod
     def patched(
-        self, base: Run, source: Run, patches: Changes, linear: Collection[str] = ()
+        self, base: Recording, source: Recording, patches: ChangedRows, linear: Collection[str] = ()
     ) -> Iterator[tuple[Int[Tensor, " row"], Final]]:
         """Some rows of `patches` at a time, and their outputs. Steps of the `linear` kinds become their tangents."""

@@ -18,7 +18,7 @@ from interp.data.batches import Batch, Unit
 from interp.data.pairs import Pair
 from interp.errors import NormscopeError
 from interp.models.lens.model import Model
-from interp.patching.layout import Tokens
+from interp.patching.layout import PromptTokens
 from interp.patching.means import Means, PositionMeans, TokenMeans
 
 #: How titles name each replacement.
@@ -31,9 +31,9 @@ ABLATIONS = {
 }
 
 
-def _joined(unit: Unit, others: Iterable[Unit]) -> Tokens:
+def _joined(unit: Unit, others: Iterable[Unit]) -> PromptTokens:
     """As many tokens as `unit` has, from the others in turn. A prompt keeps a donor's end, and a document its start."""
-    parts: list[Tokens] = []
+    parts: list[PromptTokens] = []
     for other in others:
         parts.append(other.tokens[1:] if parts and len(other.tokens) > 1 else other.tokens)
         if sum(map(len, parts)) >= len(unit.tokens):
@@ -44,7 +44,7 @@ def _joined(unit: Unit, others: Iterable[Unit]) -> Tokens:
     )
 
 
-def _donors(units: Sequence[Unit], seed: int) -> dict[bytes, Tokens]:
+def _donors(units: Sequence[Unit], seed: int) -> dict[bytes, PromptTokens]:
     """For each distinct input, another of its length or else of the next length, whatever order they came in."""
     distinct = {unit.tokens.tobytes(): unit for unit in units}
     if len(distinct) < 2:
@@ -52,7 +52,7 @@ def _donors(units: Sequence[Unit], seed: int) -> dict[bytes, Tokens]:
             "ablation='resample' takes activations from another prompt or document, so it needs two different ones."
         )
     order = sorted(distinct, key=lambda key: (len(key), hashlib.sha256(b"%d " % seed + key).digest()))
-    donors, place = dict[bytes, Tokens](), 0
+    donors, place = dict[bytes, PromptTokens](), 0
     for _, group in groupby(order, len):
         alike = list(group)
         place += len(alike)
@@ -87,7 +87,7 @@ class Replacement:
             self.means.measure(model, sites, batches)
         return self
 
-    def prompt(self, unit: Unit) -> Tokens:
+    def prompt(self, unit: Unit) -> PromptTokens:
         """The tokens whose activations replace the unit's own. Only a corrupt prompt can have another length."""
         return self._donors[unit.tokens.tobytes()] if self.ablation == "resample" else vars(unit)["corrupt"]
 

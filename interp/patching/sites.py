@@ -12,7 +12,7 @@ from interp.models.architecture.changed_norms import Key
 from interp.models.architecture.description import Architecture
 
 if TYPE_CHECKING:
-    from interp.patching.passes import Run
+    from interp.patching.passes import Recording
 
 Activation = Float[Tensor, "row column width"]
 
@@ -138,7 +138,7 @@ class Patches:
     def keys(self) -> list[Key]:
         return [(self.site.name, layer) for layer in self.layer.unique().tolist()]
 
-    def apply(self, architecture: Architecture, key: Key, source: "Run", x: Tensor) -> Tensor:
+    def apply(self, architecture: Architecture, key: Key, source: "Recording", x: Tensor) -> Tensor:
         (name, layer), last = key, slice(-x.shape[1], None)
         if name != self.site.name or not len(rows := (self.layer[: len(x)] == layer).any(1).nonzero()[:, 0]):
             return x

@@ -29,6 +29,8 @@ ALGEBRA_THROUGHOUT = (
     Mark("patching", "share_norms", "algebra", _NO_NORM),
     Mark("attention_scores", "nmae", "algebra", "With constant norms, a sender's terms are its exact effect."),
 )
+#: For the figures that show apart what the neurons that a recipe added do.
+ADDED_PART = Mark("*", "added_neurons*", "built in", "The recipe added these neurons to the MLPs.")
 
 _COPIED = "The twin is trained to copy the original's predictions."
 _FOLDED = "The recipe folds the norm's gain into the FF's weights."

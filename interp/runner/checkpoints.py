@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from transformers import PreTrainedModel
 
 from interp.data.batches import Source, Tokenised
+from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
 from interp.loading.checkpoints import in_memory, locate
 from interp.models.architecture.description import Architecture
@@ -27,6 +28,7 @@ class PreparedCheckpoint:
 
     label: str
     architecture: Architecture
+    encoder: Encoder
     tokenised: Tokenised
     open: Callable[[], Model]
     by_name: bool
@@ -49,9 +51,8 @@ def _prepare(
         encoder, manifest = encoder_for(architecture, located.tokenizer), located.manifest
     label = unique_label(name if label is None else label, taken)
     try:
-        return PreparedCheckpoint(
-            label, architecture, source.tokenise(encoder), opener, not isinstance(model, TransformerBridge), manifest
-        )
+        by_name = not isinstance(model, TransformerBridge)
+        return PreparedCheckpoint(label, architecture, encoder, source.tokenise(encoder), opener, by_name, manifest)
     except NormscopeError as error:
         raise NormscopeError(f"{label}: {error}") from None
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 from interp.data.batches import Tokenised
 from interp.files import public_name
+from interp.measures.written import added_neurons
 from interp.models.architecture.changed_norms import NormMode, is_linear
 from interp.models.lens.model import Model
 from interp.removal import basis
@@ -93,6 +94,7 @@ def of_run(record: dict[str, Any], model: Model, norms: NormMode) -> dict[str, A
     linear = {name: is_linear(norm, norms) for name, norm in model.norms.items()}
     final, throughout = linear.get("ln_final", False), all(linear.values())
     marks = [asdict(mark) for mark in (*basis.ALGEBRA * final, *basis.ALGEBRA_THROUGHOUT * throughout)]
+    marks += [asdict(basis.ADDED_PART)] if added_neurons(record["twin"]) else []
     record = record | {"date": today(), "marks": marks} | ({} if norms == "live" else {f"{norms}_norms": True})
     if norms != "live" and record["hooks"]:
         record["notes"] = [*record["notes"], _HOOKS_ARE_UNTOUCHED]

@@ -13,6 +13,7 @@ import pandas as pd
 
 from interp import processes
 from interp.data.batches import Batch, Source, Unit
+from interp.data.encoder import Encoder
 from interp.files import public_name
 from interp.keys import key_of
 from interp.models.architecture.changed_norms import NormMode
@@ -198,6 +199,9 @@ class Question(ABC):
 
     def check(self, architecture: Architecture) -> None:  # noqa: B027
         """Raise `UnsupportedError` if the method has no meaning for a model. Called before any weights are read."""
+
+    def check_input(self, units: Sequence[Unit], encoder: Encoder) -> None:  # noqa: B027
+        """See each checkpoint's tokens before any weights are read, and refuse those that the options do not fit."""
 
     @abstractmethod
     def probe(self, context: Context) -> Probe: ...

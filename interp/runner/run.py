@@ -266,6 +266,7 @@ def _check(in_progress: Sequence[Progress], checkpoints: Sequence[PreparedCheckp
         for progress in in_progress:
             with progress.attempt(checkpoint.label):
                 progress.question.check(checkpoint.architecture)
+                progress.question.check_input(checkpoint.tokenised.units, checkpoint.encoder)
 
 
 class Answers(NamedTuple):

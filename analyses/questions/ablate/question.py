@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from analyses.intervention import Intervention, InterventionProbe, InterventionQuestion, array
-from analyses.neurons import first_added
+from analyses.neurons import ADDED_NEURONS, first_added
 from interp.components import Component, require_components
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
@@ -21,7 +21,7 @@ from interp.results.views import Points, Scatter
 from interp.runner import Context, Probe, Rows
 
 _NOUNS = {"head": "heads", "mlp": "MLPs", "neuron": "neurons"}
-_ADDED = "† Only the added neurons among them ablated"
+_ADDED = "Without only the added neurons †"
 
 
 class AblateOptions(Intervention):
@@ -86,7 +86,7 @@ class Ablate(InterventionQuestion):
             label = f"Share of all {options.noun}' effect that these keep"
             metrics.append(Metric("faithfulness", label, stats="runs", top="kept", bottom="of_all_heads"))
         label = "Change from ablating only the added neurons among them"
-        metrics.append(Metric("added_neurons_effect", label, top="effect", **sums | {"stats": "added"}))
+        metrics.append(Metric(f"{ADDED_NEURONS}_effect", label, top="effect", **sums | {"stats": "added"}))
         return Presentation(
             name="ablate",
             title="Ablation",

@@ -35,7 +35,8 @@ def custom(
 
     Args:
         measure: A function (model, tokens [1, position]) -> {name: value}, called once for each document or pair
-            with the TransformerLens bridge. A value is a number, or has the shape [layer] or [layer, head]. Gradients
+            with the TransformerLens bridge. A value is a number, a vector of any one length, or has the shape
+            [layer, head] or [layer, neuron]. A vector with an entry for each layer is taken to be by layer. Gradients
             are off unless it turns them on. Every input counts equally, whatever its length. It is also given those
             of these parameters that it has: `answer` and `wrong` (a token id each); `answers` and `wrongs` (a list
             of phrases, each a list of ids); `corrupt` (tokens); `roles` ({name: position}); `columns` (the row's
@@ -44,7 +45,7 @@ def custom(
         pairs: In place of `texts`, a task: see `interp.read_pairs`. `tokens` is then the clean prompt, after a BOS.
 
     Returns:
-        For each name: a metric, which is its mean over layers and heads, a table and a view.
+        For each name: a metric, which is its mean over all its entries, a view, and a table with intervals.
 
     Example:
         >>> def largest_logit(model, tokens):

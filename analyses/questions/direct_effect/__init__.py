@@ -11,11 +11,31 @@ The two agree exactly when σ is a constant (Baroni et al., arXiv 2507.02559).
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainValidator
 
 from analyses.declaration import Section, analysis, ask
-from analyses.options import By, Device, DType, Models, Norms, Pairs, Result, Resume, Texts
-from interp.validation import Count, Whole
+from analyses.options import By, Device, DType, Flag, Models, Norms, Pairs, Result, Resume, Texts
+from interp.components import parse_component
+from interp.errors import NormscopeError
+from interp.validation import Count, Whole, as_list, checked
+
+
+def _mlp_layer(given: Any) -> int:
+    if not isinstance(given, str):
+        return checked("neurons", Whole, given)
+    component = parse_component(f"m{given}" if given.isdecimal() else given)
+    if component.kind != "mlp":
+        raise NormscopeError(f"neurons= takes whole MLPs, such as 10 or 'm10', and {given} is a {component.kind}.")
+    return component.layer
+
+
+def _mlp_layers(given: Any) -> list[int] | None:
+    return None if given is None else sorted({_mlp_layer(entry) for entry in as_list(given)})
+
+
+Mlps = Annotated[Any, PlainValidator(_mlp_layers), Flag(list[str])]
 
 
 @analysis("DirectEffect", report=Section(2))
@@ -26,6 +46,7 @@ def direct_effect(
     target: Literal["next", "current"] = "next",
     positions: Literal["all", "last"] = "all",
     pairs: Pairs | None = None,
+    neurons: Mlps = None,
     norms: Norms = "live",
     by: By = None,
     resume: Resume = None,
@@ -46,10 +67,13 @@ def direct_effect(
         positions: Every position that has a target, or only the last that does.
         pairs: In place of `texts`, prompts with `clean`, `answer` and perhaps `wrong`. The logit is then answer minus
             wrong, at each prompt's last token. A set of answers stands for its mean logit. A phrase has no one logit.
+        neurons: MLPs to split into their neurons, as layers or as names such as m10.
 
     Returns:
         The metric `nmae`, DLA's error in %, and the tables `heads`, `mlps`, `layers` and `parts`, whose rows add up to
         the logit. With `pairs`, the table `effects` has each prompt's heads and MLPs, and `pairs` has its logit.
+        With `neurons`, the table `neurons` has each one's means. In a twin, `added_neurons` has the part of each MLP
+        that its recipe built in.
 
     Example:
         >>> result = analyses.direct_effect(["gpt2", "gpt2:ln-free"], max_docs=4)

@@ -1,6 +1,7 @@
 """Each head's and MLP's DLA and direct effect, from the shared pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -8,10 +9,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from analyses.neurons import ADDED_NEURONS, ADDED_NOTE
+from analyses.questions.direct_effect.neurons import NeuronEffects
+from interp.components import added_name
 from interp.data.batches import Batch
 from interp.data.pairs import Pair, Phrases
 from interp.errors import NormscopeError
 from interp.measures.direct_effect import Effects, HeadWriter, logit_of, logit_under
+from interp.measures.written import added_neurons, neurons_output
 from interp.models.architecture.block import Block
 from interp.models.lens.model import Activations, Tap
 from interp.models.lens.packed_blocks import blocks_of
@@ -20,8 +25,8 @@ from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
-NMAE = ratio("abs_error", "abs_effect", 100, range=ranges.NON_NEGATIVE)
-HEADS = ["layer", "head"]
+DLA_ERROR = ratio("abs_error", "abs_effect", 100, range=ranges.NON_NEGATIVE)
+BY_HEAD = ["layer", "head"]
 _PARTS = ["embedding", "heads", "mlps", "bias"]
 _MOST_KEPT = 2**24  # Entries of W_O, over all layers.
 
@@ -38,7 +43,7 @@ def _stack(layers: list[Effects]) -> tuple[Tensor, Tensor]:
 class DirectEffects(Probe):
     """`target` is "next", "current" or "answer". With `last`, only a row's last position with a target is read."""
 
-    def __init__(self, context: Context, target: str, last: bool) -> None:
+    def __init__(self, context: Context, target: str, last: bool, split: NeuronEffects | None = None) -> None:
         self.model, self.readout, self.norms = context.model, context.model.readout, context.norms
         self.target, self.last, self.blocks = target, last, blocks_of(self.model)
         self._writers: dict[int, HeadWriter] = {}
@@ -48,6 +53,18 @@ class DirectEffects(Probe):
             "mlp": Tap("mlp_out"),
             "final": Tap("resid_post", [self.model.n_layers - 1]),
         }
+        self.split, self.added = split, added_neurons(self.model.origin.twin)
+        if split:
+            self.taps["neurons"] = Tap("mlp_post", split.layers)
+        if self.added:
+            for block in self.blocks:
+                output = partial(self._added_output, block)
+                self.taps[added_name(block.layer)] = Tap("mlp_post", [block.layer], output)
+            context.notes.append(ADDED_NOTE)
+
+    def _added_output(self, block: Block, x: Float[Tensor, "row position neuron"]) -> Tensor:
+        assert self.added
+        return neurons_output(block, x.flatten(0, 1), self.added).unflatten(0, x.shape[:2])
 
     def _writer(self, block: Block) -> HeadWriter:
         """A layer's W_O in float32. Only a small model's are kept from one batch to the next."""
@@ -94,12 +111,24 @@ class DirectEffects(Probe):
         keep, layers = where.any(1), {"layer": range(self.model.n_layers)}
         totals = {"logit": total, "positive": total.sign().clamp(min=0) + 0 * total, "count": torch.ones_like(total)}
         count = where.sum(1, keepdim=True)
-        return {
+        if self.split:
+            blocks = [self.blocks[layer] for layer in self.split.layers]
+            self.split.observe(batch, where, logit, list(zip(blocks, activations["neurons"], strict=True)))
+        rows = {}
+        if self.added:
+            added = _stack([logit.of_vector(activations[added_name(block.layer)][0][where]) for block in self.blocks])
+            rows[ADDED_NEURONS] = batch.frame(layers, _sums(batch, where, *(x[..., 0] for x in added)), keep)
+        return rows | {
             "heads": batch.frame(layers | {"head": range(self.model.n_heads)}, _sums(batch, where, *heads), keep),
             "mlps": batch.frame(layers, _sums(batch, where, *(x[..., 0] for x in mlps)), keep),
             "parts": batch.frame({"part": _PARTS}, {"dla": batch.sum_rows(parts, where), "count": count}, keep),
             "totals": batch.frame({}, {name: batch.sum_rows(x, where) for name, x in totals.items()}, keep),
         }
+
+    def revisit(self) -> Iterable[Rows]:
+        for means in self.split.means.values() if self.split else ():
+            means.finish()
+        return ()
 
     def _check_sum(self, parts: Float[Tensor, "token part"], logit: Float[Tensor, " token"]) -> None:
         """Refuse a hook that writes into the stream: heads would be credited with output that never arrived."""
@@ -116,20 +145,24 @@ class DirectEffects(Probe):
         parts = [sample.restrict(sample[f"{kind}s"]).assign(component=kind) for kind in ("head", "mlp")]
         effects = pd.concat(parts).sort_values("unit", kind="stable", ignore_index=True).astype({"head": "Int64"})
         tables = {
-            "effects": effects[["unit", "component", *HEADS, "dla", "direct_effect"]],
+            "effects": effects[["unit", "component", *BY_HEAD, "dla", "direct_effect"]],
             "pairs": sample.restrict(sample["totals"])[["unit", "logit"]],
         }
         return {name: table.rename(columns={"unit": "pair"}) for name, table in tables.items()}
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        columns = {"nmae": NMAE, "dla": ratio("dla", "count"), "direct_effect": ratio("direct_effect", "count")}
+        columns = {"nmae": DLA_ERROR, "dla": ratio("dla", "count"), "direct_effect": ratio("direct_effect", "count")}
         parts = sample.table("parts", ["part"], dla=columns["dla"]).set_index("part").loc[_PARTS].reset_index()
         layers = [
-            sample.table(stats, ["layer"], nmae=NMAE).assign(component=label)
+            sample.table(stats, ["layer"], nmae=DLA_ERROR).assign(component=label)
             for stats, label in (("heads", "Heads"), ("mlps", "MLPs"))
         ]
-        return (self._each_prompt(sample) if self.target == "answer" else {}) | {
-            "heads": sample.table("heads", HEADS, **columns),
+        tables = self._each_prompt(sample) if self.target == "answer" else {}
+        tables |= self.split.tables(sample) if self.split else {}
+        if self.added:
+            tables[ADDED_NEURONS] = sample.table(ADDED_NEURONS, ["layer"], **columns).assign(basis="built in")
+        return tables | {
+            "heads": sample.table("heads", BY_HEAD, **columns),
             "mlps": sample.table("mlps", ["layer"], **columns),
             "layers": pd.concat(layers, ignore_index=True),
             "parts": parts,

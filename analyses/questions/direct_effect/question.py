@@ -5,24 +5,29 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from analyses.questions.direct_effect.probe import HEADS, NMAE, DirectEffects
+from analyses.neurons import ADDED_NEURONS, ranked_view
+from analyses.questions.direct_effect.neurons import NeuronEffects
+from analyses.questions.direct_effect.probe import BY_HEAD, DLA_ERROR, DirectEffects
+from interp.components import Component, require_components
 from interp.data.batches import Source
 from interp.data.pairs import Pair, Prompts
 from interp.errors import NormscopeError, UnsupportedError
 from interp.models.architecture.description import Architecture
 from interp.patching.metrics import has_wrong
 from interp.results import ranges
-from interp.results.presentation import Metric, Presentation
-from interp.results.views import Heatmap, Lines, Scatter
+from interp.results.presentation import Leading, Metric, Presentation
+from interp.results.views import Heatmap, Lines, Points, Scatter
 from interp.runner import Context, Options, Probe, Question
 
 #: For the figures of DLA's error, which are zero in a checkpoint whose final norm divides by a constant.
 _NO_ERROR: dict[str, Any] = {"zero_by_algebra": "DLA equals the direct effect", "rounding": 0.01}
+_LARGEST = "The neurons with the largest direct effect. Above 0: the neuron raises the logit"
 
 
 class DirectEffectOptions(Options):
     target: str
     positions: str
+    neurons: list[int] | None
 
 
 class DirectEffect(Question):
@@ -55,7 +60,7 @@ class DirectEffect(Question):
     @property
     def presentation(self) -> Presentation:
         def nmae(name: str, label: str, stats: str, **rest: Any) -> Metric:
-            return replace(NMAE, name=name, label=label, stats=stats, unit="%", **rest)
+            return replace(DLA_ERROR, name=name, label=label, stats=stats, unit="%", **rest)
 
         whose = "answer" if self.on_pairs else f"{self.target} token"
         score = [Metric("logit", f"Logit of the {whose}", stats="totals", top="logit", bottom="count")]
@@ -97,6 +102,7 @@ class DirectEffect(Question):
             diverging=True,
             clip=not self.on_pairs,
         )
+        neurons = ranked_view("direct_effect", labels["direct_effect"], name="neurons", table="largest", title=_LARGEST)
         return Presentation(
             name="direct_effect",
             title="Direct effect",
@@ -108,7 +114,7 @@ class DirectEffect(Question):
             metrics=[
                 *score,
                 nmae("nmae", "DLA error over all heads, NMAE", "heads"),
-                nmae("nmae_head_mean", "Mean of each head's NMAE", "heads", by=HEADS, across="mean"),
+                nmae("nmae_head_mean", "Mean of each head's NMAE", "heads", by=BY_HEAD, across="mean"),
                 nmae("nmae_mlps", "DLA error over all MLPs, NMAE", "mlps"),
             ],
             headline=["nmae"],
@@ -119,13 +125,15 @@ class DirectEffect(Question):
                     stats="heads",
                     top="direct_effect",
                     bottom="count",
-                    by=HEADS,
+                    by=BY_HEAD,
                     unit="logits",
                 ),
-                Metric("dla", "Heads' DLA", stats="heads", top="dla", bottom="count", by=HEADS, unit="logits"),
+                Metric("dla", "Heads' DLA", stats="heads", top="dla", bottom="count", by=BY_HEAD, unit="logits"),
             ],
             labels=labels,
+            leading=[Leading(title=_LARGEST, table="largest", names=["layer", "neuron"], value="direct_effect")],
             views=[
+                *([neurons] if self.options.neurons else []),
                 *([effects, error] if self.on_pairs else [error, effects]),
                 Lines(
                     name="layers",
@@ -141,10 +149,17 @@ class DirectEffect(Question):
                     title="Each head's DLA against its direct effect",
                     x="direct_effect",
                     y="dla",
-                    hover=HEADS,
+                    hover=BY_HEAD,
                     diagonal=True,
                     symmetric_log=True,
                     metrics=["nmae"],
+                ),
+                Points(
+                    name=ADDED_NEURONS,
+                    title="What the neurons that the twin's recipe added to each MLP add to the logit",
+                    x="layer",
+                    y="direct_effect",
+                    metrics=[ADDED_NEURONS],
                 ),
             ],
             published="Baroni et al. report a pooled NMAE of 49.07% [29.92, 66.10] for GPT-2 small and 0.00% without "
@@ -154,6 +169,7 @@ class DirectEffect(Question):
 
     def check(self, architecture: Architecture) -> None:
         architecture.require_summed_stream("Direct logit attribution")
+        require_components([Component(layer, "mlp") for layer in self.options.neurons or ()], architecture)
 
     def probe(self, context: Context) -> Probe:
         if context.model.final_norm.saturates:
@@ -170,4 +186,5 @@ class DirectEffect(Question):
                 "The logits are soft-capped, so they are not centred, and DLA holds fixed the factor by which the cap "
                 "shrinks each one."
             )
-        return DirectEffects(context, "answer" if self.on_pairs else self.target, self.positions == "last")
+        split = NeuronEffects(context, self.options.neurons, self.options.by) if self.options.neurons else None
+        return DirectEffects(context, "answer" if self.on_pairs else self.target, self.positions == "last", split)

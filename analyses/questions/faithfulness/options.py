@@ -6,7 +6,7 @@ from analyses.intervention import Intervention
 from interp.circuits.circuit import Circuit
 from interp.circuits.scores import EdgeScores
 from interp.errors import NormscopeError
-from interp.patching.metrics import LABELS
+from interp.patching.metrics import METRIC_LABELS
 
 
 class FaithfulnessOptions(Intervention):
@@ -32,7 +32,7 @@ class FaithfulnessOptions(Intervention):
         if isinstance(ranking, EdgeScores):
             return super().of(given)
         same_input = ("pack" in ranking.options) == (given["texts"] is not None)
-        ranked_by = ranking.options["metric"] if same_input and ranking.options["metric"] in LABELS else None
+        ranked_by = ranking.options["metric"] if same_input and ranking.options["metric"] in METRIC_LABELS else None
         return super().of(given | {"metric": given["metric"] or ranked_by})
 
     @property

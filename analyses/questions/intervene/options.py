@@ -1,13 +1,13 @@
 """What follows from the options of `intervene`, and all that it can refuse before any weights are read."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from analyses.intervention import Intervention
 from interp.components import require_components
-from interp.data.batches import Source, Tokenised
+from interp.data.batches import Unit
 from interp.data.encoder import Encoder
 from interp.data.pairs import Pair, Prompts
 from interp.data.positions import positions_at
@@ -68,23 +68,11 @@ class InterveneOptions(Intervention):
             if isinstance(edit.vector, np.ndarray) and len(edit.vector) != width:
                 raise UnsupportedError(f"The vector has {len(edit.vector)} entries, but {edit.site} is {width} wide.")
 
-
-@dataclass(frozen=True)
-class EditedSource:
-    """An input that is refused, as it is tokenised, if an edit has no place in it."""
-
-    source: Source
-    given: InterveneOptions
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.source, name)
-
-    def tokenise(self, encoder: Encoder) -> Tokenised:
-        tokenised = self.source.tokenise(encoder)
-        fittings = [self.given.fitting_pairs(difference, encoder) for difference in self.given.differences]
-        for unit in scorable(tokenised.units):
-            for edit in self.given.edits:
+    def check_input(self, units: Sequence[Unit], encoder: Encoder) -> None:
+        """Refuse an input in which an edit has no place, or for which a mean difference has no pairs left."""
+        fittings = [self.fitting_pairs(difference, encoder) for difference in self.differences]
+        for unit in scorable(units):
+            for edit in self.edits:
                 positions_at(unit, edit.at)
             for fitting in fittings:
                 fitting.fold(unit)
-        return tokenised

@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from analyses.intervention import InterventionProbe, array
+from analyses.neurons import first_added
 from analyses.questions.intervene.options import InterveneOptions
 from interp.data.batches import Unit, batches
 from interp.data.positions import Places, positions_at
 from interp.models.architecture.changed_norms import Key
-from interp.patching.edited_runs import Addition, Columns, DirectionSwap, EditedRuns, PlacedEdit, part_swaps
+from interp.patching.edited_runs import Addition, ColumnMask, DirectionSwap, EditedRuns, PlacedEdit, part_swaps
 from interp.patching.edits import Add, Edit, MeanDifference
 from interp.patching.mean_difference import FittedDifference
 from interp.patching.passes import Passes
@@ -36,6 +37,11 @@ class SweepProbe(InterventionProbe[InterveneOptions]):
         self.fitted = {difference: self._fit(difference) for difference in options.differences}
         if options.on_text and all(edit.at == [-1] for edit in options.edits):
             context.notes.append("A document's last token predicts nothing, so an edit there alone has no effect.")
+        if first_added(context) and any(x.kind == "mlp" for edit in options.edits for x in edit.components):
+            context.notes.append(
+                "† An MLP is replaced with the neurons that the twin's recipe added, whose part is built in. "
+                "analyses.ablate gives that part apart."
+            )
 
     def _first_edit(self, unit: Unit) -> int:
         """Before the first token that differs, another prompt's activations are the unit's own."""
@@ -69,7 +75,7 @@ class SweepProbe(InterventionProbe[InterveneOptions]):
         directions = torch.nn.functional.normalize(torch.as_tensor(random), dim=-1)[:, None]
         return torch.cat([own[None], directions * own.norm(dim=-1, keepdim=True)]).to(passes.embedded["clean"])
 
-    def _columns(self, at: Places, passes: Passes) -> Columns:
+    def _columns(self, at: Places, passes: Passes) -> ColumnMask:
         """Every position includes the tokens of an answer phrase."""
         marks = [np.isin(np.arange(len(pair.tokens)), positions_at(pair, at)) for pair in passes.pairs]
         return passes.by_column(marks, 0, at is None).bool()

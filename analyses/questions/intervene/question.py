@@ -1,11 +1,13 @@
 """How `intervene` is presented."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from analyses.intervention import InterventionQuestion
-from analyses.questions.intervene.options import EditedSource, InterveneOptions
+from analyses.questions.intervene.options import InterveneOptions
 from analyses.questions.intervene.probe import SweepProbe
-from interp.data.batches import Source
+from interp.data.batches import Unit
+from interp.data.encoder import Encoder
 from interp.models.architecture.description import Architecture
 from interp.results import ranges
 from interp.results.presentation import Depends, Metric, Presentation
@@ -22,9 +24,6 @@ class Intervene(InterventionQuestion):
         options = self.options
         ablation = options.ablation if options.replaced_sites else None
         return super().own | {"edits": [repr(edit) for edit in options.edits], "ablation": ablation}
-
-    def source(self) -> Source:
-        return EditedSource(super().source(), self.options)
 
     @property
     def presentation(self) -> Presentation:
@@ -74,6 +73,9 @@ class Intervene(InterventionQuestion):
     def check(self, architecture: Architecture) -> None:
         super().check(architecture)
         self.options.check(architecture)
+
+    def check_input(self, units: Sequence[Unit], encoder: Encoder) -> None:
+        self.options.check_input(units, encoder)
 
     def probe(self, context: Context) -> Probe:
         return SweepProbe(self.options, context)

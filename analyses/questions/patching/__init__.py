@@ -35,6 +35,7 @@ from analyses.options import (
     Texts,
 )
 from interp.components import parse_heads
+from interp.patching.site_names import SiteName
 from interp.validation import Count, Several, Whole, checked
 
 
@@ -46,7 +47,6 @@ def _number_or_heads(given: list[str]) -> Any:
     return int(given[0]) if len(given) == 1 and given[0].isdecimal() else given
 
 
-SiteName = Literal["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v", "neurons"]
 Estimators = Annotated[
     Several[Literal["gradient", "integrated", "relp", "atp_star"]],
     DISTINCT,

@@ -10,20 +10,37 @@ from interp.data.batches import Unit
 from interp.data.encoder import Encoder
 from interp.data.pairs import Pair
 from interp.data.partners import NO_PARTNER
-from interp.patching.layout import Tokens
+from interp.patching.layout import PromptTokens
 from interp.patching.replacement import Replacement
 
-DRAWN = 3  # The most groups that a figure shows.
+GROUPS_DRAWN = 3  # The most groups that a figure shows.
 #: The role under which the effects at all of a pair's positions that have none are added up.
 UNNAMED = "all others, summed"
+_NEAR = 6  # An example shows the tokens that are at most this far from a role.
 _LONGEST = 18  # Characters in a label.
 
 
-def _other_tokens(unit: Unit, replacement: Replacement) -> Tokens:
+def _other_tokens(unit: Unit, replacement: Replacement) -> PromptTokens:
     """The token whose activation replaces each of a unit's own."""
     if isinstance(unit, Pair) and replacement.ablation == "corrupt":
         return unit.partner_tokens
     return replacement.prompt(unit) if replacement.from_prompt else unit.tokens
+
+
+def example_of(units: Sequence[Unit], encoder: Encoder) -> str:
+    """One prompt, with each role after its token. It is the same one in any order of the input."""
+    named = [unit for unit in units if isinstance(unit, Pair) and unit.roles]
+    if not named:
+        return ""
+    pair, words = min(named, key=lambda pair: (-len(pair.roles), pair.digest)), []
+    for position, token in enumerate(encoder.labels(pair.tokens.tolist())):
+        if position in pair.roles:
+            words.append(f"{token} [{pair.roles[position]}]")
+        elif any(abs(position - other) <= _NEAR for other in pair.roles):
+            words.append("" if token == "BOS" else token)
+        elif words[-1:] != [" …"]:
+            words.append(" …")
+    return f"For example: “{' '.join(''.join(words).split())}”."
 
 
 class Alignment:
@@ -91,5 +108,9 @@ class Alignment:
         start = f"The pairs fall into {len(self.groups)} groups whose positions are not aligned with one another"
         if self.by_role:
             return [f"{start}, so the maps are by role. The table `cells` has every position of each group."]
-        shown = "" if len(self.groups) <= DRAWN else f" The maps show the {DRAWN} largest, and the table `cells` all."
+        shown = (
+            ""
+            if len(self.groups) <= GROUPS_DRAWN
+            else f" The maps show the {GROUPS_DRAWN} largest, and the table `cells` all."
+        )
         return [f"{start}, so each is averaged alone.{shown} Give every pair roles to average across groups."]

@@ -11,18 +11,16 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from analyses.intervention import array
-from analyses.neurons import NeuronMeans, first_added, neuron_rows
+from analyses.neurons import VectorMeans, first_added, is_original, neuron_names, neuron_rows, with_ranks
 from analyses.questions.patching import choices, statistics, tables
 from analyses.questions.patching.options import NEURONS
 from analyses.questions.patching.probe import PatchingProbe
 from interp import processes
-from interp.components import neuron_name
-from interp.patching.estimators import Experiment
+from interp.patching.estimators import PairedRuns
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Rows
 
 Estimates = Float[np.ndarray, "pair neuron"]  # The neurons of all layers, in a row.
-_DRAWN = 15
 
 
 def _audit(
@@ -39,25 +37,25 @@ def _audit(
 
 
 class NeuronProbe(PatchingProbe):
-    def _estimates(self, experiment: Experiment) -> dict[tuple[str, str], Estimates]:
+    def _estimates(self, runs: PairedRuns) -> dict[tuple[str, str], Estimates]:
         """By direction and estimator."""
         return {
             (direction, name): array(by_site[NEURONS].flatten(1))
             for direction in self.setup.directions
-            for name, by_site in experiment.estimates(direction).items()
+            for name, by_site in runs.estimates(direction).items()
         }
 
-    def _first_stage(self, experiment: Experiment) -> Rows:
+    def _first_stage(self, runs: PairedRuns) -> Rows:
         """The estimates are one array for each pair, which is what a resumed run reads back."""
-        found = {" ".join(series): list(values) for series, values in self._estimates(experiment).items()}
-        counts = array(next(iter(experiment.scores.values())).counts)
-        return {"gaps": self._values(experiment), "estimates": pd.DataFrame(found | {"count": counts})}
+        found = {" ".join(series): list(values) for series, values in self._estimates(runs).items()}
+        counts = array(next(iter(runs.scores.values())).counts)
+        return {"gaps": self._values(runs), "estimates": pd.DataFrame(found | {"count": counts})}
 
     def _estimate_all(self) -> pd.DataFrame:
         """Fill `means`, and return the unpatched runs' values."""
         series = product(self.setup.directions, self.setup.estimators)
-        self.means, gaps = {key: NeuronMeans(self.context, self.options.by) for key in series}, []
-        for pairs, rows in self.resumable(self._experiments(self.setup), self._first_stage):
+        self.means, gaps = {key: VectorMeans(self.context, self.options.by) for key in series}, []
+        for pairs, rows in self.resumable(self._paired_runs(self.setup), self._first_stage):
             gaps.append(rows["gaps"])
             for key, means in self.means.items():
                 for pair, values, count in zip(
@@ -70,7 +68,7 @@ class NeuronProbe(PatchingProbe):
 
     def _largest(self) -> dict[str, list[list[int]]]:
         """Each direction's top neurons. A twin's added ones are never among them, so it pairs with its original."""
-        own, model = self.neurons[self.neurons["basis"] == "measured"], self.model
+        own, model = self.neurons[is_original(self.neurons, self.context)], self.model
 
         def top() -> dict[str, list[list[int]]]:
             first = self.setup.estimators[0]
@@ -81,9 +79,9 @@ class NeuronProbe(PatchingProbe):
 
         return self.context.choose("screened cells", top, [model.n_layers, model.d_model, len(own)])
 
-    def _chosen_cells(self, experiment: Experiment, largest: dict[str, list[list[int]]]) -> Iterator[pd.DataFrame]:
-        estimates, width = self._estimates(experiment), self.model.architecture.d_mlp
-        for direction, (row, pair) in product(self.setup.directions, enumerate(experiment.pairs)):
+    def _chosen_cells(self, runs: PairedRuns, largest: dict[str, list[list[int]]]) -> Iterator[pd.DataFrame]:
+        estimates, width = self._estimates(runs), self.model.architecture.d_mlp
+        for direction, (row, pair) in product(self.setup.directions, enumerate(runs.pairs)):
             top = np.array(largest[direction]) @ [width, 1]
             rest = np.delete(np.arange(len(self.neurons)), top)
             sizes = np.abs(estimates[direction, self.setup.estimators[0]][row, rest])
@@ -100,9 +98,9 @@ class NeuronProbe(PatchingProbe):
     def _patch_largest(self, gaps: pd.DataFrame) -> pd.DataFrame:
         largest = self._largest()
 
-        def measure(experiment: Experiment) -> Rows:
-            cells = pd.concat(self._chosen_cells(experiment, largest), ignore_index=True)
-            self._patch(experiment, cells)
+        def measure(runs: PairedRuns) -> Rows:
+            cells = pd.concat(self._chosen_cells(runs, largest), ignore_index=True)
+            self._patch(runs, cells)
             return {"cells": cells}
 
         return self._with_gaps(self._stage("verifying", self.setup, self._checked(measure), largest), gaps)
@@ -117,7 +115,7 @@ class NeuronProbe(PatchingProbe):
             verified = statistics.by_estimator(cells[cells["how"] == "verified"], self.options)
             tokens = verified.get("tokens", 1.0)
             stats["cells"] = verified[["unit", *statistics.SERIES, "layer", "neuron"]].assign(
-                cell=_names, effect=verified["exact"] * tokens, tokens=tokens
+                cell=neuron_names, effect=verified["exact"] * tokens, tokens=tokens
             )
             stats |= statistics.of_errors(cells, self.options)
         if first_added(self.context):
@@ -144,18 +142,7 @@ class NeuronProbe(PatchingProbe):
         return {"neurons": neurons, "largest": self._drawn(neurons), **found}
 
     def _drawn(self, neurons: pd.DataFrame) -> pd.DataFrame:
-        """The rows of the figures: the verified neurons, or else the largest. The baseline's first have a `rank`."""
-        value = "exact" if self.options.exact else "attribution"
-        own = neurons[neurons["basis"] == "measured"]
-        first = own[(own["direction"] == self.setup.directions[0]) & (own["estimator"] == self.setup.estimators[0])]
-        order = first.loc[first[value].abs().nlargest(_DRAWN).index, ["layer", "neuron"]].to_numpy().tolist()
-        order = self.context.memo.setdefault(f"drawn neurons {self.model.n_layers} {len(first)}", order)
-        ranked = first.merge(
-            pd.DataFrame(order, columns=["layer", "neuron"]).assign(rank=range(len(order))), how="left"
-        )
-        ranked = ranked[ranked["rank"].notna() | ranked["exact"].notna()].drop(columns="basis")
-        return ranked.assign(name=_names, drawn=ranked["rank"].notna()).reset_index(drop=True)
-
-
-def _names(rows: pd.DataFrame) -> list[str]:
-    return list(map(neuron_name, rows["layer"], rows["neuron"]))
+        """The rows of the figures: the verified neurons, or else the largest, in the first direction and estimator."""
+        first = (neurons["direction"] == self.setup.directions[0]) & (neurons["estimator"] == self.setup.estimators[0])
+        rows = with_ranks(neurons[first], "exact" if self.options.exact else "attribution", self.context)
+        return rows[rows["rank"].notna() | rows["exact"].notna()].reset_index(drop=True)

@@ -27,7 +27,9 @@ def _on_gaps(gaps: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def of(gaps: pd.DataFrame, cells: pd.DataFrame | None, options: PatchingOptions, rounding: float) -> Iterator[str]:
+def for_patching(
+    gaps: pd.DataFrame, cells: pd.DataFrame | None, options: PatchingOptions, rounding: float
+) -> Iterator[str]:
     if options.has_gap:
         yield from _on_gaps(gaps)
     elif options.setup.metric == "kl" and set(options.setup.estimators) - {"integrated"}:

@@ -10,7 +10,7 @@ from interp.models.architecture.description import Architecture
 from interp.patching.estimators import PatchingSetup
 from interp.patching.sites import SITES
 
-NEURONS, ADDED = "neurons", "added_neurons"
+NEURONS = "neurons"
 _NEURONS_PATCHED = 100  # Unless `screen` says otherwise.
 
 
@@ -28,6 +28,8 @@ class PatchingOptions(Intervention):
     top_k: int
     #: Whether a phrase or a soft cap makes even the logit difference nonlinear, in some checkpoint of the call.
     curved_metric: bool = False
+    #: One of the baseline's prompts with its roles, for the maps.
+    example: str = ""
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:

@@ -10,15 +10,15 @@ import pandas as pd
 import torch
 
 from analyses.intervention import InterventionProbe, array
-from analyses.neurons import added_note, first_added
+from analyses.neurons import ADDED_NEURONS, ADDED_NOTE, first_added
 from analyses.questions.patching import choices, notes, statistics, tables
 from analyses.questions.patching.alignment import Alignment
-from analyses.questions.patching.options import ADDED, PatchingOptions
+from analyses.questions.patching.options import PatchingOptions
 from interp import processes
 from interp.data.batches import Unit
 from interp.errors import NormscopeError
 from interp.models.placement import rounding as rounding_of
-from interp.patching.estimators import DIRECTIONS, Experiment, PatchingSetup
+from interp.patching.estimators import DIRECTIONS, PairedRuns, PatchingSetup
 from interp.patching.sites import SITES, AddedNeuronSite, Patches
 from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Rows
@@ -35,8 +35,8 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
     def __init__(self, options: PatchingOptions, context: Context) -> None:
         self.setup = options.setup
         if "mlp_out" in options.site and (first := first_added(context)):
-            self.setup = replace(self.setup, own_sites={ADDED: AddedNeuronSite(first=first)})
-            context.notes.append(added_note(ADDED))
+            self.setup = replace(self.setup, own_sites={ADDED_NEURONS: AddedNeuronSite(first=first)})
+            context.notes.append(ADDED_NOTE)
         super().__init__(options, context, {"resid_pre", *(site.name for site in self.setup.measured.values())})
 
     def check_model(self) -> None:
@@ -51,25 +51,25 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
                 f"The model {obstacle}, so each patch was run on the whole prompt, which is slower."
             )
 
-    def _experiments(self, setup: PatchingSetup) -> Callable[[str, Callable[[Unit], bool]], Iterator[Experiment]]:
-        return lambda stage, wanted: (Experiment(passes, setup) for passes in self.passes(stage, wanted))
+    def _paired_runs(self, setup: PatchingSetup) -> Callable[[str, Callable[[Unit], bool]], Iterator[PairedRuns]]:
+        return lambda stage, wanted: (PairedRuns(passes, setup) for passes in self.passes(stage, wanted))
 
     def _stage(
-        self, stage: str, setup: PatchingSetup, measure: Callable[[Experiment], Rows], given: object = None
+        self, stage: str, setup: PatchingSetup, measure: Callable[[PairedRuns], Rows], given: object = None
     ) -> dict[str, pd.DataFrame]:
         """The tables that `measure` gives, over all the groups of every process."""
-        groups = self.resumable(self._experiments(setup), measure, stage, given=given)
+        groups = self.resumable(self._paired_runs(setup), measure, stage, given=given)
         found = processes.gathered([rows for _, rows in groups])
         names = dict.fromkeys(name for rows in found for name in rows)
         return {name: pd.concat([rows[name] for rows in found if name in rows]) for name in names}
 
-    def _checked(self, measure: Callable[[Experiment], Rows]) -> Callable[[Experiment], Rows]:
+    def _checked(self, measure: Callable[[PairedRuns], Rows]) -> Callable[[PairedRuns], Rows]:
         """`measure`, which in the first group also measures the rounding."""
         unchecked = iter([self.options.exact])
 
-        def with_rounding(experiment: Experiment) -> Rows:
-            rows = {"rounding": pd.DataFrame({"size": [experiment.rounding()]})} if next(unchecked, False) else {}
-            return rows | dict(measure(experiment))
+        def with_rounding(runs: PairedRuns) -> Rows:
+            rows = {"rounding": pd.DataFrame({"size": [runs.rounding()]})} if next(unchecked, False) else {}
+            return rows | dict(measure(runs))
 
         return with_rounding
 
@@ -82,7 +82,9 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
 
     def _finish(self, stats: dict[str, pd.DataFrame], cells: pd.DataFrame | None) -> list[Rows]:
         self.context.provenance["zero_gap_pairs"] = len(notes.without_gap(stats["pairs"]))
-        self.context.notes += notes.of(stats["pairs"], cells, self.options, self.context.provenance.get("rounding", 0))
+        self.context.notes += notes.for_patching(
+            stats["pairs"], cells, self.options, self.context.provenance.get("rounding", 0)
+        )
         return [stats] if processes.is_main() else []  # Every process has them all.
 
     def revisit(self) -> Iterable[Rows]:
@@ -90,10 +92,10 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
             return []
         self.alignment = Alignment(list(self.units.values()), self.model.encoder, self.replacement)
 
-        def measure(experiment: Experiment) -> Rows:
-            gaps, cells = self._values(experiment), pd.concat(self._estimate(experiment), ignore_index=True)
+        def measure(runs: PairedRuns) -> Rows:
+            gaps, cells = self._values(runs), pd.concat(self._estimate(runs), ignore_index=True)
             if self.options.is_complete:
-                self._patch(experiment, cells)
+                self._patch(runs, cells)
             return {"gaps": gaps, "cells": cells}
 
         found = self._stage("", self.setup, self._checked(measure))
@@ -104,7 +106,7 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
         if self.options.screen:
             choices.screen(cells, self.options, self.context)
             self._verify(cells)
-        stats = {"pairs": gaps, **statistics.of(cells, self.options)}
+        stats = {"pairs": gaps, **statistics.of_cells(cells, self.options)}
         if self.options.together:
             stats["recovery"] = self._together(cells)
         rows = self._finish(stats, cells)
@@ -112,13 +114,13 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
             self.context.notes += self.alignment.notes
         return rows
 
-    def _values(self, experiment: Experiment) -> pd.DataFrame:
+    def _values(self, runs: PairedRuns) -> pd.DataFrame:
         """`span` is the source run's metric minus the base run's, by which effects are normalised.
 
         With no corrupt run it is only a sign: that of a change for the worse.
         """
-        frames, numbers = [], [pair.number for pair in experiment.passes.pairs]
-        for direction, found in experiment.values.items():
+        frames, numbers = [], [pair.number for pair in runs.passes.pairs]
+        for direction, found in runs.values.items():
             value = {name: array(values) for name, values in found.items()}
             columns: dict[str, Any] = {"span": 1.0 if self.setup.metric in ("loss", "kl") else -1.0, "usable": False}
             if self.options.has_gap:
@@ -133,24 +135,24 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
                     "usable": ~(zero & np.isfinite(span)),
                 }
             if self.setup.on_text:
-                columns["tokens"] = array(experiment.scores[direction].counts)
+                columns["tokens"] = array(runs.scores[direction].counts)
                 columns["total"] = columns["tokens"] * value["clean"]
             frames.append(pd.DataFrame({"unit": numbers, "direction": direction, **value, **columns}))
         return pd.concat(frames)
 
-    def _estimate(self, experiment: Experiment) -> Iterator[pd.DataFrame]:
+    def _estimate(self, runs: PairedRuns) -> Iterator[pd.DataFrame]:
         """Every cell of the prompts. Those before the group's columns are the same in both runs."""
         setup = self.setup
-        numbers, lengths = np.array([(pair.number, len(pair.tokens)) for pair in experiment.pairs]).T
-        estimates = {direction: experiment.estimates(direction) for direction in setup.directions}
+        numbers, lengths = np.array([(pair.number, len(pair.tokens)) for pair in runs.pairs]).T
+        estimates = {direction: runs.estimates(direction) for direction in setup.directions}
         for site, direction in product(setup.sites, setup.directions):
-            passes, placed = experiment.base_passes(direction), setup.has_positions(site)
-            differs = array(experiment.differs(direction, site))
+            passes, placed = runs.base_passes(direction), setup.has_positions(site)
+            differs = array(runs.differs(direction, site))
             pair, layer, position, part = np.indices(
                 (*differs.shape[:2], lengths.max() if placed else 1, differs.shape[3])
             ).reshape(4, -1)
             pair, layer, position, part = (axis[position < lengths[pair]] for axis in (pair, layer, position, part))
-            column = experiment.columns(direction)[pair, position] if placed else position
+            column = runs.columns(direction)[pair, position] if placed else position
             index = (pair, layer, column.clip(min=0), part)
             changed = differs[index] & (column >= 0)
             stranded = (layer == self.model.n_layers - 1) & (column < passes.width - passes.layout.reads)
@@ -175,35 +177,35 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
             for name, by_site in estimates[direction].items():
                 columns[name] = np.where(needed, array(by_site[site])[index], 0.0)
             if self._has_added(site):
-                columns[f"{ADDED} exact"] = known
+                columns[f"{ADDED_NEURONS} exact"] = known
                 for name, by_site in estimates[direction].items():
-                    columns[f"{ADDED} {name}"] = np.where(needed, array(by_site[ADDED])[index], 0.0)
+                    columns[f"{ADDED_NEURONS} {name}"] = np.where(needed, array(by_site[ADDED_NEURONS])[index], 0.0)
             yield pd.DataFrame(columns)
 
     def _has_added(self, site: object) -> bool:
-        return site == "mlp_out" and ADDED in self.setup.own_sites
+        return site == "mlp_out" and ADDED_NEURONS in self.setup.own_sites
 
-    def _patch(self, experiment: Experiment, cells: pd.DataFrame) -> None:
+    def _patch(self, runs: PairedRuns, cells: pd.DataFrame) -> None:
         """Write into `cells` the exact effects of its rows that have a weight."""
-        order = {pair.number: index for index, pair in enumerate(experiment.pairs)}
+        order = {pair.number: index for index, pair in enumerate(runs.pairs)}
         for (site, direction), rows in cells[cells["weight"] > 0].groupby(["site", "direction"]):
             places = rows.reindex(columns=["layer", "position", SITES[site].part or "head"]).fillna(-1)
             layer, position, part = places.to_numpy(int).T
             pair = rows["unit"].map(order).to_numpy()
-            column = np.where(position < 0, -1, experiment.columns(direction)[pair, position])
+            column = np.where(position < 0, -1, runs.columns(direction)[pair, position])
             indices = (torch.tensor(x, device=self.model.device) for x in (pair, column, layer, part.clip(min=0)))
             patches = Patches.of_cells(SITES[site], *indices)
             for name, linear in {"exact": [], **{cause: [cause] for cause in self.options.cause_names}}.items():
-                cells.loc[rows.index, name] = array(experiment.exact(direction, patches, linear))
+                cells.loc[rows.index, name] = array(runs.exact(direction, patches, linear))
             if self._has_added(site):
-                added = replace(patches, site=self.setup.own_sites[ADDED])
-                cells.loc[rows.index, f"{ADDED} exact"] = array(experiment.exact(direction, added))
+                added = replace(patches, site=self.setup.own_sites[ADDED_NEURONS])
+                cells.loc[rows.index, f"{ADDED_NEURONS} exact"] = array(runs.exact(direction, added))
 
     def _verify(self, cells: pd.DataFrame) -> None:
-        def measure(experiment: Experiment) -> Rows:
-            own = cells[cells["unit"].isin([pair.number for pair in experiment.pairs]) & (cells["weight"] > 0)].copy()
-            self._patch(experiment, own)
-            return {"effects": own.filter(["exact", f"{ADDED} exact", *self.options.cause_names])}
+        def measure(runs: PairedRuns) -> Rows:
+            own = cells[cells["unit"].isin([pair.number for pair in runs.pairs]) & (cells["weight"] > 0)].copy()
+            self._patch(runs, own)
+            return {"effects": own.filter(["exact", f"{ADDED_NEURONS} exact", *self.options.cause_names])}
 
         chosen = np.flatnonzero(cells["weight"]).tolist()
         effects = self._stage("verifying", replace(self.setup, estimators=()), measure, chosen)["effects"]
@@ -215,14 +217,14 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
         named = choices.heads(cells[cells["head"].notna()], self.options, self.context)
         heads = {key: named[" ".join(key)] for key in series}
 
-        def measure(experiment: Experiment) -> Rows:
-            found, count = {}, len(experiment.pairs)
+        def measure(runs: PairedRuns) -> Rows:
+            found, count = {}, len(runs.pairs)
             for (site, direction), chosen in heads.items():
                 k = torch.arange(len(chosen), device=self.model.device)
                 layer, head = k.new_tensor(chosen)[k.minimum(k[:, None])].repeat(count, 1, 1).unbind(2)
                 pair = torch.arange(count, device=k.device).repeat_interleave(len(chosen))
-                effects = experiment.exact(direction, Patches(SITES[site], pair, 0 * pair - 1, layer, head))
-                units = np.repeat([pair.number for pair in experiment.pairs], len(chosen))
+                effects = runs.exact(direction, Patches(SITES[site], pair, 0 * pair - 1, layer, head))
+                units = np.repeat([pair.number for pair in runs.pairs], len(chosen))
                 found[f"{site} {direction}"] = pd.DataFrame({"unit": units, "effect": array(effects)})
             return found
 
@@ -234,4 +236,4 @@ class PatchingProbe(InterventionProbe[PatchingOptions]):
         return pd.concat(frames, ignore_index=True)
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        return tables.of(sample.restrict(self.cells), sample, self.options, self.alignment, self.context)
+        return tables.of_effects(sample.restrict(self.cells), sample, self.options, self.alignment, self.context)

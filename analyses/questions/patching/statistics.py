@@ -109,7 +109,7 @@ def of_errors(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.Dat
     return stats
 
 
-def of(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]:
+def of_cells(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]:
     rows, keys = by_estimator(cells, options), ["unit", *SERIES]
     live = rows[rows["live"]]
     signed = live[[*keys, "group", *PLACE]].assign(cell=cell_names(live))

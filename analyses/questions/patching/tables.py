@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from analyses.questions.patching.alignment import DRAWN, UNNAMED, Alignment
+from analyses.neurons import ADDED_NEURONS
+from analyses.questions.patching.alignment import GROUPS_DRAWN, UNNAMED, Alignment
 from analyses.questions.patching.choices import drawn_heads
-from analyses.questions.patching.options import ADDED, PatchingOptions
+from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import (
     AGREEMENT,
     PLACE,
@@ -101,7 +102,7 @@ def _maps(cells: pd.DataFrame, roles: pd.DataFrame | None, alignment: Alignment,
     if alignment.by_role and roles is not None:
         placed = roles.assign(x=roles["role"].map(alignment.role_order), label=roles["role"], panel="")
     else:
-        placed = cells[cells["group"].fillna(DRAWN) < DRAWN].sort_values("group", kind="stable")
+        placed = cells[cells["group"].fillna(GROUPS_DRAWN) < GROUPS_DRAWN].sort_values("group", kind="stable")
         names = "Template " + (placed["group"] + 1).astype(str) if len(alignment.groups) > 1 else ""
         placed = placed.assign(x=placed["position"], panel=names)
     first = placed["x"].where(placed["live"]).groupby(placed["panel"]).transform("min")
@@ -167,13 +168,13 @@ def _of_added_neurons(
 ) -> dict[str, pd.DataFrame]:
     """As for mlp_out, when only the neurons that a twin's recipe added are patched."""
     cells = cells[cells["site"] == "mlp_out"]
-    cells = cells.assign(**{name: cells[f"{ADDED} {name}"] for name in ["exact", *options.setup.estimators]})
+    cells = cells.assign(**{name: cells[f"{ADDED_NEURONS} {name}"] for name in ["exact", *options.setup.estimators]})
     rows = by_estimator(cells, options).merge(alignment.tokens.drop(columns="group"), how="left")
     found = _averaged(rows, sample, alignment, context)
-    return {ADDED: found["cells"].assign(basis="built in"), "added_maps": found["maps"]}
+    return {ADDED_NEURONS: found["cells"].assign(basis="built in"), "added_maps": found["maps"]}
 
 
-def of(
+def of_effects(
     cells: pd.DataFrame, sample: UnitStatistics, options: PatchingOptions, alignment: Alignment, context: Context
 ) -> dict[str, pd.DataFrame]:
     rows = by_estimator(cells, options).merge(alignment.tokens.drop(columns="group"), how="left")
@@ -187,7 +188,7 @@ def of(
         "pairs": pairs(sample, options).assign(group=lambda table: table["pair"].map(alignment.group)),
         **_averaged(rows, sample, alignment, context),
     }
-    if f"{ADDED} exact" in cells:
+    if f"{ADDED_NEURONS} exact" in cells:
         tables |= _of_added_neurons(cells, sample, options, alignment, context)
     if options.has_errors:
         tables |= errors(sample, options)

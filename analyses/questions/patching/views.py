@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from analyses.questions.patching.options import ADDED, PatchingOptions
+from analyses.neurons import ADDED_NEURONS, ranked_view
+from analyses.questions.patching.options import PatchingOptions
 from analyses.questions.patching.statistics import SERIES
 from interp.patching.replacement import ABLATIONS
 from interp.patching.sites import SITES
@@ -54,6 +55,7 @@ def _maps(options: PatchingOptions) -> Iterator[View]:
             columns = {column + suffix: METHODS[column] if len(shown) > 1 else scale for column in shown}
             common: dict[str, Any] = {"name": name, "table": "maps", "title": title}
             common["footnote"] = _sign(options, direction, as_share=bool(suffix))
+            common["footnote"] += f" {options.example}" if placed and options.example else ""
             common["where"] = {key: [value] for key, value in zip(SERIES, chosen, strict=True) if value}
             if not (heads or placed):
                 methods = list(columns)[: 2 if options.has_errors else 1]
@@ -134,17 +136,9 @@ def _charts(options: PatchingOptions) -> Iterator[View]:
 
 def _largest_neurons(options: PatchingOptions) -> View:
     direction, value = options.setup.directions[0], "exact" if options.exact else "attribution"
-    return Points(
-        name="neurons",
-        table="largest",
-        title=f"{_DIRECTIONS[direction]}: the neurons with the largest {'effect' if options.exact else 'estimate'}",
-        x="rank",
-        y=value,
-        ticks={"rank": "name"},
-        where={"drawn": [True]},
-        labels={"rank": "Neuron", value: options.change_title},
-        footnote=_sign(options, direction),
-    )
+    title = f"{_DIRECTIONS[direction]}: the neurons with the largest {'effect' if options.exact else 'estimate'}"
+    sign = _sign(options, direction)
+    return ranked_view(value, options.change_title, name="neurons", table="largest", title=title, footnote=sign)
 
 
 def views_of(options: PatchingOptions) -> list[View]:
@@ -152,8 +146,9 @@ def views_of(options: PatchingOptions) -> list[View]:
         return [_largest_neurons(options), *_charts(options)]
     maps = list(_maps(options))
     of_mlps = [view for view in maps if view.where["site"] == ["mlp_out"]][:1]
-    title = "† Built in: the effect of only those neurons that the twin's recipe added to each MLP"
-    return [*maps, *(replace(view, name=ADDED, table="added_maps", title=title) for view in of_mlps), *_charts(options)]
+    added: dict[str, Any] = {"name": ADDED_NEURONS, "table": "added_maps", "metrics": [ADDED_NEURONS]}
+    added["title"] = "The effect of only those neurons that the twin's recipe added to each MLP"
+    return [*maps, *(replace(view, **added) for view in of_mlps), *_charts(options)]
 
 
 def leading_of(options: PatchingOptions) -> list[Leading]:
@@ -165,7 +160,7 @@ def leading_of(options: PatchingOptions) -> list[Leading]:
         _sign(options, setup.directions[0]),
     )
     if options.on_neurons:
-        return [Leading(title=f"{what}, by neuron. {sign}", table="largest", names=["name"], value=value)]
+        return [Leading(title=f"{what}, by neuron. {sign}", table="largest", names=["layer", "neuron"], value=value)]
     tables = [
         Leading(
             title=f"{what}, at {site}. {sign}",

@@ -43,7 +43,9 @@ def test_results_of_different_functions_do_not_compare(bridge):
         (lambda model, tokens: {"layer": 1}, "cannot be named"),
         (lambda model, tokens: {"x": "text"}, "is a str"),
         (lambda model, tokens: {"x": torch.ones(1, 1, 1)}, "Reduce it"),
-        (lambda model, tokens: {"x": tokens[0]}, r"\[layer, head\] is \[3, 4\]"),
+        (lambda model, tokens: {"x": tokens[0]}, "an entry for each position"),
+        (lambda model, tokens: {"x": torch.ones(3, 5)}, r"\[layer, head\], which is \[3, 4\]"),
+        (lambda model, tokens: {"index": torch.ones(5)}, "cannot be named"),
         (lambda model, tokens: {f"x{tokens.shape[1]}": 1}, "changed between calls"),
     ],
 )

@@ -115,6 +115,7 @@ def test_roles_align_prompts_of_different_lengths(bridge):
     found = result.tables["roles"].set_index(["role", "layer"])["exact"]
     assert found["S2", 1] == pytest.approx((table(result, pair=0)[1, 5, -1] + table(result, pair=1)[1, 1, -1]) / 2)
     assert result.plot().layout.xaxis.ticktext == ("S2", "END", "all others,<br>summed")
+    assert "[S2]" in (example := result._views["effects"].footnote) and example.endswith("[END]”.")
     unnamed = result.tables["effects"].query("role.isna() and layer == 1").groupby("pair")["exact"].sum()
     assert (unnamed != 0).any()
     assert found["all others, summed", 1] == pytest.approx(unnamed.mean())

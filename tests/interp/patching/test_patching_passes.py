@@ -13,7 +13,7 @@ import analyses
 import interp
 from interp.models.lens.model import Model
 from interp.patching import sites as every
-from interp.patching.estimators import Experiment, PatchingSetup
+from interp.patching.estimators import PairedRuns, PatchingSetup
 from interp.patching.partial_passes import PartialPasses
 from interp.patching.sites import Patches
 
@@ -77,10 +77,10 @@ def test_any_mixture_of_lengths_and_differences_equals_the_literal_patch(bridge,
             assert effect == pytest.approx(literal.exact("resid_pre", *cell), abs=1e-10)
 
 
-def experiment(model, pairs, **design):
+def runs(model, pairs, **design):
     view = Model(model)
     units = question().options.prompts(pairs).tokenise(view.encoder).units
-    return Experiment(PartialPasses(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design))
+    return PairedRuns(PartialPasses(view, units), PatchingSetup(directions=["clean_to_corrupt"], **design))
 
 
 @pytest.mark.parametrize("family", tiny.CAUSAL)
@@ -88,9 +88,7 @@ def experiment(model, pairs, **design):
 @torch.no_grad()
 def test_with_every_step_linearised_the_exact_effect_is_the_estimate(bridge, family, metric):
     model, sites = bridge(family), sites_of(family)
-    run = experiment(
-        model, SHORT, sites=sites, metric=metric, estimators=["gradient"], by_position=True, linearised=True
-    )
+    run = runs(model, SHORT, sites=sites, metric=metric, estimators=["gradient"], by_position=True, linearised=True)
     for site, estimate in run.estimates("clean_to_corrupt")["gradient"].items():
         number, layer, column, part = run.differs("clean_to_corrupt", site).nonzero().T
         patches = Patches.of_cells(every.SITES[site], number, column, layer, part)
@@ -225,7 +223,7 @@ def test_heads_together_equal_one_pass_with_all_of_them_patched(bridge, family, 
 @pytest.mark.parametrize("site", ["resid_pre", "resid_mid", "resid_post"])
 def test_a_whole_residual_site_recovers_the_gap(bridge, site, gradients):
     with torch.no_grad():
-        run = experiment(bridge(), SHORT[:1], sites=[site], metric="logit_difference")
+        run = runs(bridge(), SHORT[:1], sites=[site], metric="logit_difference")
     layers = torch.arange(tiny.LAYERS)
     whole = Patches.of_cells(every.SITES[site], 0 * layers, -1, layers, 0 * layers)
     with torch.set_grad_enabled(gradients):
