@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
@@ -15,6 +15,8 @@ from interp.data.positions import Places, parse_places
 from interp.errors import NormscopeError
 from interp.patching.site_names import SiteName
 from interp.validation import Several, Whole, checked
+
+_Layers: TypeAlias = Several[Whole]
 
 
 def _digest(content: bytes) -> str:
@@ -88,7 +90,7 @@ class Edit:
         if layer is None:
             raise NormscopeError(f"{type(self).__name__} needs layer=: the layer, or layers, in which the vector acts.")
         self.vector, self.site = _vector(vector), checked("site", SiteName, site)
-        self.layers = tuple(sorted(set(checked("layer", Several[Whole], layer))))
+        self.layers = tuple(sorted(set(checked("layer", _Layers, layer))))
 
     @property
     def description(self) -> str:

@@ -147,7 +147,7 @@ class PartialPasses(Passes):
                 editor = _Editor(base, source, patches[rows], linear, self.model.architecture)
                 yield rows, self._resume(editor, self.width - start, source if follows_source else base)
 
-    def _known_columns(self, base: Run, source: Run, patches: Changes) -> Int[Tensor, " row"]:
+    def _known_columns(self, base: Recording, source: Recording, patches: ChangedRows) -> Int[Tensor, " row"]:
         """How many of each row's first columns are the source run's, in every layer from its patch on.
 
         If a patch makes the stream equal to the source's up to some column, it stays so, as nothing reads ahead.
@@ -161,7 +161,7 @@ class PartialPasses(Passes):
         needed = unpatched | (columns >= self.width - self.layout.reads)
         return needed.int().argmax(1).where(patches.column >= 0, 0)
 
-    def _resume(self, editor: _Editor, tokens: int, earlier: Run) -> Final:
+    def _resume(self, editor: _Editor, tokens: int, earlier: Recording) -> Final:
         """Run the last `tokens` of rows that are in the order of their first layer. `earlier` has the other keys."""
         base, pair, first = editor.base, editor.patches.pair, editor.patches.first_layer
         x, reads = base.inputs[0][:0, -tokens:], self.layout.reads

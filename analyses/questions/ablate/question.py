@@ -86,7 +86,9 @@ class Ablate(InterventionQuestion):
             label = f"Share of all {options.noun}' effect that these keep"
             metrics.append(Metric("faithfulness", label, stats="runs", top="kept", bottom="of_all_heads"))
         label = "Change from ablating only the added neurons among them"
-        metrics.append(Metric(f"{ADDED_NEURONS}_effect", label, top="effect", **sums | {"stats": "added"}))
+        metrics.append(
+            Metric(f"{ADDED_NEURONS}_effect", label, stats="added", top="effect", bottom="tokens", unit=unit)
+        )
         return Presentation(
             name="ablate",
             title="Ablation",

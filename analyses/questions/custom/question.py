@@ -28,7 +28,6 @@ Measure = Callable[..., Mapping[str, Any]]
 _BY_HEAD, _BY_NEURON = ["layer", "head"], ["layer", "neuron"]
 #: The names of a result's own tables, columns and views.
 _TAKEN = ("unit", "checkpoint", "inputs", "summary", "differences", "agreement", "component_differences", "series")
-_TAKEN += ("layer", "head")
 #: The columns that the table of a long vector has beside it.
 _BESIDE_VECTORS = ("index", "neuron", "rank", "name")
 
@@ -104,7 +103,7 @@ class Custom(Question):
 
 
 def _value(name: Any, value: Any) -> Float[Tensor, "..."]:
-    if not isinstance(name, str) or not (name.isidentifier() and name.isascii()) or name in _TAKEN:
+    if not isinstance(name, str) or not (name.isidentifier() and name.isascii()) or name in (*_TAKEN, *_BY_HEAD):
         raise NormscopeError(f"A value cannot be named {name!r}. Use a name like a variable's, other than {_TAKEN}.")
     try:
         return torch.as_tensor(value).detach().cpu().double()

@@ -1,6 +1,7 @@
 """The sweep over each group of inputs, and its tables."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -92,9 +93,8 @@ class SweepProbe(InterventionProbe[InterveneOptions]):
         options = self.options
         runs = EditedRuns(passes, options.metric, options.replaced_sites)
         edited = array(runs.edited([*self._placed(passes)], options.strengths, 1 + options.random))
-        levels = {"unit": [x.number for x in passes.pairs], "draw": range(1 + options.random)}
-        levels["strength"] = options.strengths
-        rows = pd.MultiIndex.from_product(list(levels.values()), names=list(levels)).to_frame(index=False)
+        levels: list[Any] = [[x.number for x in passes.pairs], range(1 + options.random), options.strengths]
+        rows = pd.MultiIndex.from_product(levels, names=["unit", "draw", "strength"]).to_frame(index=False)
         tokens, clean = (np.repeat(array(x), edited[0].size) for x in (runs.score.counts, runs.untouched))
         rows = rows.assign(tokens=tokens, clean=clean * tokens, edited=edited.ravel() * tokens)
         rows["effect"] = rows["edited"] - rows["clean"]

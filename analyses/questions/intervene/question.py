@@ -10,7 +10,7 @@ from interp.data.batches import Unit
 from interp.data.encoder import Encoder
 from interp.models.architecture.description import Architecture
 from interp.results import ranges
-from interp.results.presentation import Depends, Metric, Presentation
+from interp.results.presentation import Depends, Leading, Metric, Presentation
 from interp.results.views import Lines
 from interp.runner import Context, Probe
 
@@ -52,6 +52,7 @@ class Intervene(InterventionQuestion):
             "controls": {"direction": ["random"]},
             "controls_label": f"Random directions (range of {options.random})",
         }
+        leading = f"{change}, largest first. {options.sign('the edit')}"
         return Presentation(
             name="intervene",
             title="Intervention",
@@ -60,6 +61,8 @@ class Intervene(InterventionQuestion):
             + " A direction is special only if it does more than random ones of its length." * bool(options.random),
             metrics=metrics,
             headline=["effect"],
+            leading=[Leading(title=leading, table="strengths", names=["strength"], value="effect", rows=8)]
+            * (len(options.strengths) > 1),
             components=[Metric("effect", change, stats="strengths", top="effect", by=["strength"], **sums)],
             labels={"strength": "Strength", "edited": options.score_title, "effect": options.change_title},
             views=[

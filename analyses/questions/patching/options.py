@@ -93,8 +93,8 @@ class PatchingOptions(Intervention):
             raise NormscopeError(message)
 
     def check(self, architecture: Architecture) -> None:
-        for site in self.setup.measured.values():
-            site.require(architecture)
+        for measured in self.setup.measured.values():
+            measured.require(architecture)
         for site in self.head_sites:
             layers, heads = architecture.n_layers, SITES[site].parts(architecture)
             if isinstance(self.together, int) and self.together > layers * heads:

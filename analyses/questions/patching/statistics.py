@@ -100,7 +100,7 @@ def _causes(cells: pd.DataFrame, causes: Sequence[str]) -> pd.DataFrame:
 
 
 def of_errors(cells: pd.DataFrame, options: PatchingOptions) -> dict[str, pd.DataFrame]:
-    stats, keys = {}, ["unit", *SERIES]
+    stats, keys = dict[str, pd.DataFrame](), ["unit", *SERIES]
     if options.has_errors:
         rows = by_estimator(cells, options)
         stats |= {"sites": _errors(rows, keys, options), "layers": _errors(rows, [*keys, "layer"], options)}
