@@ -34,6 +34,7 @@ def assert_has_its_metrics(summary, name, family):
     found, wanted = list(summary["metric"]), METRICS[name].split()
     if name == "ff_maps" and family != "gpt2":  # Its steps follow the order of the block's norms.
         found, wanted = ([metric for metric in names if metric in SHARED_FF_METRICS] for names in (found, wanted))
+        wanted = ["mixing_ATB", "sum_residual"] if family == "neox" else wanted  # Its MLP mixes no tokens.
     assert found == wanted
     assert summary["value"].notna().all()
 
