@@ -1,6 +1,7 @@
 """A result of `explore` as one interactive page. The page holds its data and its script, so it needs no server."""
 
 import base64
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,21 +10,24 @@ import pandas as pd
 from markupsafe import Markup
 
 from interp.results.contents import ResultContents
-from interp.results.marks import MARKS, basis_of
+from interp.results.marks import MARKS, basis_of, mark_sentence
 from interp.results.text import report_text
 from interp.results.text.html import TEMPLATES
 from interp.results.text.prose import visible
 
 _STEPS = 65_535  # Attention is stored in 16 bits, as the square root of its share of the head's largest value.
-#: For each panel, the analyses and metrics whose basis holds for what it shows.
+#: For each panel, the analyses and metrics whose basis holds for a part of it, and that part in words.
 _BASES = {
-    "predictions": [("confidence", "entropy")],
-    "shares": [("direct_effect", "nmae"), ("entropy_neurons", "total_effect")],
-    "attention": [("attention_sinks", "sink_rate")],
-    "terms": [("attention_scores", "nmae"), ("attention_sinks", "sink_rate")],
-    "norms": [("first_token_norms", "first_norm_peak")],
+    "predictions": [("confidence", "entropy", "how close these are to the original's")],
+    "shares": [
+        ("direct_effect", "nmae", "each share is exact"),
+        ("entropy_neurons", "total_effect", "how the last MLP sets confidence"),
+    ],
+    "attention": [("attention_sinks", "sink_rate", "attention to the first token")],
+    "terms": [("attention_scores", "nmae", "the split is exact")],
+    "norms": [("first_token_norms", "first_norm_peak", "the first token's norm")],
 }
-_NORMS = {"frozen": "constant norms", "absent": "no norms", "dyt": "Dynamic Tanh in place of norms"}
+_HELD = "The split holds each norm's σ fixed. analyses.attention_scores measures what that misses."
 _FLAT = (
     "Its early rows are flat because it has no live final norm, which would scale a short early residual up. That says "
     "nothing of what those layers hold."
@@ -74,30 +78,29 @@ def _inside(own: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
     return found
 
 
-def _footnotes(entry: Mapping[str, Any], has_added: bool) -> dict[str, list[str]]:
+def _footnotes(label: str, entry: Mapping[str, Any], has_added: bool) -> dict[str, list[str]]:
     """For each panel, what in it is no finding about this checkpoint. A marked sentence starts with its mark."""
-    found: dict[str, list[str]] = {}
+    found: dict[str, list[str]] = defaultdict(list)
     for panel, figures in _BASES.items():
-        bases = [basis_of(entry, *figure) for figure in figures]
-        words = {"algebra": "By algebra", "built in": "Built in, and so not a finding"}
-        found[panel] = [f"{MARKS[kind][0]} {words[kind]}. {why}" for kind, why in bases if kind in MARKS]
-    is_linear = basis_of(entry, "direct_effect", "nmae")[0] == "algebra"
-    found["lens"] = [_FLAT] if is_linear or entry["norm_state"] not in ("live", "mixed") else []
+        for analysis, metric, part in figures:
+            kind, why = basis_of(entry, analysis, metric)
+            if kind in MARKS:
+                found[panel].append(mark_sentence(kind, why, [label], [part]))
+    if basis_of(entry, "direct_effect", "nmae")[0] == "algebra" or entry["norm_state"] not in ("live", "mixed"):
+        found["lens"].append(_FLAT)
+    if entry["norm_state"] in ("live", "mixed"):
+        found["terms"].append(_HELD)
     if has_added:
-        added = f"{MARKS['built in'][0]} Built in: the recipe added neurons to each MLP to do the norms' work."
-        found["shares"].append(f"{added} They are shown apart.")
-        found["writes"] = [f"{added} They are listed apart, as in m0.added."]
+        added = f"{MARKS['built in'][0]} The recipe added neurons to each MLP to do the norms' work."
+        found["shares"].append(f"{added} They are shown apart, as in m0.added.")
         found["terms"].append(f"{added} Here an MLP includes them.")
     return found
 
 
-def _about(entry: Mapping[str, Any]) -> str:
-    state, revision = entry["norm_state"], entry.get("revision")
-    parts = [
-        entry["family"],
-        _NORMS.get(state, f"{state} norms"),
-    ]
-    return ", ".join([*parts, f"revision {revision[:12]}"] if revision else parts)
+def _about(entry: dict[str, Any]) -> str:
+    norms = "no" if entry["norm_state"] == "absent" else report_text.norms_in_words(entry)
+    revision = f", revision {entry['revision'][:12]}" if entry.get("revision") else ""
+    return f"{entry['family']}, {norms} norms{revision}"
 
 
 def _call(result: ResultContents) -> str:
@@ -115,7 +118,7 @@ def _checkpoint(result: ResultContents, label: str, colour: str) -> dict[str, An
     return {
         "label": visible(label),
         "about": _about(result.provenance[label]),
-        "footnotes": _footnotes(result.provenance[label], bool((parts["kind"] == "added neurons").any())),
+        "footnotes": _footnotes(visible(label), result.provenance[label], "added neurons" in set(parts["kind"])),
         "colour": colour,
         "layers": layers,
         "heads": heads,

@@ -156,7 +156,7 @@ class CircuitDiagram(View):
 
 def value_columns(view: View) -> list[str]:
     """The columns of the quantities that a view measures, as against those that place or name them."""
-    if isinstance(view, Ranking):
+    if isinstance(view, Ranking | NamedBars):
         return [view.x]
     return listed(view.y if isinstance(view, Chart | NormCloud) else getattr(view, "value", None))
 

@@ -14,12 +14,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from analyses.declaration import analysis, ask
-from analyses.options import At, By, Device, DType, Heads, Models, Norms, Pairs, Result, Texts
+from analyses.declaration import Section, analysis, ask
+from analyses.options import At, By, Device, DType, Heads, Models, Norms, Pairs, Result, Resume, Texts
 from interp.validation import Count, Whole
 
 
-@analysis("AttentionScores")
+@analysis("AttentionScores", report=Section(7, at_most={"max_docs": 6, "max_tokens": 24}, options={"norms": "live"}))
 def attention_scores(
     models: Models,
     texts: Texts | None = None,
@@ -32,6 +32,7 @@ def attention_scores(
     top: Count | None = None,
     norms: Norms = "live",
     by: By = None,
+    resume: Resume = None,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

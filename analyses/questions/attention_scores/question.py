@@ -9,6 +9,7 @@ from analyses.questions.attention_scores.tables import HEADS, NMAE
 from interp.components import require_heads
 from interp.data.batches import Source
 from interp.data.positions import Places
+from interp.measures.written import added_neurons
 from interp.models.architecture.description import Architecture
 from interp.results.presentation import Leading, Metric, Presentation
 from interp.results.ranges import ZERO_TO_ONE
@@ -97,7 +98,8 @@ class AttentionScores(Question):
             metrics=[score, attention, nmae],
             headline=["nmae"],
             leading=[pairs] if self._is_specific else [],
-            components=[replace(score, label="Heads' attention score", by=HEADS)],
+            components=[replace(score, label="Heads' attention score", by=HEADS)]
+            * (len(self.options.heads or ()) != 1),
             labels={"nmae": "Error, NMAE (%)"},
             views=self._views(),
         )
@@ -114,6 +116,8 @@ class AttentionScores(Question):
             context.notes.append(
                 "A clamp or a Dynamic Tanh has no σ, so the split holds the factor by which it shrinks each channel."
             )
+        if added_neurons(model.origin.twin):
+            context.notes.append("An MLP's terms include the neurons that the recipe added to do the norms' work.")
         if model.hooked:
             context.notes.append("Whatever your hooks add to the stream outside heads and MLPs is counted as “bias”.")
         return ScoreProbe(self.options, context)

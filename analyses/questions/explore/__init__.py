@@ -14,13 +14,13 @@ from analyses.declaration import analysis, ask
 from analyses.options import At, Device, DType, Flag, Models, Result
 from interp.validation import Count, Whole
 
-Prompt = Annotated[str | list[Any], PlainValidator(lambda prompt: prompt), Flag(str)]
+OnePrompt = Annotated[str | list[Any], PlainValidator(lambda prompt: prompt), Flag(str)]
 
 
 @analysis("Explore")
 def explore(
     models: Models,
-    prompt: Prompt,
+    prompt: OnePrompt,
     *,
     answer: str | None = None,
     wrong: str | None = None,

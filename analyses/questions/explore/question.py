@@ -70,7 +70,7 @@ class ExploreOptions(Options):
 
 class Explore(Question):
     options: ExploreOptions
-    unsaved = ("lens", "at")
+    unsaved = ("lens",)
     needs_twin_gap = False  # Measuring it would be a second pass.
 
     def __init__(self, options: ExploreOptions, defaults: Mapping[str, Any]) -> None:

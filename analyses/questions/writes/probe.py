@@ -25,6 +25,7 @@ from interp.runner import Context, Probe, Rows
 
 LENGTH = ratio("length", "count", 100, range=NON_NEGATIVE)
 _MOST_PANELS, _MOST_BARS = 6, 8  # In the figure: components, and tokens at each end.
+LEADING_ROWS = 6  # Printed before the summary, and shared among the components of the figure.
 _BUILT_IN = "built in"
 
 
@@ -159,7 +160,8 @@ class WritesProbe(Probe):
         rows = rows[np.minimum(groups.cumcount(), groups.cumcount(ascending=False)) < _MOST_BARS]
         remarks = rows["basis"].map({_BUILT_IN: f"{MARKS[_BUILT_IN][0]} built in by the recipe", "measured": ""})
         rows = rows.assign(name=[f"“{visible(token)}”" for token in rows["token"]], remark=remarks)
-        return rows[["component", "name", "logit", "logit_low", "logit_high", "remark"]].reset_index(drop=True)
+        rows["leads"] = rows.groupby("component").cumcount() < max(1, LEADING_ROWS // groups.ngroups)
+        return rows[["component", "name", "logit", "logit_low", "logit_high", "remark", "leads"]].reset_index(drop=True)
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
         tokens, lengths = self._tokens(sample), sample.table("components", ["component"], length=LENGTH)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from analyses.questions.writes.probe import LENGTH, WritesProbe
+from analyses.questions.writes.probe import LEADING_ROWS, LENGTH, WritesProbe
 from interp.components import Component, require_components
 from interp.data.batches import Source
 from interp.data.positions import Places
@@ -52,11 +52,12 @@ class Writes(Question):
             headline=["length"],
             leading=[
                 Leading(
-                    title="Added to a token's logit. Above 0: the component raises it",
+                    title="The tokens raised most, and what is added to each one's logit",
                     table="largest",
                     names=["component", "name"],
                     value="logit",
-                    rows=8,
+                    rows=LEADING_ROWS,
+                    where={"leads": [True]},
                 )
             ],
             components=[replace(length, label="Length of each output", by=["component"])],

@@ -14,6 +14,7 @@ from interp.results.text import prose
 _FINDINGS = {
     ("confidence", "loss"): "The loss on this text is {}.",
     ("direct_effect", "nmae"): "Direct logit attribution misses the heads' direct effects by {}.",
+    ("attention_scores", "nmae"): "The same shortcut for attention scores misses each component's effect by {}.",
     ("patching", "attribution_nmae"): "Attribution patching misses the effects of activation patching by {}.",
     ("first_token_norms", "first_to_rest_peak"): "At its peak, the first token's residual norm is {}.",
     ("attention_sinks", "sink_rate"): "The share of heads that rest on the first token is {}.",
@@ -104,6 +105,8 @@ _QUALIFIERS = {"algebra": "by algebra", "built in": "built in by its recipe"}
 _NORMS = {"frozen": "constant", "clamped": "constant or clamped", "dyt": "Dynamic Tanh", "absent": "none"}
 #: Options that a call need not spell out when they have these values.
 _SHARED_DEFAULTS = {"pack": False, "seed": 0, "norms": "live"}
+#: In these options None is every position. In any other it means that the option had no effect.
+_NONE_IS_EVERY = ("at", "query")
 
 
 def _finding(sentence: str, line: prose.Line, baseline: str) -> str:
@@ -224,6 +227,7 @@ def call(result: ResultContents) -> str:
     elif "documents" in first and source != "sample":
         arguments.append("texts=texts")
     defaults = _SHARED_DEFAULTS | {"bos": _reads_pairs(first)} | result._defaults
-    arguments += [f"{name}={x!r}" for name, x in result.options.items() if x is not None and x != defaults.get(name)]
+    given = {name: x for name, x in result.options.items() if x is not None or name in _NONE_IS_EVERY}
+    arguments += [f"{name}={x!r}" for name, x in given.items() if x != defaults.get(name)]
     arguments += [f"dtype={first['dtype']!r}"] * (first["dtype"] != "float32")
     return f"analyses.{result.analysis}({', '.join(arguments)})"

@@ -77,11 +77,12 @@ def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
     gap = saved["confidence"].differences.set_index("metric").loc["loss", "value"]
     assert all(f"minus that of {name} is {gap:+.2f} nats" in " ".join(saved[one].notes) for one in FIRST_FIVE)
     assert report_text.opening(list(saved.values()))[1].endswith(f"0.00% in {name}:ln-free (by algebra).")
+    assert "for attention scores" in report_text.opening(list(saved.values()))[2]
     assert {"Twin", "Frozen norms", "NMAE"} <= report_text.terms(list(saved.values())).keys()
 
     # A section's call makes it again, so sharing one forward pass changes only the rounding.
     with contextlib.chdir(folder().parent):
-        for result in (saved[one] for one in ("entropy_neurons", "ff_maps", "patching")):
+        for result in (saved[one] for one in ("attention_scores", "entropy_neurons", "ff_maps", "patching")):
             again = eval(report_text.call(result), {"analyses": analyses, "interp": interp, "texts": tiny.TEXTS})
             pd.testing.assert_frame_equal(again.summary, result.summary, rtol=1e-2, atol=1e-4)
             assert f"(hash {again.provenance[name]['token_hash'][:12]})" in report_text.origin(result)["Inputs"]

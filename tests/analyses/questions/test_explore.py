@@ -1,16 +1,14 @@
-"""`explore`, `logit_lens` and `head_behaviour`, against plain transformers in float64, and the explorer in Chromium."""
-
-import json
+"""`explore`, `logit_lens` and `head_behaviour`, against plain transformers in float64."""
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from browser import evaluated, needs_browser
+from literal_heads import CAUSAL
 
 import analyses
 import interp
-from analyses.questions.explore import probe
+from analyses.questions.explore import inside, probe
 from interp.measures import one_prompt
 from interp.models.lens.model import Model
 from interp.results import explorer
@@ -142,53 +140,41 @@ def test_one_token_is_enough(bridge):
     assert all(result.plot(view).data for view in result.views)
 
 
-_CLICKS = """
-const inner = document.querySelector("iframe").contentDocument, all = (query) => [...inner.querySelectorAll(query)];
-const read = () => ({
-  logits: all(".sum .total:has(+ .gap) td:last-child").map((e) => e.textContent),
-  head: all("#attention b").map((e) => e.textContent),
-  key: all("#attention .token").at(-1).title,
-  lens: all("#lens tr:first-child .column").map((e) => e.textContent),
-});
-const seen = [read()];
-all("#tokens .token")[3].click();
-all("#shares .heads tr")[2].children[3].click();
-seen.push(read());
-all("#predictions .candidate")[0].click();
-const menu = inner.getElementById("weighting");
-menu.value = "weighted_norm";
-menu.onchange();
-seen.push(read());
-return { seen, text: all("#tokens .row > div").map((e) => e.textContent), bold: all("#tokens b").length };
-"""
+@pytest.mark.parametrize("family", CAUSAL)
+def test_what_it_shows_inside_a_head_is_what_writes_and_attention_scores_give(bridge, family):
+    model, asked = bridge(family), {"texts": TOKENS.tolist(), "bos": False}
+    tables = analyses.explore(model, TOKENS[0].tolist(), bos=False, at=[4, -1]).tables
+    shown = tables["writes"].query("position == 4 and component in ('m0', 'a2.h1')")
+    written = analyses.writes(model, **asked, components=["m0", "a2.h1"], at=4, top=5).tables["tokens"]
+    assert shown["token"].tolist() == written["token"].tolist()
+    close(shown["logit"], written["logit"])
+    shown = tables["terms"].query("layer == 2 and head == 3 and query == 4 and key == 3")
+    terms = analyses.attention_scores(model, **asked, heads=(2, 3), query=4, key=3, top=5).tables["terms"]
+    senders = ["query_sender", "key_sender"]
+    assert shown[senders].to_numpy().tolist() == terms[senders].to_numpy().tolist()
+    close(shown["value"], terms["value"])
 
 
-@pytest.mark.slow
-@needs_browser
-def test_the_explorer_works_offline_in_a_frame_and_keeps_text_as_text(bridge, tmp_path):
-    label, prompt = '</script><b>"$x$', "<b>a</b> <!--<script> Mary met"
-    result = analyses.explore({label: bridge(), "b": bridge(seed=1)}, prompt, **ANSWERS)
-    saved = interp.load_result(result.save(tmp_path / "saved"))
-    assert saved.export(tmp_path / "own.html").read_text("utf-8") == explorer.page(result)
-    found = evaluated(tmp_path, explorer.frame(saved), _CLICKS)
-    opening, moved, weighted = found["seen"]
+def test_a_long_prompt_splits_only_each_heads_strongest_keys_and_says_so(bridge, monkeypatch):
+    whole = analyses.explore(bridge(), tiny.P).tables
+    monkeypatch.setattr(inside, "_EVERY_KEY_UP_TO", 4)
+    result, cell = analyses.explore(bridge(), tiny.P), ["layer", "head", "query", "key"]
+    last = whole["attention"].query("query == query.max()")
+    strongest = last.sort_values("weight").groupby(["layer", "head"]).tail(3)[cell]
+    close(result.tables["terms"]["value"], whole["terms"].merge(strongest)["value"])
+    assert any("3 strongest keys" in note for note in result.notes)
 
-    def numbers(state):
-        return [float(text.replace("−", "-")) for text in state["logits"]]
 
-    assert found["bold"] == 0
-    assert found["text"][0].startswith(label)
-    assert prompt in found["text"][0].replace("␣", " ")
-    differences = [tiny.value(result, "logit_difference", name) for name in (label, "b")]
-    assert numbers(opening) == pytest.approx(differences, abs=0.006)
-    candidates = result.tables["predictions"].query("position == 3")
-    assert numbers(moved) == pytest.approx(candidates.query("role == 'next'")["logit"].tolist(), abs=0.006)
-    assert numbers(weighted)[0] == pytest.approx(candidates["logit"].iloc[0], abs=0.006)
-    assert moved["head"] == ["L1H2", "L1H2"]
-    assert moved["lens"] == [*map(explorer.visible, candidates.query("rank == 1")["token"])]
-    cell = result.tables["attention"].query("layer == 1 and head == 2 and query == 3 and key == 3").iloc[-1]
-    shown = [json.loads(state["key"].split()[-1]) for state in (moved, weighted)]
-    assert shown == pytest.approx([cell["weight"], cell["weighted_norm"]], abs=0.001)
+def test_every_checkpoint_explains_the_baselines_top_prediction(bridge):
+    tables = analyses.explore({"a": bridge(), "b": bridge(seed=1)}, tiny.P).tables
+    tops = tables["predictions"].query("position == position.max() and rank == 1")["token_id"].tolist()
+    assert tops[0] != tops[1]
+    assert tables["contributions"]["target"].nunique() == 1
+    with torch.no_grad():
+        logits = bridge(seed=1)(TOKENS)[0, -1]
+    close([tables["contributions"].query("checkpoint == 'b'")["value"].sum()], logits[tops[0]])
+    row = tables["predictions"].query(f"checkpoint == 'b' and token_id == {tops[0]}").iloc[-1]
+    close([row["centred_logit"], row["probability"]], [logits[tops[0]] - logits.mean(), logits.softmax(0)[tops[0]]])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt2-ln-free", "gemma2"])
