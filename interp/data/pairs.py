@@ -159,10 +159,10 @@ class Prompts:
         units = [tokeniser.pair(number, pair) for number, pair in enumerate(self.pairs)]
         unaligned = any(units) and _UNALIGNED in tokeniser.problems.counts
         tokeniser.problems.refuse("interp.usable_pairs(pairs, model) leaves out pairs of unequal length." * unaligned)
-        doubts = tokeniser.doubts
-        notes = [f"{doubts.examples[kind][0]} {kind}: {count}." for kind, count in doubts.counts.items()]
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
+        notes = []
+        for kind, count in tokeniser.doubts.counts.items():
+            warnings.warn(f"{tokeniser.doubts.examples[kind][0]} {kind}: {count}.", stacklevel=2)
+            notes.append(f"{kind}, which are used as typed: {count}.")  # Notes are shared, so they quote no text.
         record = {"pairs": len(units)} | encoder.bos_record(self.bos)
         return Tokenised([unit for unit in units if unit], record, notes)
 
@@ -307,7 +307,7 @@ class PairTokeniser:
         if f" {word}" not in answers:  # A set may hold both spellings on purpose.
             as_id = f" If it is a token id, put it under '{name}_id'." * word.isdecimal()
             self.doubts.add(
-                "Answers typed this way",
+                "Answers with no leading space",
                 f"{where}: {word!r:.80} has no leading space and is used as typed. A word that follows the prompt "
                 f"is usually {' ' + word!r:.80}, another token. "
                 f"interp.read_pairs adds the space with add_space=True (--add-space).{as_id}",

@@ -34,3 +34,11 @@ def test_kl_needs_no_answer_at_all(bridge):
     bare = [{"clean": pair["clean"], "corrupt": pair["corrupt"]} for pair in PAIRS]
     with_answers, without = (analyses.patching(bridge(), pairs, metric="kl", site="z") for pairs in (PAIRS, bare))
     assert value(without, "gap") == pytest.approx(value(with_answers, "gap")) != 0
+
+
+def test_a_warning_quotes_the_prompt_but_the_results_notes_and_tables_do_not(bridge, tmp_path):
+    pairs = [{"clean": "The password is swordfish ", "answer": "Mary", "wrong": "John"}]
+    with pytest.warns(UserWarning, match="swordfish"):
+        result = analyses.score(bridge(), pairs)
+    assert "Prompts that end in a space, which are used as typed: 1." in result.notes
+    assert "swordfish" not in result.export(tmp_path / "table.tex").read_text("utf-8")
