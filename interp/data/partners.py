@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from jaxtyping import Bool, Int
 
-Word = tuple[int, ...]
+WordIds = tuple[int, ...]
 NO_PARTNER = -1
 
 
@@ -20,8 +20,8 @@ def _joins(character: str) -> bool:
     return character.isalnum() and unicodedata.east_asian_width(character) != "W"
 
 
-def words_of(ids: Sequence[int], pieces: Sequence[str]) -> list[Word]:
-    words: list[Word] = []
+def words_of(ids: Sequence[int], pieces: Sequence[str]) -> list[WordIds]:
+    words: list[WordIds] = []
     for token, (before, piece) in zip(ids, pairwise(["", *pieces]), strict=True):
         if _joins(piece[:1]) and (before == " " or _joins(before[-1:])):
             words[-1] += (token,)
@@ -45,7 +45,7 @@ def _distances(same: Bool[np.ndarray, "a b"]) -> Int[np.ndarray, "a+1 b+1"]:
     return np.stack(rows)
 
 
-def _shared_words(a: Sequence[Word], b: Sequence[Word]) -> list[tuple[int, int]] | None:
+def _shared_words(a: Sequence[WordIds], b: Sequence[WordIds]) -> list[tuple[int, int]] | None:
     """The words that the fewest changes leave in place, or None if equally few changes give one two partners."""
     start, end = _shared_start(a, b), _shared_start(a[::-1], b[::-1])
     if start + end > min(len(a), len(b)):
@@ -60,14 +60,14 @@ def _shared_words(a: Sequence[Word], b: Sequence[Word]) -> list[tuple[int, int]]
     return [*first, *((i, j) for i, j in inner.tolist()), *last]
 
 
-def _within_span(a: Word, b: Word) -> list[int]:
+def _within_span(a: WordIds, b: WordIds) -> list[int]:
     """Tokens with which both spans start are partners too, unless one is a span's last."""
     start = _shared_start(a[:-1], b[:-1])
     from_the_end = [index + len(b) - len(a) for index in range(start, len(a))]
     return [*range(start), *(index if index >= start else NO_PARTNER for index in from_the_end)]
 
 
-def align(a: Sequence[Word], b: Sequence[Word]) -> Int[np.ndarray, " position"] | None:
+def align(a: Sequence[WordIds], b: Sequence[WordIds]) -> Int[np.ndarray, " position"] | None:
     """For each token of `a`, its partner's position in `b` or NO_PARTNER. None if they align in several ways."""
     if (shared := _shared_words(a, b)) is None:
         return None

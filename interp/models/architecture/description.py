@@ -77,6 +77,7 @@ class Architecture:
             family = replace(family, attention=attention, mlp=mlp)
         self.config, self.family, self.name, self.own_format = config, family, family.name, bool(changes)
         self.causal, self.gated = not family.masked_head, len(family.mlp.readers) > 1
+        self.mlp_readers = ["gate", "in"] if self.gated else ["in"]  # By their names in the bridge's MLP.
         self.rotary = family.rotary and getattr(config, "position_embedding_type", "rope") == "rope"
         #: Whether the stream itself is normalised after each branch, so that it is no sum of the branches' outputs.
         self.post_norm = "sum" in family.mlp.norms

@@ -32,16 +32,12 @@ class BlockActivations:
     resid_post: Vectors
 
 
-def _mlp_readers(model: Model) -> list[str]:
-    return ["gate", "in"] if model.architecture.gated else ["in"]
-
-
 def _of_row(seen: dict[str, Tensor], row: int, length: int, model: Model) -> BlockActivations:
     pattern = seen["pattern"][row, :, :length, :length]
     own = {site: tensor[row, :length] for site, tensor in seen.items() if site != "pattern"}
     values = own.pop("v").reshape(length, -1, model.architecture.d_head).transpose(0, 1)
     values = values.repeat_interleave(model.n_heads // len(values), 0)
-    mlp_pre = [own.pop(matrix) for matrix in _mlp_readers(model)]
+    mlp_pre = [own.pop(matrix) for matrix in model.architecture.mlp_readers]
     return BlockActivations(values=values, pattern=pattern, mlp_pre=mlp_pre, **own)
 
 
@@ -62,7 +58,7 @@ def block_activations(
             if layer in layers:
                 for site in _SITES:
                     hooks.enter_context(model.hook(site, layer, partial(read, site)))
-                for matrix in _mlp_readers(model):
+                for matrix in model.architecture.mlp_readers:
                     hooks.enter_context(model.around_matrix(layer, matrix, lambda _: None, partial(read, matrix)))
                 if norm := model.architecture.norms_around_mlp(layer)[0]:
                     module = model.bridge.get_submodule(norm)

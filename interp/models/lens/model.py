@@ -143,7 +143,7 @@ class Model:
                 "or left them on disk. Load the model on one device, in bfloat16 if that makes it fit."
             )
         block, prefix = self.bridge.blocks[layer], f"blocks.{layer}."
-        mlp, in_mlp = self.architecture.family.bridge_mlp, ["gate"] * self.architecture.gated + ["in", "out"]
+        mlp, in_mlp = self.architecture.family.bridge_mlp, [*self.architecture.mlp_readers, "out"]
         names = [*(f"attn.{name}" for name in "qkvo"), *(f"{mlp}.{name}" for name in in_mlp)]
         try:
             q, k, v, o, *readers, writer = (LinearMap.of(block.get_submodule(x).original_component) for x in names)
@@ -176,7 +176,8 @@ class Model:
     def _verdicts(self) -> dict[str, bool]:
         return verdicts_on(self.bridge, self.architecture)
 
-    def _require_match(self, part: str, own: Float[Tensor, " width"], described: Float[Tensor, " width"]) -> None:
+    def require_match(self, part: str, own: Float[Tensor, " width"], described: Float[Tensor, " width"]) -> None:
+        """Refuse a model whose `own` value is not the one that its description gives."""
         if not own.isfinite().all():
             raise NormscopeError(f"{self.origin.name} {NOT_FINITE}.")
         if differ(own - own.mean(), described - described.mean(), self.dtype):
@@ -209,9 +210,9 @@ class Model:
                 x, inputs = runner.embed(tokens)
                 for layer in range(self.n_layers):
                     x = runner.block(layer, x, inputs)
-                self._require_match("its blocks", residual, x[0, -1])
+                self.require_match("its blocks", residual, x[0, -1])
                 if self.origin.has_head:
-                    self._require_match("its logits", logits, runner.logits(x[:, -1:])[0, 0])
+                    self.require_match("its logits", logits, runner.logits(x[:, -1:])[0, 0])
             self._verdicts["runner"] = True
         return runner
 
@@ -225,19 +226,22 @@ class Model:
         unembed = Unembed.scaled(LinearMap(weight.T, bias), self.architecture)
         if "unembed" not in self._verdicts:
             residual, logits = self._own_pass
-            self._require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
+            self.require_match("its logits", logits, unembed(Normalise(self.final_norm)(precise(residual))))
             self._verdicts["unembed"] = True
         return unembed
 
     @cached_property
     def readout(self) -> Readout:
         """The final norm and the unembedding, to apply to residuals outside the forward pass."""
+        self.refuse_hooks_on_head()
+        return Readout(self.final_norm, self.unembed)
+
+    def refuse_hooks_on_head(self) -> None:
         if late := [name for name in self.hooked if name.startswith(("ln_final", "unembed"))]:
             raise NormscopeError(
                 f"This analysis applies the final norm and the unembedding itself, so your hook on {late[0]} would "
                 "be ignored. Remove it, or move it to the last block's hook_resid_post."
             )
-        return Readout(self.final_norm, self.unembed)
 
     @property
     def hooked(self) -> list[str]:

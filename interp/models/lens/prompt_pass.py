@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.errors import NormscopeError, UnsupportedError
+from interp.errors import UnsupportedError
 from interp.models.architecture.block import Normalise
 from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import precise
 from interp.models.architecture.readout import Unembed
 from interp.models.lens.bridge import NO_HEAD
 from interp.models.lens.hooks import Hook
-from interp.models.lens.model import Model, differ
+from interp.models.lens.model import Model
 
 _SITES = ("v", "pattern", "z", "mlp_out", "resid_post")
 
@@ -35,11 +35,7 @@ def run_prompt(model: Model, tokens: Int[Tensor, " position"]) -> PromptPass:
     """Run the model once. The unembedding is checked against this pass's own logits, so it needs no second pass."""
     if not model.origin.has_head:
         raise UnsupportedError(f"{model.origin.name} {NO_HEAD}.")
-    if late := [name for name in model.hooked if name.startswith(("ln_final", "unembed"))]:
-        raise NormscopeError(
-            f"The logit lens applies the final norm and the unembedding itself, so your hook on {late[0]} would be "
-            "ignored. Remove it, or move it to the last block's hook_resid_post."
-        )
+    model.refuse_hooks_on_head()
     seen: dict[str, list[Tensor]] = {site: [] for site in _SITES}
 
     def reader(site: str) -> Hook:
@@ -53,12 +49,7 @@ def run_prompt(model: Model, tokens: Int[Tensor, " position"]) -> PromptPass:
         own = precise(model.bridge(tokens[None], use_cache=False, logits_to_keep=1)[0, -1])
 
     unembed = Unembed.scaled(LinearMap.of(model.bridge.unembed.original_component), model.architecture)
-    described = unembed(Normalise(model.final_norm)(seen["resid_post"][-1][-1]))
-    if differ(own - own.mean(), described - described.mean(), model.dtype):
-        raise UnsupportedError(
-            f"{model.origin.name} does not compute its logits as normscope's description of {model.architecture.name} "
-            "says, so the numbers would be wrong. If you replaced one of its modules, load it afresh."
-        )
+    model.require_match("its logits", own, unembed(Normalise(model.final_norm)(seen["resid_post"][-1][-1])))
     shape = (model.n_layers, len(tokens), -1, model.architecture.d_head)
     values, z = (torch.stack(seen[site]).reshape(shape) for site in ("v", "z"))
     values = values.repeat_interleave(model.n_heads // values.shape[2], 2)
