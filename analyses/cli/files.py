@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 import interp
-from analyses.cli.output import FigureSize
+from analyses.cli.output import SizeFlag
 
 
 def remove_norm(
@@ -87,7 +87,7 @@ def plot(
     *,
     to: Path | None = None,
     view: Annotated[str | None, Parameter(name=["--view", "--table"])] = None,
-    size: FigureSize = "screen",
+    size: SizeFlag = "screen",
     layer: int | None = None,
     title: str | None = None,
     x_title: str | None = None,

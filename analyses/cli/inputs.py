@@ -12,7 +12,7 @@ from interp.errors import NormscopeError
 if TYPE_CHECKING:
     from interp.data.records import Input
 
-SAMPLE = "the model-written sample text that ships with it"
+SAMPLE_IN_WORDS = "the model-written sample text that ships with it"
 
 _Files = Annotated[list[Path] | None, Parameter(negative=(), json_list=False)]
 

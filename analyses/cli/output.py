@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 PAGE = "report.html"
 #: A preset's name, or inches.
-FigureSize = float | str
+SizeFlag = float | str
 
 
 def _is_our_page(path: Path) -> bool:
@@ -33,7 +33,7 @@ class OutputFlags:
     """A folder for the saved result and an HTML page."""
     figures: Literal["pdf", "svg", "png"] | None = None
     """Also write every figure to the folder, in this format."""
-    size: FigureSize = "screen"
+    size: SizeFlag = "screen"
     """Those figures' size: screen, column, two-columns, slide, or a paper's width in inches."""
 
     def check(self, analyses: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from analyses.cli.ledger import Ledger
-from analyses.cli.output import FigureSize
+from analyses.cli.output import SizeFlag
 from interp.errors import NormscopeError
 
 OURS = ["gpt2", "gpt2:ln-free"]
@@ -28,7 +28,7 @@ def reproduce(
     column: str = "text",
     out: Path = Path("normscope-findings"),
     figures: Literal["png", "pdf", "svg", "html", "none"] = "png",
-    size: FigureSize = "screen",
+    size: SizeFlag = "screen",
     device: str | None = None,
 ) -> None:
     """Set the papers' claims beside ours, and write the tables and figures. Repeating a call resumes it.

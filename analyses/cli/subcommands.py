@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from cyclopts import Parameter
 
-from analyses.cli.inputs import INPUT_FLAGS, SAMPLE, TableFlags
+from analyses.cli.inputs import INPUT_FLAGS, SAMPLE_IN_WORDS, TableFlags
 from analyses.cli.output import OutputFlags
 from analyses.declaration import Declaration
 from analyses.options import SHARED, Flag
@@ -17,9 +17,9 @@ from interp.validation import parts_of
 
 _MODELS = Flag(list[str], "Hub names or folders, as in gpt2 gpt2:ln-free. The first is the baseline.", name="MODEL")
 #: What an analysis reads if no file is named, by the first of these parameters that it has.
-_DEFAULT_INPUTS = {"texts": SAMPLE, "pairs": "IOI prompts", "prompt": "one prompt", "tasks": "lm-eval's tasks"}
+_DEFAULT_INPUTS = {"texts": SAMPLE_IN_WORDS, "pairs": "IOI prompts", "prompt": "one prompt", "tasks": "lm-eval's tasks"}
 #: Does a subcommand's work, given the function's arguments, the output flags and a name for the input.
-Run = Callable[[dict[str, Any], OutputFlags, str], None]
+Work = Callable[[dict[str, Any], OutputFlags, str], None]
 
 
 def _spelling(parameter: Declared) -> Flag:
@@ -54,7 +54,7 @@ def _flag(parameter: Declared, first: bool) -> Declared:
     return Declared(parameter.name, place, default=default, annotation=Annotated[kind, Parameter(**settings)])
 
 
-def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Run) -> Callable[..., None]:
+def command(name: str, doc: str | None, parameters: Iterable[Declared], run: Work) -> Callable[..., None]:
     """A subcommand as the function that cyclopts takes. The first parameter is positional, and the rest are flags."""
     declared = {parameter.name: parameter for parameter in parameters}
     flags = [_flag(parameter, not index) for index, parameter in enumerate(declared.values())]

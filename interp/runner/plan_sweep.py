@@ -28,7 +28,7 @@ class SweepOptions(Options):
 
 
 @dataclass(frozen=True)
-class Group:
+class PlanGroup:
     """The cases behind one line of a summary: a variant over all its start layers, or one plan of the user's."""
 
     name: str
@@ -71,9 +71,9 @@ class Sweep:
         return variant.replace("_", " ") + (f" ×{loops}" if variant in LOOPED else "")
 
     @property
-    def groups(self) -> list[Group]:
-        own = [Group(f"plan_{number}", str(plan)) for number, plan in enumerate(self.plans, 1)]
-        return [*(Group(name, self._label(name, self.main_loops)) for name in self.variants), *own]
+    def groups(self) -> list[PlanGroup]:
+        own = [PlanGroup(f"plan_{number}", str(plan)) for number, plan in enumerate(self.plans, 1)]
+        return [*(PlanGroup(name, self._label(name, self.main_loops)) for name in self.variants), *own]
 
     def check(self, n_layers: int) -> None:
         try:
@@ -105,7 +105,7 @@ class Sweep:
         return cases.rename_axis("case").reset_index()
 
     def figure_tables(self, cases: pd.DataFrame, changes: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        """From scores by `change`, the tables that `views` draws."""
+        """From scores by `change`, the tables that `sweep_views` draws."""
         described = cases.drop_duplicates("change")[["variant", "start", "layers", "loops", "group", "change"]]
         table = described.merge(changes, on="change")
         table["line"] = table["change"].str.partition(", start")[0] if len(table) else ""
@@ -124,7 +124,7 @@ class Sweep:
         return tables
 
 
-def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
+def sweep_views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
     """The figures of a sweep. `scores` gives the axis title of each column to draw, the main one first."""
     main, labels = next(iter(scores)), {**_LABELS, **scores, "number": "Your plans, in order"}
     shared: dict[str, Any] = {"labels": labels, "hover": ["change"], "log": list(log)}
@@ -158,7 +158,7 @@ def views(scores: Mapping[str, str], log: Sequence[str] = ()) -> list[View]:
     ]
 
 
-def described(cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
+def with_plans(cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
     """Scores by `case`, with each one's plan. A case whose `column` is NaN is marked as an overflow."""
     table = cases.merge(scores, on="case")
     table["status"] = table[column].isna().map({True: "overflow", False: "ok"})
@@ -166,8 +166,8 @@ def described(cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.Data
 
 
 def case_table(context: Context, cases: pd.DataFrame, scores: pd.DataFrame, column: str) -> pd.DataFrame:
-    """`described`, with a note that names the cases which overflowed."""
+    """`with_plans`, with a note that names the cases which overflowed."""
     if lost := list(cases.merge(scores[scores[column].isna()], on="case")["change"].unique()):
         named = some([f"({change})" for change in lost])
         context.notes.append(f"These plans overflowed, so they have no score, nor has any mean over them: {named}.")
-    return described(cases, scores, column)
+    return with_plans(cases, scores, column)

@@ -79,7 +79,7 @@ class _Run:
         units = [(unit.number, unit.identity) for unit in checkpoint.tokenised.units]
         read = [self.source.options, units, model.encoder.vocabulary_digest, repr(tokenizer.special_tokens_map)]
         record = record | {"device": model.device.type}  # Every process must reach the same key, whichever GPU it has.
-        others = [self._has_others(progress), self.manifests if question.reads_manifests else None]
+        others: list[Any] = [self._has_others(progress), self.manifests if question.reads_manifests else None]
         if checkpoint is not self.baseline(progress):
             others += [progress.baseline_key, None if question.reads_baseline else progress.memo]
         settings = [question.presentation.name, question.key, self.options.batch_size, self._needs_twin_gap(progress)]

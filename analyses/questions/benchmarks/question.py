@@ -19,7 +19,7 @@ from interp.results.intervals import UnitStatistics
 from interp.results.presentation import Metric, Presentation
 from interp.results.views import Points
 from interp.runner import Context, Probe, Question, Rows
-from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, SweepOptions, case_table, views
+from interp.runner.plan_sweep import UNMODIFIED, PlanGroup, Sweep, SweepOptions, case_table, sweep_views
 
 _MARGIN = 0.05  # The least lead over chance that is divided by.
 _SCORE = Metric("score", "", stats="items", top="score", range=ranges.PROPORTION)
@@ -51,7 +51,7 @@ class Benchmarks(Question):
     def saved_options(self) -> dict[str, Any]:
         return super().saved_options | self.sweep.saved_options
 
-    def _scores(self, group: Group) -> Iterator[Metric]:
+    def _scores(self, group: PlanGroup) -> Iterator[Metric]:
         prefix, suffix = ("", "") if group.name == UNMODIFIED else (f"{group.name}_", f", {group.label}")
         for task in self.suite.tasks:
             where, title = group.where | {"task": [task]}, DEFINITIONS[task].title
@@ -62,7 +62,7 @@ class Benchmarks(Question):
 
     @property
     def presentation(self) -> Presentation:
-        metrics = list(self._scores(Group(UNMODIFIED, "")))
+        metrics = list(self._scores(PlanGroup(UNMODIFIED, "")))
         for group in self.sweep.groups:
             metrics += [] if group.name in self.sweep.variants else self._scores(group)
             name, label = f"{group.name}_normalised", f"Normalised median, {group.label}"
@@ -78,7 +78,7 @@ class Benchmarks(Question):
             metrics=metrics,
             headline=list(self.suite.tasks),
             views=[
-                *views({"normalised_median": "Normalised median score"}),
+                *sweep_views({"normalised_median": "Normalised median score"}),
                 replace(unmodified, ticks={"number": "title"}, hover=["chance", "items"]),
             ],
             published="On all of LAMBADA, lm-eval gives GPT-2 small an accuracy of 0.3256 and a perplexity of 40.06.",

@@ -22,7 +22,7 @@ from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Context, Probe, Question, Rows
-from interp.runner.plan_sweep import UNMODIFIED, Group, Sweep, SweepOptions, case_table, views
+from interp.runner.plan_sweep import UNMODIFIED, PlanGroup, Sweep, SweepOptions, case_table, sweep_views
 from interp.training.classify import Schedule, fine_tuned_outputs
 
 _RANGES = {"accuracy": ranges.PROPORTION, "loss": ranges.NON_NEGATIVE}
@@ -65,7 +65,7 @@ class LayerFinetuning(Question):
 
     @property
     def presentation(self) -> Presentation:
-        groups = [("", Group(UNMODIFIED, UNMODIFIED)), *((f"{group.name}_", group) for group in self.sweep.groups)]
+        groups = [("", PlanGroup(UNMODIFIED, UNMODIFIED)), *((f"{group.name}_", group) for group in self.sweep.groups)]
         metrics = [
             Metric(
                 prefix + name,
@@ -86,7 +86,7 @@ class LayerFinetuning(Question):
             reading="The intervals are over validation examples, for one training seed, so a small gap may not repeat.",
             metrics=metrics,
             headline=[metrics[0].name],
-            views=views(self.scores),
+            views=sweep_views(self.scores),
         )
 
     def check(self, architecture: Architecture) -> None:

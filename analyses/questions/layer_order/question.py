@@ -20,7 +20,7 @@ from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.results.presentation import Metric, Presentation
 from interp.runner import Context, Probe, Question, Rows
-from interp.runner.plan_sweep import UNMODIFIED, Sweep, SweepOptions, described, views
+from interp.runner.plan_sweep import UNMODIFIED, Sweep, SweepOptions, sweep_views, with_plans
 from interp.runner.provenance import some
 
 #: In the summary, a document's loss or KL counts as at most this many nats a token. A uniform guess costs about 11.
@@ -116,7 +116,7 @@ class LayerOrder(Question):
                     range=ranges.PROPORTION,
                 )
             ],
-            views=views(scores, log=["loss", "kl"]),
+            views=sweep_views(scores, log=["loss", "kl"]),
             published="On benchmarks with Llama 2 and BERT-large, Sun et al. find that repeating one middle layer does "
             "the most harm, then skipping, and that looped parallel layers do the least.",
         )
@@ -219,7 +219,7 @@ class _Order(Probe):
         return table
 
     def tables(self, sample: UnitStatistics) -> dict[str, pd.DataFrame]:
-        table, changes = described(self.cases, self._scores(sample, "case"), "loss"), self._scores(sample, "change")
+        table, changes = with_plans(self.cases, self._scores(sample, "case"), "loss"), self._scores(sample, "change")
         rows = sample.restrict(sample["uncapped"])
         if len(lost := rows[rows["overflows"] > 0]):
             self.context.notes.append(
