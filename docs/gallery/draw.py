@@ -11,7 +11,6 @@ from choreographer.browsers import Chromium
 
 import analyses
 import interp
-from interp.results.figures.export import write_figures
 
 FOLDER = Path(__file__).parent
 SIZE = {"max_docs": 16, "max_tokens": 64}
@@ -34,27 +33,19 @@ def photograph(result, picture):
         subprocess.run([browser, *flags, f"--screenshot={picture}", page.as_uri()], check=True, capture_output=True)
 
 
-def draw(confidence, dla, norms, sinks):
+def draw(models):
+    dla, sinks = analyses.direct_effect(models, **SIZE), analyses.attention_sinks(models, **SIZE)
     parts = [
-        (dla, "nmae"),
-        (dla, "layers"),
-        (norms, "norm"),
-        (sinks, "layers", {"y_title": ["Sink rate", "Per query"]}),
+        (dla, "agreement", {"title": "Heads' direct effects"}),
+        (analyses.edge_patching(models, max_docs=16, drawn=24), "circuit", {"title": "Circuits for IOI"}),
+        (dla, "layers", {"title": "DLA's error", "quantities": ["Heads"]}),
+        (sinks, "layers", {"title": "Attention sinks", "quantities": ["sink_rate"]}),
     ]
-    wide = {
-        "overview": interp.compose(parts, size="two-columns", names=NAMES),
-        "sinks": sinks.plot(size="two-columns", names=NAMES),
-    }
-    narrow = {
-        "calibration": confidence.plot("calibration", size="column", names=NAMES),
-        "heads": dla.plot("agreement", size="column", names=NAMES),
-    }
-    for figures, size in ((wide, "two-columns"), (narrow, "column")):
-        write_figures({FOLDER / f"{name}.png": figure for name, figure in figures.items()}, size)
+    interp.export(interp.compose(parts, size="two-columns", names=NAMES), FOLDER / "overview.png")
+    sinks.export(FOLDER / "sinks.png", size="two-columns", names=NAMES)
 
 
 if __name__ == "__main__":
     models = {name: interp.load(name) for name in NAMES}
-    questions = (analyses.confidence, analyses.direct_effect, analyses.first_token_norms, analyses.attention_sinks)
-    draw(*(ask(models, **SIZE) for ask in questions))
+    draw(models)
     photograph(analyses.explore(models, PROMPT, answer=" Mary", wrong=" John"), FOLDER / "explore.png")
