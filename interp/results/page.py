@@ -41,7 +41,7 @@ def _section(result: Result, said: Collection[str], checkpoints: Sequence[str]) 
         "leading": prose.leading_tables(result),
         "table": table,
         "downloads": links(result.analysis, lambda kind: tables.render_comparison(table, kind, [result])),
-        "findings": prose.findings(result),
+        "findings": prose.findings(result) if table.paired else prose.agreement(result),
         "notes": folded([result], about_twins=False, said=said),
         "explorer": Markup(explorer.frame(result) if explorer.serves(result) else ""),
         "figures": _figures(result, checkpoints),

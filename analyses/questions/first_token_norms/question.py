@@ -112,7 +112,7 @@ class FirstTokenNorms(Question):
         )
 
     def probe(self, context: Context) -> Probe:
-        if (twin := context.model.origin.twin) and not twin.get("control"):
+        if (twin := context.model.origin.twin) and not twin.get("control") and "marks" not in twin:
             context.notes.append(f"{_BUILT_IN} They are no evidence about training without LayerNorm.")
         return _Norms(context.model)
 

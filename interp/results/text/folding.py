@@ -8,6 +8,8 @@ from interp.results.contents import ResultContents
 from interp.results.notes import gaps_on_input, twin_in_brief, twin_notes, twins_of
 
 MOST_SHOWN = 3
+#: Notes that most results have. They give way to warnings, as do the reasons for marks, which have a key of their own.
+_ROUTINE = re.compile(r"were cut at|model-written sample|^[≡†]")
 
 
 class FoldedNotes(NamedTuple):
@@ -33,6 +35,7 @@ def folded(results: Sequence[ResultContents], *, about_twins: bool = True, said:
     """
     long = [note for x in results for note in (*twin_notes(x.provenance), *gaps_on_input(x.provenance))]
     notes = [_in_words(note, x) for x in results for note in x.notes if note not in [*long, *said]]
+    notes.sort(key=lambda note: bool(_ROUTINE.search(note)))
     if about_twins and (twins := twins_of(results[0].provenance)):
         gaps = gaps_on_input(results[0].provenance)
         notes.insert(0, " ".join([*(f"{label} is {twin_in_brief(twin)}" for label, twin in twins.items()), *gaps]))

@@ -72,7 +72,7 @@ def test_the_ff_rows_that_folding_decides_are_not_measured(models, tmp_path):
 
 
 def test_three_notes_are_shown_in_words_and_the_rest_are_folded():
-    notes = ["nmae_head_mean is noisy.", "Second.", "Third.", "Fourth."]
+    notes = ["1 of 2 documents were cut at 8 tokens.", "nmae_head_mean is noisy.", "Second.", "Third."]
     result = with_provenance(relabelled(["a", "b"]), a={"notes": notes}, b=twin(()) | {"notes": notes, "marks": []})
     shown = [line for line in repr(result).splitlines() if line.startswith("* ")]
     label = result._metric_labels["nmae_head_mean"]
