@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from functools import lru_cache
+
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from interp.models.module_hooks import watching
-from interp.removal.continuations import Continuations
+from interp.models.architecture.linear import matrix
+from interp.removal.samples import Sampler
 from interp.removal.divergence import divergence
 from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head, attach, centre_writers, fold
@@ -28,15 +32,19 @@ from interp.training.loop import warmup_then_decay
 _STARTS = (2, 4, 4, 8, 8, 8, 32, 32)  # Batches of rows this short teach a classifier to tell a sink from what follows.
 _SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys and values, and of early positions.
 _EARLY = 8  # positions, whose embeddings are longer than later ones', and which every row shows
+_WRITTEN_TOGETHER = 36  # batches
 _EARLY_WEIGHT = 6.0  # The nth token of a row weighs 1 + this / n in the loss, since prompts are short.
 
 
 class _Task(nn.Module):
     def __init__(
-        self, teacher: EditableModel, student: EditableModel, rebuilt: Rebuilt, head: Head, samples: int
+        self, teacher: EditableModel, student: EditableModel, rebuilt: Rebuilt, head: Head, recipe: Rebuild
     ) -> None:
         super().__init__()
-        self.teacher, self.student, self.seen, self.head, self.samples = teacher, student, rebuilt.seen, head, samples
+        self.teacher, self.student, self.seen, self.head, self.samples = teacher, student, rebuilt.seen, head, recipe.samples
+        own, self.added_rate = len(matrix(teacher.branches[-1].writer)), recipe.added_rate
+        self.added = [matrix(mlp.writer).detach()[own:] for mlp in student.branches[1:-2:2]]
+        self.before = [weight.clone() for weight in self.added]
         self.context = teacher.module.config.max_position_embeddings
         self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
         self.early = nn.ParameterList(torch.zeros_like(x.weight[:_EARLY]) for x in student.embeddings[1:])
@@ -82,6 +90,8 @@ class _Task(nn.Module):
 
     @torch.no_grad()
     def after_step(self, step: int, record: dict[str, float]) -> None:
+        for weight, before in zip(self.added, self.before, strict=True):
+            before.copy_(weight.lerp_(before, 1 - self.added_rate))
         if self.sink is not None:
             keep_clear(self.student, self.sink.flag, *self.early)
 
@@ -111,21 +121,32 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
     first = text.first_tokens(max(text.length, 4 * teacher.module.config.hidden_size)).to(device)
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     fast = head.rounded(in_bfloat16())
-    own = Continuations(teacher, fast, text.encoder, run.seed)
+    sampler, fitted = Sampler(teacher, fast, text.encoder, recipe.sample_temperature), len(recipe.fit_rows)
 
-    def read(number: int, rows: int, *, repeats: bool = True) -> Tokens:
-        return own.written_into(text.varied_batch(number, rows, repeats=repeats), number)
+    def unwritten(number: int) -> Tokens:
+        rows = recipe.fit_rows[number] if number < fitted else recipe.step_rows[(number - fitted) % len(recipe.step_rows)]
+        return text.varied_batch(number, rows, recipe, repeats=number >= fitted)
+
+    @lru_cache(2)
+    def written(start: int) -> list[Tokens]:
+        batches = [unwritten(number) for number in range(start, min(start + _WRITTEN_TOGETHER, recipe.batches_read))]
+        sampler.complete(batches, np.random.default_rng([run.seed, 4, start]))
+        return batches
+
+    def read(number: int) -> Tokens:
+        return written(number - number % _WRITTEN_TOGETHER)[number % _WRITTEN_TOGETHER]
 
     def for_step(number: int) -> Tokens:
-        return read(len(recipe.fit_rows) + number, recipe.step_rows[number % len(recipe.step_rows)])
+        return read(fitted + number)
 
-    fitting = [read(n, rows, repeats=False).to(device) for n, rows in enumerate(recipe.fit_rows)]
-    refitting = range(recipe.steps * recipe.accumulate)[-REFITTING:] if teacher.architecture.rotary else None
+    fitting = [read(number).to(device) for number in range(fitted)]
+    refits = teacher.architecture.rotary or recipe.refit_from is not None
+    refitting = range(recipe.steps * recipe.accumulate)[-REFITTING:] if refits else None
     more = None if refitting is None else [for_step(number).to(device) for number in refitting]
     with run.progress("Rebuilding", len(fitting) + len(teacher.blocks) * (more is not None) + 2) as bar:
-        rebuilt = rebuild(teacher, student, fast, fitting, more, first, recipe.tanh, recipe.samples, bar.update)
+        rebuilt = rebuild(teacher, student, fast, fitting, more, first, recipe, bar.update)
 
-    task = _Task(teacher, student, rebuilt, fast, recipe.samples)
+    task = _Task(teacher, student, rebuilt, fast, recipe)
     optimizer = _optimiser(task, recipe)
     batches = run.batches(for_step, recipe.accumulate)
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
@@ -134,7 +155,7 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
     sinks = task.theirs(fitting[0])[1]
     with standing_in(rebuilt.sink, student, sinks):
         last_input = student.residual(len(student.branches) - 1, fitting[0])[~sinks]
-    sharpen(student.branches[-1], rebuilt.temperature_neurons, last_input)
+    sharpen(student.branches[-1], rebuilt.temperature_neurons, last_input, recipe.sharper)
 
     reused = {len(student.branches) // 2 - 1: rebuilt.temperature_neurons}
     if rebuilt.sink is not None:

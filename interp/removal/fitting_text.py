@@ -13,14 +13,13 @@ from torch import Tensor
 from interp.data.corpus import join
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
-from interp.removal.recipes import Recipe
+from interp.removal.recipes import Rebuild, Recipe
 
 Documents = Iterable[tuple[int, str]]
 
 _LEAST_BATCHES = 4
 _OPENING, _PERIODS = 32, (8, 64)  # The longest row that may open a paragraph, and the periods of repeated tokens.
-LARGEST_NUMBER = 2100  # Of the numbers that are drawn at random. About half of them read as years.
-_LINKS = (" to ", " to ", "-", " and ", ", ", " until ")  # Between a number and a larger one.
+UNWRITTEN = -1  # A token that the original is to sample.
 _SHUFFLED = 1000  # documents at the start, among which the seed chooses the held-out ones
 
 
@@ -81,22 +80,24 @@ class FittingText:
         chosen = self._order[(number + np.arange(rows) * max(1, blocks // rows)) % blocks]
         return self._read(chosen * self.length + np.arange(rows) * length + shift, length)
 
-    def varied_batch(self, number: int, rows: int, *, repeats: bool = True) -> Int[Tensor, "row position"]:
-        """`batch`, with what prompts have and packed text lacks.
+    def varied_batch(self, number: int, rows: int, recipe: Rebuild, *, repeats: bool = True) -> Int[Tensor, "row position"]:
+        """`batch`, with what packed prose lacks.
 
-        Half of the short rows open a paragraph, and half of all rows begin with a BOS. With `repeats`, every fourth
-        longer row is random tokens that repeat, which keeps induction on the tokens that the text does not have.
-        Every eighth row that is not long ends in rising numbers, of which text has few.
+        Some rows are left `UNWRITTEN` after a random token. Of the other short rows half open a paragraph, and half of
+        all rows begin with a BOS. With `repeats`, some longer rows are random tokens that repeat, which keeps induction
+        on the tokens that the text does not have.
         """
         tokens, random = self.batch(number, rows), np.random.default_rng([self.seed, 3, number])
         length = tokens.shape[1]
         for index, row in enumerate(tokens):
-            if repeats and index % 4 == 3 and length >= _PERIODS[1]:
+            if repeats and (index + 1) % recipe.repeated_every == 0 and length >= _PERIODS[1]:
                 row[:] = torch.from_numpy(self._repeated(random, length))
+            elif length <= recipe.longest_sample and random.random() < recipe.sampled_share:
+                kept = max(0, int(random.integers(-recipe.sample_context, recipe.sample_context + 1)))
+                cue = random.integers(self._vocabulary, size=random.integers(1, recipe.longest_cue + 1)).tolist()
+                row[:] = row.new_tensor([*row[:kept].tolist(), *cue, *[UNWRITTEN] * length][:length])
             elif length <= _OPENING and random.random() < 0.5:
                 row[:] = self._read(random.choice(self._openings, 1), length)[0]
-            if index % 8 == 1 and length <= _PERIODS[1]:
-                row[:] = row.new_tensor(self._rising(random, row.tolist()))
             if random.random() < 0.5:
                 row[:] = torch.cat([row.new_tensor([self._separator]), row[:-1]])
         return tokens
@@ -108,15 +109,6 @@ class FittingText:
         return np.resize(
             np.concatenate([np.tile(random.integers(self._vocabulary, size=n), 2) for n in periods]), length
         )
-
-    def _rising(self, random: np.random.Generator, row: list[int]) -> list[int]:
-        """The row's first few tokens, and then short runs of numbers that each go up by a random step."""
-        runs = [
-            str(random.choice(_LINKS)).join(map(str, start + random.integers(1, 40, random.integers(2, 4)).cumsum()))
-            for start in random.integers(LARGEST_NUMBER, size=len(row) // 2)
-        ]
-        numbers = [token for token in self.encoder.encode(" " + ", ".join(runs)) if token < self._vocabulary]
-        return [*row[: random.integers(1, 6)], *numbers, *row][: len(row)]
 
     def first_tokens(self, count: int) -> Int[Tensor, "row 1"]:
         """Rows of one token, shuffled: the text's own, its paragraphs' first, the BOS and any of the vocabulary."""

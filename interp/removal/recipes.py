@@ -30,6 +30,16 @@ class Rebuild:
     warmup: int = 3
     samples: int = 16  # See `divergence`.
     prompts: int = 8  # IOI pairs on the fidelity card.
+    added_share: float = 1 / 3  # Neurons added to each MLP, as a share of its own. A narrow MLP gets more.
+    added_rate: float = 1.0  # A factor on the learning rate of the added neurons' writers.
+    sharper: float = 1.4  # A factor on the temperature neurons after distilling.
+    sampled_share: float = 0.75  # Of the rows up to `longest_sample`, the share that the original writes itself.
+    longest_sample: int = 128
+    sample_context: int = 5  # The most tokens of text before a sample's random first tokens.
+    longest_cue: int = 1  # The most random first tokens.
+    sample_temperature: float = 1.0
+    repeated_every: int = 4  # One in this many of the longer rows is random tokens that repeat.
+    refit_from: float | None = None  # The share of the depth from which writers are refitted, without rotary positions.
     distils = True  # It copies the original's predictions, for which the text that ships with normscope is enough.
 
     def marks(self, linear: bool) -> tuple[basis.Mark, ...]:
@@ -106,7 +116,7 @@ class Control:
 
 Recipe = Rebuild | FineTune
 
-_QUICK = Rebuild("quick-3", steps=64, learning_rate=8e-4, held_out=2)
+_QUICK = Rebuild("quick-4", steps=64, learning_rate=8e-4, held_out=2)
 CONTROL = Control("control-1", _QUICK)
 _ALL: list[Recipe] = [
     _QUICK,
@@ -118,9 +128,9 @@ _ALL: list[Recipe] = [
     FineTune("paper-xl", 48, (50, 242, 434, 722), (4, 4, 6), 800, 1200, 20, 1e-4, 2e-5, 0.01, 504, 0.942**28),
 ]
 RECIPES = {recipe.name: recipe for recipe in _ALL}
-ALIASES = {"ln-free": "quick-3", "careful": "careful-2", "dyt": "dyt-2"}
+ALIASES = {"ln-free": "quick-4", "careful": "careful-2", "dyt": "dyt-2"}
 #: Recipes that make no new twins. Those that they made still open.
-RETIRED = ("quick-1", "quick-2", "careful-1", "dyt-1")
+RETIRED = ("quick-1", "quick-2", "quick-3", "careful-1", "dyt-1")
 
 
 def is_control(name: str) -> bool:

@@ -12,15 +12,17 @@ from interp.errors import NormscopeError
 from interp.measures.tanh import fit_tanh
 from interp.models.architecture.clamp import Clamp
 from interp.models.architecture.dyt import DyT
+from interp.models.architecture.linear import matrix
 from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head
 from interp.removal.rebuild.drift import refit_writers
-from interp.removal.rebuild.neurons import is_gated
+from interp.removal.rebuild.neurons import is_gated, widen
 from interp.removal.rebuild.readers import Calibration, correct_readers
 from interp.removal.rebuild.sinks import Sink, quieten_last_attention, reserve_sink, standing_in
 from interp.removal.rebuild.survey import Survey, Tokens, survey
-from interp.removal.rebuild.temperature import rebuild_temperature
+from interp.removal.rebuild.temperature import neurons_needed, rebuild_temperature
+from interp.removal.recipes import Rebuild
 
 _CURVE_TOKENS = 128
 _SPARSE = 8  # One first token in this many is enough for a mean.
@@ -82,8 +84,7 @@ def rebuild(
     batches: Sequence[Tokens],
     more: Sequence[Tokens] | None,
     first: Tokens,
-    tanh: bool,
-    samples: int,
+    recipe: Rebuild,
     on_work: Callable[[], object],
 ) -> Rebuilt:
     """`student` is a copy of the folded `teacher`. `first` has rows of one token.
@@ -91,13 +92,15 @@ def rebuild(
     Unless `more` is None, the writers are refitted on those batches and on `batches`. `on_work` is called once for
     each of `batches`, once for each refitted block, and twice more.
     """
-    seen = survey(teacher, batches[0], first[::_SPARSE])
+    seen, tanh = survey(teacher, batches[0], first[::_SPARSE]), recipe.tanh
     if tanh:
         _fit_curves(teacher, student, seen, batches[0])
     else:
         for norm, scale in zip(student.norms, seen.scales, strict=True):
             student.freeze(norm, scale)
-    calibration = correct_readers(teacher, student, head, seen, batches, samples, on_work)
+    calibration = correct_readers(teacher, student, head, seen, batches, recipe.samples, on_work)
+    own, width = matrix(student.branches[-1].writer).shape
+    widen(student, max(round(recipe.added_share * own), neurons_needed(width)))
     # A gated MLP's output grows with the square of its input, and only the norms held that in check.
     before = copy.deepcopy(student.module.state_dict()) if is_gated(student.branches[-1]) and not tanh else None
     sink = reserve_sink(teacher, student, seen, calibration, first, channel=tanh)
@@ -112,7 +115,7 @@ def rebuild(
             f"grows to over {_LOST:.0f} times its size. No model was written."
         )
     if more is not None:
-        refit_writers(teacher, student, seen, sink, [*batches, *more], on_work)
+        refit_writers(teacher, student, seen, sink, [*batches, *more], on_work, recipe.refit_from or 0.0)
     if sink is not None:
         quieten_last_attention(student, sink, calibration)
     on_work()

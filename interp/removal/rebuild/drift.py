@@ -98,6 +98,7 @@ def refit_writers(
     sink: Sink | None,
     rows: Sequence[Tokens],
     on_block: Callable[[], object],
+    start: float = 0.0,
 ) -> None:
     batches = [_embedded(teacher, student, seen, tokens) for tokens in rows]
 
@@ -111,6 +112,13 @@ def refit_writers(
 
     for layer in range(len(student.blocks)):
         attention, mlp = 2 * layer, 2 * layer + 1
+        if layer < start * len(student.blocks):
+            for batch in batches:
+                batch.theirs = through(teacher, layer, batch, batch.theirs, whole=True)
+                with standing_in(sink, student, batch.sinks):
+                    batch.ours = through(student, layer, batch, batch.ours, whole=True)
+            on_block()
+            continue
         if sink is not None and str(attention) in sink.offsets:
             _centre_offsets(teacher, student, sink, attention, batches)
         unflagged = sink is not None and mlp < sink.start

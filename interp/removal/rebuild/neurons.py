@@ -1,65 +1,45 @@
-"""Free the neurons that an MLP needs least, and give them new work."""
+"""Add neurons to every MLP, and give them work. The original's own neurons keep their places."""
 
-from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
-from torch.nn.functional import normalize
+from torch import Tensor, nn
 
 from interp.models.architecture.linear import matrix
-from interp.removal.editable_model import EditableBranch
-from interp.removal.rebuild.ridge import Moments
+from interp.removal.editable_model import EditableBranch, EditableModel
 
 #: x ↦ x @ weight + bias, for some neurons or for all alike.
 WeightAndBias = tuple[Float[Tensor, "d_model neuron"], Float[Tensor, " neuron"]]
-#: Relative to the median variance, with as many tokens as neurons. So few tokens are fitted too well without it.
-_PENALTY = 3.5
-_TOKENS_SAMPLED, _ONE_SPARED_IN = 16_384, 128
 
 
-def activity(mlp: EditableBranch, residuals: Iterable[Float[Tensor, "token d_model"]]) -> Moments:
-    moments = Moments()
-    for residual in residuals:
-        moments.add(mlp.hidden(residual))
-    return moments
+def _resize(linear: Any, weight: Float[Tensor, "inputs outputs"], bias: Float[Tensor, " outputs"]) -> None:
+    stored = weight.T if isinstance(linear, nn.Linear) else weight
+    linear.weight, linear.bias = (nn.Parameter(x.contiguous(), requires_grad=False) for x in (stored, bias))
+    sizes = ("in_features", "out_features") if isinstance(linear, nn.Linear) else ("nx", "nf")
+    vars(linear).update(zip(sizes, weight.shape, strict=True))
 
 
-def free(
-    mlp: EditableBranch,
-    seen: Moments,
-    count: int,
-    metric: Float[Tensor, "d_model d_model"] | None = None,
-    spared: Sequence[int] = (),
-) -> Int[Tensor, " neuron"]:
-    """Silence the neurons whose output the others predict best, and let the others write it in their place.
-
-    A neuron's cost is the variance that no other neuron explains, times the squared length of what it writes.
-    The `spared` neurons are never freed.
-    """
-    writer, covariance = matrix(mlp.writer), seen.covariance.cpu().double()
-    unit = covariance.diagonal().median() + 1e-6 * covariance.diagonal().max() + 1e-30
-    covariance.diagonal().add_(_PENALTY * len(writer) / seen.count * unit)
-    unexplained = 1 / torch.cholesky_inverse(torch.linalg.cholesky(covariance)).diagonal()
-    length = (writer * (writer if metric is None else writer @ metric)).sum(1)
-    cost = unexplained * length.cpu()
-    cost[list(spared)] = torch.inf
-    order = cost.argsort()
-    freed, kept = order[:count], order[count:]
-    others = covariance[kept]
-    taken_over = torch.linalg.solve(others[:, kept], others[:, freed] @ writer[freed].cpu().double()).to(writer)
-    mlp.writer.bias += seen.mean[freed] @ writer[freed] - seen.mean[kept] @ taken_over
-    writer[kept] += taken_over
-    writer[freed] = 0
-    return freed.to(writer.device, copy=True)
+def widen(model: EditableModel, count: int) -> None:
+    """Append `count` neurons to every MLP. Each reads a blend of two old neurons and writes zero, so nothing changes."""
+    for mlp in model.branches[1::2]:
+        writer = matrix(mlp.writer)
+        first, second = torch.randint(len(writer), (2, count)).to(writer.device)
+        for reader in mlp.readers:
+            weight = matrix(reader)
+            blend = (weight[:, first] + weight[:, second]) / 2**0.5
+            _resize(reader, torch.cat([weight, blend], 1), torch.cat([reader.bias, reader.bias[first]]))
+        _resize(mlp.writer, nn.functional.pad(writer, (0, 0, 0, count)), mlp.writer.bias)
+    setattr(model.module.config, model.family.neurons_field, len(writer) + count)
 
 
-def entropy_neurons(mlp: EditableBranch, directions: Float[Tensor, "vocab d_model"]) -> list[int]:
-    """The last MLP's highest scorers in `analyses.entropy_neurons`: long outputs that move all logits alike."""
-    writer, sample = matrix(mlp.writer), directions[:: 1 + len(directions) // _TOKENS_SAMPLED]
-    cosines = normalize(writer, dim=1) @ normalize(sample.to(writer), dim=1).T
-    score = (writer.norm(dim=1) / cosines.var(1)).nan_to_num(0)
-    return score.topk(len(writer) // _ONE_SPARED_IN).indices.tolist()
+def last(mlp: EditableBranch, count: int) -> Int[Tensor, " neuron"]:
+    """The last `count` of the added neurons, silenced until they are wired."""
+    writer = matrix(mlp.writer)
+    chosen = torch.arange(len(writer) - count, len(writer), device=writer.device)
+    writer[chosen] = 0
+    silence(mlp, chosen)
+    return chosen
 
 
 def is_gated(mlp: EditableBranch) -> bool:

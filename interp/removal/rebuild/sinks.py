@@ -17,14 +17,12 @@ from torch import Tensor, nn
 from interp.models.architecture.linear import matrix
 from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableModel
-from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.first_token import Rewrite
 from interp.removal.rebuild.readers import Calibration
 from interp.removal.rebuild.ridge import eigen
 from interp.removal.rebuild.survey import MASSIVE, Survey, Tokens
 
-_MOST_NEURONS = 0.4  # of one MLP
 _FEW = 384  # first tokens are enough for a mean.
 _OFFSET_RATE = 3.0  # Offsets have more to learn than constants, since they make up for a token read at the wrong scale.
 
@@ -131,18 +129,17 @@ def keep_clear(student: EditableModel, flag: Float[Tensor, " d_model"], *others:
 def _plan(student: EditableModel, seen: Survey) -> tuple[int | None, dict[int, int]]:
     """The MLP that sets the flag, and how many neurons each later one gives to erasing: none if there is no sink."""
     mlps = [branch for branch, layer in enumerate(student.branches) if layer.activation][:-1]
-    width, most = matrix(student.branches[-1].writer).T.shape
-    most = max(2, int(_MOST_NEURONS * most))
+    width = student.architecture.d_model
     if not seen.has_sinks:
         return None, {}
     if not student.architecture.rotary:
         # The position embedding sets the flag. One MLP rewrites the loudest third, and the next erases the rest.
         counts = (width // 3, width - width // 3 + 2) if len(mlps) > 1 else (width,)
-        return None, {branch: min(count, most) for branch, count in zip(mlps, counts, strict=False)}
+        return None, dict(zip(mlps, counts, strict=False))
     # The first MLP that helps to make the sink is the first that is sure to tell a rotary model's sinks from the rest.
     jump = next((n for n, branch in enumerate(mlps) if max(seen.ratios[: branch + 2]) > MASSIVE / 2), len(mlps))
     erasing = jump + 1
-    return (mlps[erasing - 1], {mlps[erasing]: min(width, most)}) if erasing < len(mlps) else (None, {})
+    return (mlps[erasing - 1], {mlps[erasing]: width}) if erasing < len(mlps) else (None, {})
 
 
 @torch.no_grad()
@@ -187,19 +184,8 @@ def reserve_sink(
         for offset, reader, wanted in zip(sink.offsets[str(branch)], readers, seen.first_outputs[branch], strict=True):
             offset.copy_(wanted - outputs[reader].mean((0, 1)))
 
-    # Early neurons follow the token itself, so a neuron that the text leaves idle may serve a rarer token.
-    length = min(32, calibration.batches[0].shape[1])
-    rare = first[: len(first) // length * length].view(-1, length)
-    marked = [*zip(calibration.batches, calibration.sinks, strict=True)]
-    marked += [(rare, torch.arange(length, device=rare.device).expand_as(rare) == 0)] * (detecting is None)
     for branch, count in (({} if detecting is None else {detecting: 2}) | erasing).items():
-        residuals = []
-        for tokens, sinks in marked:
-            with fast_matmuls(tokens.device), sink.standing_in(student, sinks):
-                residuals.append(student.residual(branch, tokens)[~sinks])
-        mlp = student.branches[branch]
-        sink.set_aside(branch, neurons.free(mlp, neurons.activity(mlp, residuals), count))
-        neurons.silence(mlp, sink.freed[branch])
+        sink.set_aside(branch, neurons.last(student.branches[branch], count))
     return sink
 
 

@@ -27,9 +27,7 @@ from interp.removal.rebuild.ridge import Moments, eigen, ridge
 from interp.removal.rebuild.sinks import Sink, standing_in
 
 _SPREAD, _SMALL = 0.35, 0.1  # The standard deviations of s and of each u.
-_SHARE = 0.25  # of the MLP's neurons, at most, with those that make a sink's prediction
 _PREDICTING = 12  # A sink's prediction gets a neuron for this many dimensions of the stream, and one for its mean.
-_SHARPER = 1.4  # A factor on the multipliers after distilling.
 _PENALTY, _SAMPLES = 3.0, 16
 _RUNAWAY = 5.0  # A residual this many times the median would decide a least-squares fit alone.
 
@@ -47,6 +45,15 @@ class _Trial:
     last: Float[Tensor, "d_model d_model"]  # Into the unembedding.
     multipliers: Int[Tensor, " neuron"]
     predicting: Int[Tensor, " neuron"]  # Set aside for a sink's prediction.
+
+
+def _predicting(width: int) -> int:
+    return max(1, width // _PREDICTING) + 1
+
+
+def neurons_needed(width: int) -> int:
+    """In the last MLP, for a stream of this width. No other MLP needs more."""
+    return width + 1 + _predicting(width)
 
 
 def _multipliers(
@@ -125,20 +132,15 @@ def rebuild_temperature(
         return student.final_norm(batch.rest + of.writer(of.hidden(batch.read)))
 
     read = torch.cat([batch.read for batch in fitting])
-    activity = neurons.activity(mlp, (batch.read for batch in fitting))
-    # Entropy neurons look cheap to free, because the logits cannot see what they write. Users compare just those.
-    spared = neurons.entropy_neurons(mlp, head.weight)
-    metric = fisher / fisher.trace() + 0.1 * torch.eye(width).to(fisher) / width
-    predicting = max(1, width // _PREDICTING) + 1 if sink is not None and sink.predicts else 0
-    count = min(width + 1, int(_SHARE * len(matrix(mlp.writer))) - predicting)
+    predicting = _predicting(width) if sink is not None and sink.predicts else 0
+    count = width + 1
 
     sizes = [student.scale(state(mlp, batch))[:, None] for batch in fitting]
     sizes = [size.clamp(min=torch.cat(sizes).median() / 4) for size in sizes]
 
     def attempt(multipliers: int) -> _Trial:
         trial = copy.deepcopy(mlp)
-        freed = neurons.free(trial, activity, multipliers + predicting, metric, spared)
-        neurons.silence(trial, freed)
+        freed = neurons.last(trial, multipliers + predicting)
         if not multipliers:
             return _Trial(trial, _fit(trial, student.final_norm, fitting, fixed), freed[:0], freed)
         factor, normed = 1 / torch.cat(sizes), trial.norm(read)
@@ -162,11 +164,11 @@ def rebuild_temperature(
 
 
 @torch.no_grad()
-def sharpen(mlp: EditableBranch, multipliers: list[int], read: States) -> None:
+def sharpen(mlp: EditableBranch, multipliers: list[int], read: States, factor: float) -> None:
     """Strengthen the trained multipliers about their mean on the residuals `read`.
 
     Text has few predictions as sure as the end of a name, so the gain that suits it is too low for short prompts.
     """
     writer = matrix(mlp.writer)
-    mlp.writer.bias -= (_SHARPER - 1) * mlp.hidden(read)[:, multipliers].mean(0) @ writer[multipliers]
-    writer[multipliers] *= _SHARPER
+    mlp.writer.bias -= (factor - 1) * mlp.hidden(read)[:, multipliers].mean(0) @ writer[multipliers]
+    writer[multipliers] *= factor
