@@ -72,7 +72,7 @@ def remove_norm(
             the fidelity card. By default, the model-written text that ships with normscope.
         out: A new or empty folder.
         recipe: `ln-free`, `careful`, `dyt`, `paper-small`, `paper-medium`, `paper-large`, `paper-xl`, or a versioned
-            name such as `quick-3`.
+            name such as `quick-4`.
         tokens: A budget, in place of the recipe's own.
         accumulate: Batches in each step, over all processes. By default the recipe's, and at least one for each.
         precision: "bfloat16" or "float32" for the matrix products. "auto" takes bfloat16 where the hardware has it and

@@ -3,37 +3,29 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
-
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from interp.models.module_hooks import watching
 from interp.models.architecture.linear import matrix
-from interp.removal.samples import Sampler
+from interp.models.module_hooks import watching
 from interp.removal.divergence import divergence
 from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Head, attach, centre_writers, fold
 from interp.removal.precision import fast_matmuls, in_bfloat16
 from interp.removal.rebuild.closed_form import Rebuilt, rebuild
-from interp.removal.rebuild.drift import REFITTING
 from interp.removal.rebuild.sink_wiring import wire_sink
 from interp.removal.rebuild.sinks import keep_clear, standing_in
 from interp.removal.rebuild.survey import Tokens
 from interp.removal.rebuild.temperature import sharpen
 from interp.removal.recipes import Rebuild
+from interp.removal.samples import Sampler
 from interp.removal.training_run import Batch, TrainedModel, TrainingRun
 from interp.training.loop import warmup_then_decay
-
-_STARTS = (2, 4, 4, 8, 8, 8, 32, 32)  # Batches of rows this short teach a classifier to tell a sink from what follows.
-_SINK = 10.0  # A factor on the learning rate of the sink's own queries, keys and values, and of early positions.
-_EARLY = 8  # positions, whose embeddings are longer than later ones', and which every row shows
-_WRITTEN_TOGETHER = 36  # batches
-_EARLY_WEIGHT = 6.0  # The nth token of a row weighs 1 + this / n in the loss, since prompts are short.
 
 
 class _Task(nn.Module):
@@ -41,13 +33,14 @@ class _Task(nn.Module):
         self, teacher: EditableModel, student: EditableModel, rebuilt: Rebuilt, head: Head, recipe: Rebuild
     ) -> None:
         super().__init__()
-        self.teacher, self.student, self.seen, self.head, self.samples = teacher, student, rebuilt.seen, head, recipe.samples
-        own, self.added_rate = len(matrix(teacher.branches[-1].writer)), recipe.added_rate
-        self.added = [matrix(mlp.writer).detach()[own:] for mlp in student.branches[1:-2:2]]
+        self.teacher, self.student, self.seen, self.head, self.recipe = teacher, student, rebuilt.seen, head, recipe
+        self.added = [matrix(mlp.writer).detach()[teacher.architecture.d_mlp :] for mlp in student.branches[1:-2:2]]
         self.before = [weight.clone() for weight in self.added]
         self.context = teacher.module.config.max_position_embeddings
         self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
-        self.early = nn.ParameterList(torch.zeros_like(x.weight[:_EARLY]) for x in student.embeddings[1:])
+        self.early = nn.ParameterList(
+            torch.zeros_like(x.weight[: recipe.rows.early_positions]) for x in student.embeddings[1:]
+        )
 
     @contextmanager
     def _moving_early_positions(self) -> Iterator[None]:
@@ -83,15 +76,15 @@ class _Task(nn.Module):
         theirs, sinks = self.theirs(batch[1])
         counted = ~sinks
         counted[:, -1] &= counted.shape[1] < self.context  # GPT-2 never trained its last position's embedding.
-        weights = 1 + _EARLY_WEIGHT / torch.ones_like(counted).cumsum(1)
+        weights = 1 + self.recipe.rows.early_weight / torch.ones_like(counted).cumsum(1)
         return divergence(
-            theirs[counted], self.ours(batch[1], sinks)[counted], self.head, self.samples, weights[counted]
+            theirs[counted], self.ours(batch[1], sinks)[counted], self.head, self.recipe.samples, weights[counted]
         )
 
     @torch.no_grad()
     def after_step(self, step: int, record: dict[str, float]) -> None:
         for weight, before in zip(self.added, self.before, strict=True):
-            before.copy_(weight.lerp_(before, 1 - self.added_rate))
+            before.copy_(weight.lerp_(before, 1 - self.recipe.added_rate))
         if self.sink is not None:
             keep_clear(self.student, self.sink.flag, *self.early)
 
@@ -104,8 +97,10 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
         for linear in (*layer.readers, layer.writer):
             sizes |= dict.fromkeys(linear.parameters(), linear.weight.abs().median())
     sizes |= {embedding.weight: embedding.weight.abs().median() for embedding in student.embeddings[1:]}
-    sizes |= {change: _SINK * student.embeddings[1].weight[:_EARLY].abs().mean() for change in task.early}
-    sizes |= {} if task.sink is None else {x: _SINK * size for x, size in task.sink.sizes().items()}
+    sizes |= {
+        change: recipe.sink.rate * student.embeddings[1].weight[: len(change)].abs().mean() for change in task.early
+    }
+    sizes |= {} if task.sink is None else {x: recipe.sink.rate * size for x, size in task.sink.sizes().items()}
     sizes |= {norm.alpha: norm.alpha.abs() for norm in student.norms if recipe.tanh}
     # The rates are rounded, so that two processes or two machines agree on them.
     groups = [
@@ -118,30 +113,35 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
 @torch.no_grad()
 def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun) -> TrainedModel:
     text, device = run.text, run.device
-    first = text.first_tokens(max(text.length, 4 * teacher.module.config.hidden_size)).to(device)
+    first = text.first_tokens(max(text.length, recipe.rows.first_tokens * teacher.architecture.d_model)).to(device)
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     fast = head.rounded(in_bfloat16())
-    sampler, fitted = Sampler(teacher, fast, text.encoder, recipe.sample_temperature), len(recipe.fit_rows)
+    sampler, fitted = Sampler(teacher, fast, text.encoder, recipe.rows.temperature), len(recipe.fit_rows)
 
     def unwritten(number: int) -> Tokens:
-        rows = recipe.fit_rows[number] if number < fitted else recipe.step_rows[(number - fitted) % len(recipe.step_rows)]
-        return text.varied_batch(number, rows, recipe, repeats=number >= fitted)
+        rows = (
+            recipe.fit_rows[number] if number < fitted else recipe.step_rows[(number - fitted) % len(recipe.step_rows)]
+        )
+        return text.varied_batch(number, rows, recipe.rows, repeats=number >= fitted)
 
     @lru_cache(2)
     def written(start: int) -> list[Tokens]:
-        batches = [unwritten(number) for number in range(start, min(start + _WRITTEN_TOGETHER, recipe.batches_read))]
+        batches = [
+            unwritten(number) for number in range(start, min(start + recipe.rows.sampled_together, recipe.batches_read))
+        ]
         sampler.complete(batches, np.random.default_rng([run.seed, 4, start]))
         return batches
 
     def read(number: int) -> Tokens:
-        return written(number - number % _WRITTEN_TOGETHER)[number % _WRITTEN_TOGETHER]
+        return written(number - number % recipe.rows.sampled_together)[number % recipe.rows.sampled_together]
 
     def for_step(number: int) -> Tokens:
         return read(fitted + number)
 
     fitting = [read(number).to(device) for number in range(fitted)]
-    refits = teacher.architecture.rotary or recipe.refit_from is not None
-    refitting = range(recipe.steps * recipe.accumulate)[-REFITTING:] if refits else None
+    refitting = (
+        range(recipe.steps * recipe.accumulate)[-recipe.writers.batches :] if teacher.architecture.rotary else None
+    )
     more = None if refitting is None else [for_step(number).to(device) for number in refitting]
     with run.progress("Rebuilding", len(fitting) + len(teacher.blocks) * (more is not None) + 2) as bar:
         rebuilt = rebuild(teacher, student, fast, fitting, more, first, recipe, bar.update)
@@ -155,25 +155,27 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
     sinks = task.theirs(fitting[0])[1]
     with standing_in(rebuilt.sink, student, sinks):
         last_input = student.residual(len(student.branches) - 1, fitting[0])[~sinks]
-    sharpen(student.branches[-1], rebuilt.temperature_neurons, last_input, recipe.sharper)
+    sharpen(student.branches[-1], rebuilt.temperature_neurons, last_input, recipe.temperature.sharper)
 
-    reused = {len(student.branches) // 2 - 1: rebuilt.temperature_neurons}
     if rebuilt.sink is not None:
         rows = [fitting[0]]
         if rebuilt.sink.detecting is not None:
-            starts = (text.batch(number, text.length // length or 1) for number, length in enumerate(_STARTS))
+            starts = (
+                text.batch(number, text.length // length or 1)
+                for number, length in enumerate(recipe.sink.classifier_rows)
+            )
             rare = first[: len(first) // 32 * 32].view(-1, 32)
             rows += [first, rare, *fitting[1:], *(more or ()), *(tokens.to(device) for tokens in starts)]
         marked = [(tokens, task.theirs(tokens)[1]) for tokens in rows]
         wire_sink(student, rebuilt, first, teacher.final(first)[:, 0], marked)
-        for branch, freed in rebuilt.sink.freed.items():
-            reused[branch // 2] = sorted({*reused.get(branch // 2, ()), *freed.tolist()})
     if not recipe.tanh:
         centre_writers(student)
     attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))
     attach(teacher, head)
     silenced = rebuilt.sink.silenced if rebuilt.sink else {}
-    record: dict[str, Any] = {"reused_neurons": dict(sorted(reused.items())), "silenced_neurons": silenced}
+    own = teacher.architecture.d_mlp
+    added = {"first": own, "count": len(matrix(student.branches[-1].writer)) - own}
+    record: dict[str, Any] = {"added_neurons": added, "silenced_neurons": silenced}
     record["clamped"] = rebuilt.clamped
     record["sink_classifier"] = rebuilt.sink is not None and rebuilt.sink.detecting is not None
     return TrainedModel(

@@ -13,12 +13,12 @@ from torch import Tensor
 from interp.data.corpus import join
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
-from interp.removal.recipes import Rebuild, Recipe
+from interp.removal.recipes import Recipe
+from interp.removal.settings import RowSettings
 
 Documents = Iterable[tuple[int, str]]
 
 _LEAST_BATCHES = 4
-_OPENING, _PERIODS = 32, (8, 64)  # The longest row that may open a paragraph, and the periods of repeated tokens.
 UNWRITTEN = -1  # A token that the original is to sample.
 _SHUFFLED = 1000  # documents at the start, among which the seed chooses the held-out ones
 
@@ -80,31 +80,32 @@ class FittingText:
         chosen = self._order[(number + np.arange(rows) * max(1, blocks // rows)) % blocks]
         return self._read(chosen * self.length + np.arange(rows) * length + shift, length)
 
-    def varied_batch(self, number: int, rows: int, recipe: Rebuild, *, repeats: bool = True) -> Int[Tensor, "row position"]:
+    def varied_batch(
+        self, number: int, rows: int, varied: RowSettings, *, repeats: bool = True
+    ) -> Int[Tensor, "row position"]:
         """`batch`, with what packed prose lacks.
 
-        Some rows are left `UNWRITTEN` after a random token. Of the other short rows half open a paragraph, and half of
-        all rows begin with a BOS. With `repeats`, some longer rows are random tokens that repeat, which keeps induction
-        on the tokens that the text does not have.
+        Some rows are left `UNWRITTEN` after a random token, some open a paragraph and some begin with a BOS. With
+        `repeats`, some are random tokens that repeat, which keeps induction on the tokens that the text does not have.
         """
         tokens, random = self.batch(number, rows), np.random.default_rng([self.seed, 3, number])
         length = tokens.shape[1]
         for index, row in enumerate(tokens):
-            if repeats and (index + 1) % recipe.repeated_every == 0 and length >= _PERIODS[1]:
-                row[:] = torch.from_numpy(self._repeated(random, length))
-            elif length <= recipe.longest_sample and random.random() < recipe.sampled_share:
-                kept = max(0, int(random.integers(-recipe.sample_context, recipe.sample_context + 1)))
-                cue = random.integers(self._vocabulary, size=random.integers(1, recipe.longest_cue + 1)).tolist()
+            if repeats and (index + 1) % varied.repeated_every == 0 and length >= varied.periods[1]:
+                row[:] = torch.from_numpy(self._repeated(random, length, *varied.periods))
+            elif length <= varied.longest_sample and random.random() < varied.sampled_share:
+                kept = max(0, int(random.integers(-varied.cue_context, varied.cue_context + 1)))
+                cue = random.integers(self._vocabulary, size=random.integers(1, varied.longest_cue + 1)).tolist()
                 row[:] = row.new_tensor([*row[:kept].tolist(), *cue, *[UNWRITTEN] * length][:length])
-            elif length <= _OPENING and random.random() < 0.5:
+            elif length <= varied.longest_opening and random.random() < varied.opening_share:
                 row[:] = self._read(random.choice(self._openings, 1), length)[0]
-            if random.random() < 0.5:
-                row[:] = torch.cat([row.new_tensor([self._separator]), row[:-1]])
+            if random.random() < varied.bos_share:
+                row[:] = torch.cat([row.new_tensor([self.encoder.opening]), row[:-1]])
         return tokens
 
-    def _repeated(self, random: np.random.Generator, length: int) -> np.ndarray:
+    def _repeated(self, random: np.random.Generator, length: int, shortest: int, longest: int) -> np.ndarray:
         """Random tokens and their copy, then other random tokens and theirs if there is room."""
-        period = random.integers(_PERIODS[0], min(length // 2, _PERIODS[1]) + 1)
+        period = random.integers(shortest, min(length // 2, longest) + 1)
         periods = (period, (length - 2 * period + 1) // 2) if length > 3 * period else (period,)
         return np.resize(
             np.concatenate([np.tile(random.integers(self._vocabulary, size=n), 2) for n in periods]), length
@@ -116,7 +117,7 @@ class FittingText:
             self._random.choice(self.stream, count // 8),
             self._random.permutation(np.unique(self.stream))[: count // 3],
             self._random.permutation(np.unique(self.stream[self._openings]))[: count // 8],
-            np.full(1 + count // 48, self._separator),
+            np.full(1 + count // 48, self.encoder.opening),
         ]
         # Tokenizers number frequent tokens first, so the square favours those.
         rest = self._random.random(count - sum(map(len, parts))) ** 2 * self._vocabulary

@@ -1,10 +1,11 @@
 """Recipes for making a twin. A released recipe never changes: an improvement gets a new name."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from interp.errors import NormscopeError, check_choice
 from interp.removal import basis
+from interp.removal.settings import ReaderSettings, RowSettings, SinkSettings, TemperatureSettings, WriterSettings
 
 _LEAST_STEPS = 8  # The paper's four phases need room.
 
@@ -31,15 +32,13 @@ class Rebuild:
     samples: int = 16  # See `divergence`.
     prompts: int = 8  # IOI pairs on the fidelity card.
     added_share: float = 1 / 3  # Neurons added to each MLP, as a share of its own. A narrow MLP gets more.
-    added_rate: float = 1.0  # A factor on the learning rate of the added neurons' writers.
-    sharper: float = 1.4  # A factor on the temperature neurons after distilling.
-    sampled_share: float = 0.75  # Of the rows up to `longest_sample`, the share that the original writes itself.
-    longest_sample: int = 128
-    sample_context: int = 5  # The most tokens of text before a sample's random first tokens.
-    longest_cue: int = 1  # The most random first tokens.
-    sample_temperature: float = 1.0
-    repeated_every: int = 4  # One in this many of the longer rows is random tokens that repeat.
-    refit_from: float | None = None  # The share of the depth from which writers are refitted, without rotary positions.
+    added_rate: float = 1.0  # A factor on the learning rate of what the added neurons write.
+    rows: RowSettings = field(default_factory=RowSettings)
+    sink: SinkSettings = field(default_factory=SinkSettings)
+    readers: ReaderSettings = field(default_factory=ReaderSettings)
+    writers: WriterSettings = field(default_factory=WriterSettings)
+    temperature: TemperatureSettings = field(default_factory=TemperatureSettings)
+    method: int = 4  # The version of the code in `rebuild`. Raise it with any change that alters a twin.
     distils = True  # It copies the original's predictions, for which the text that ships with normscope is enough.
 
     def marks(self, linear: bool) -> tuple[basis.Mark, ...]:
@@ -117,20 +116,20 @@ class Control:
 Recipe = Rebuild | FineTune
 
 _QUICK = Rebuild("quick-4", steps=64, learning_rate=8e-4, held_out=2)
-CONTROL = Control("control-1", _QUICK)
+CONTROL = Control("control-2", _QUICK)
 _ALL: list[Recipe] = [
     _QUICK,
-    Rebuild("careful-2", steps=283, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
-    Rebuild("dyt-2", steps=64, learning_rate=8e-4, held_out=2, tanh=True),
+    Rebuild("careful-3", steps=283, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
+    Rebuild("dyt-3", steps=64, learning_rate=8e-4, held_out=2, tanh=True),
     FineTune("paper-small", 12, (20, 44, 68, 104), (2, 2, 3), 300, 300, 25, 6e-4, 3e-4, 0.1, 512, 0.9**16),
     FineTune("paper-medium", 24, (20, 68, 116, 188), (2, 2, 3), 500, 500, 10, 6e-4, 3e-4, 0.1, 506, 0.9**23),
     FineTune("paper-large", 36, (30, 174, 318, 534), (4, 4, 6), 600, 1200, 15, 3e-4, 4e-5, 0.03, 504, 0.912**18),
     FineTune("paper-xl", 48, (50, 242, 434, 722), (4, 4, 6), 800, 1200, 20, 1e-4, 2e-5, 0.01, 504, 0.942**28),
 ]
 RECIPES = {recipe.name: recipe for recipe in _ALL}
-ALIASES = {"ln-free": "quick-4", "careful": "careful-2", "dyt": "dyt-2"}
+ALIASES = {"ln-free": "quick-4", "careful": "careful-3", "dyt": "dyt-3"}
 #: Recipes that make no new twins. Those that they made still open.
-RETIRED = ("quick-1", "quick-2", "quick-3", "careful-1", "dyt-1")
+RETIRED = ("quick-1", "quick-2", "quick-3", "careful-1", "careful-2", "dyt-1", "dyt-2", "control-1")
 
 
 def is_control(name: str) -> bool:

@@ -35,7 +35,9 @@ class Sampler:
             cache = state.past_key_values
             logits = (state.last_hidden_state[:, 0] @ self._weight.T).to(self._bias).add_(self._bias)
             chances = logits.div_(self._temperature).softmax(-1).cumsum(-1)
-            drawn = torch.searchsorted(chances, chances[:, -1:] * torch.tensor(random.random((len(rows), 1))).to(chances))
+            drawn = torch.searchsorted(
+                chances, chances[:, -1:] * torch.tensor(random.random((len(rows), 1))).to(chances)
+            )
             rows[:, position] = drawn[:, 0].where(rows[:, position] == UNWRITTEN, rows[:, position])
         return rows
 
@@ -43,7 +45,9 @@ class Sampler:
     def complete(self, batches: Sequence[Tokens], random: np.random.Generator) -> None:
         """Sample every token that is `UNWRITTEN`, in place. Rows of one length are written side by side."""
         for length in sorted({tokens.shape[1] for tokens in batches}):
-            rows = [row for tokens in batches if tokens.shape[1] == length for row in tokens if (row == UNWRITTEN).any()]
+            rows = [
+                row for tokens in batches if tokens.shape[1] == length for row in tokens if (row == UNWRITTEN).any()
+            ]
             if rows:
                 for row, written in zip(rows, self._written(torch.stack(rows), random), strict=True):
                     row.copy_(written)

@@ -24,13 +24,10 @@ from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild.ridge import Fit, Moments
 from interp.removal.rebuild.sinks import Sink, standing_in
 from interp.removal.rebuild.survey import Mask, Survey, Tokens
+from interp.removal.settings import WriterSettings
 
 Stream = Float[Tensor, "row position d_model"]
 Features = Float[Tensor, "row position feature"]  # What some writers read, side by side.
-
-REFITTING = 16  # batches of the last training steps, beside those of the closed-form stage
-_PENALTY = 1.5  # Relative to the median variance, with as many tokens as features.
-_RUNAWAY = 5.0  # A residual this many times the usual would decide a least-squares fit alone.
 
 
 @dataclass
@@ -63,6 +60,7 @@ def _refit(
     errors: Sequence[Stream],
     sound: Sequence[Mask],
     sink: Sink | None,
+    penalty: float,
 ) -> Fit:
     """Make `writers` also write the part of the `errors` that their inputs predict. Returns what was added to them."""
     moments, widths = Moments(), [len(matrix(writer)) for writer in writers]
@@ -70,7 +68,7 @@ def _refit(
         moments.add(features[counted], error[counted])
     variances = moments.covariance.diagonal()  # Heads and neurons have units of their own.
     units = torch.cat([part.median().expand_as(part) for part in variances.split(widths)]).clamp(min=1e-30)
-    change, bias = moments.solve(_PENALTY * len(units) / moments.count * units / variances.median().clamp(min=1e-30))
+    change, bias = moments.solve(penalty * len(units) / moments.count * units / variances.median().clamp(min=1e-30))
     if sink is not None:
         change, bias = change - (change @ sink.flag).outer(sink.flag), bias - bias @ sink.flag * sink.flag
     for writer, part in zip(writers, change.split(widths), strict=True):
@@ -97,8 +95,8 @@ def refit_writers(
     seen: Survey,
     sink: Sink | None,
     rows: Sequence[Tokens],
+    settings: WriterSettings,
     on_block: Callable[[], object],
-    start: float = 0.0,
 ) -> None:
     batches = [_embedded(teacher, student, seen, tokens) for tokens in rows]
 
@@ -112,13 +110,6 @@ def refit_writers(
 
     for layer in range(len(student.blocks)):
         attention, mlp = 2 * layer, 2 * layer + 1
-        if layer < start * len(student.blocks):
-            for batch in batches:
-                batch.theirs = through(teacher, layer, batch, batch.theirs, whole=True)
-                with standing_in(sink, student, batch.sinks):
-                    batch.ours = through(student, layer, batch, batch.ours, whole=True)
-            on_block()
-            continue
         if sink is not None and str(attention) in sink.offsets:
             _centre_offsets(teacher, student, sink, attention, batches)
         unflagged = sink is not None and mlp < sink.start
@@ -134,10 +125,10 @@ def refit_writers(
                 written.append(torch.cat([inputs[writer].float() for writer in writers], -1))
                 usual, shrunk = seen.scales[branches[-1] + 1], batch.sinks & (unflagged and whole)
                 errors.append(theirs * (usual / teacher.scale(theirs)).where(shrunk, 1)[..., None] - ours)
-                sound.append(shrunk | batch.ordinary & (student.scale(ours) < _RUNAWAY * usual))
+                sound.append(shrunk | batch.ordinary & (student.scale(ours) < settings.runaway * usual))
                 if whole:
                     batch.theirs, batch.ours = theirs, ours
-            change, bias = _refit(writers, written, errors, sound, sink)
+            change, bias = _refit(writers, written, errors, sound, sink, settings.penalty)
             for batch, features in zip(batches, written, strict=True) if whole else ():
                 batch.ours += features @ change + bias * ~(batch.sinks[..., None] & silent)
         on_block()

@@ -1,7 +1,7 @@
 """Keep what the original still does with a sink's own token: the second attention reads it, and it predicts.
 
 The flag can only give every sink the same keys and values. These two uses depend on the token, so each gets a low-rank
-linear map, which freed neurons apply to sinks alone.
+linear map, which added neurons apply to sinks alone.
 """
 
 import torch
@@ -12,6 +12,7 @@ from interp.models.architecture.linear import matrix
 from interp.removal.editable_model import EditableModel
 from interp.removal.rebuild.ridge import Moments, eigen, ridge
 from interp.removal.rebuild.survey import Tokens
+from interp.removal.settings import SinkSettings
 
 Directions = Float[Tensor, "d_model rank"]
 Sinks = Float[Tensor, "sink d_model"]
@@ -32,7 +33,14 @@ class Rewrite(nn.Module):
     """
 
     def __init__(
-        self, teacher: EditableModel, student: EditableModel, first: Tokens, flag: Tensor, rank: int, scale: float
+        self,
+        teacher: EditableModel,
+        student: EditableModel,
+        first: Tokens,
+        flag: Tensor,
+        rank: int,
+        scale: float,
+        settings: SinkSettings,
     ) -> None:
         """`first` has rows of one token. `scale` is the σ that the twin's second attention divides by."""
         super().__init__()
@@ -42,9 +50,9 @@ class Rewrite(nn.Module):
         wanted = teacher.norms[2](teacher.residual(2, first)[:, 0]) * scale
         directions = loudest_directions(read, flag, rank)
         features = (read - read.mean(0)) @ directions
-        erase, _ = ridge([(features, -content)], 1e-4)
+        erase, _ = ridge([(features, -content)], settings.penalties[0])
         rest = content + features @ erase
-        restore, _ = ridge([(features, wanted - rest)], 1e-2)
+        restore, _ = ridge([(features, wanted - rest)], settings.penalties[1])
 
         # Of what the other directions can hold, take what is closest in the next attention's values.
         room = eigen(Moments().add(rest).covariance)[1][:, : max(1, len(flag) - rank - 2)]
@@ -59,10 +67,10 @@ class Rewrite(nn.Module):
 
 
 def predictive_directions(
-    read: Sinks, wanted: Sinks, fisher: Float[Tensor, "d_model d_model"], rank: int
+    read: Sinks, wanted: Sinks, fisher: Float[Tensor, "d_model d_model"], rank: int, penalty: float
 ) -> Directions:
     """Reduced-rank regression of the original's final states on `read`, with errors weighted by their cost in KL."""
-    weight, _ = ridge([(read, wanted)], 0.05)
+    weight, _ = ridge([(read, wanted)], penalty)
     curvatures, axes = eigen(fisher)
     weight = weight @ (axes * curvatures.sqrt())
     return weight @ eigen(Moments().add((read - read.mean(0)) @ weight).covariance)[1][:, :rank]

@@ -25,10 +25,8 @@ from interp.removal.fold import Head
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild.ridge import Moments
 from interp.removal.rebuild.survey import Survey, Tokens
-
-_PROBE_PENALTY, _SHIFT_PENALTY = 0.03, 3e-3
-_SMALL = 0.25  # Embeddings under this share of the stream's size after one block may be rescaled.
-_MOST = 4.0  # A factor on a token's embedding. One that was never trained may be near zero.
+from interp.removal.recipes import Rebuild
+from interp.removal.settings import ReaderSettings
 
 
 @dataclass
@@ -59,24 +57,26 @@ class _Shift:
         self.gram += weighted.mT @ weighted if self.block > 1 else weighted.square().sum(1, keepdim=True)
         self.cross += (weighted * (gradient * error).sum(-1, keepdim=True)).sum(1)
 
-    def solve(self) -> Float[Tensor, " out"]:
+    def solve(self, penalty: float) -> Float[Tensor, " out"]:
         gram, cross = self.gram.cpu().double(), self.cross.cpu().double()
         sizes = gram.diagonal(dim1=1, dim2=2)
-        sizes += _SHIFT_PENALTY * (sizes.mean(1, keepdim=True) if self.block > 1 else sizes.median()) + 1e-30
+        sizes += penalty * (sizes.mean(1, keepdim=True) if self.block > 1 else sizes.median()) + 1e-30
         return torch.linalg.solve(gram, cross).flatten().to(self.cross)
 
 
-def _rescale_tokens(student: EditableModel, seen: Survey) -> int:
+def _rescale_tokens(student: EditableModel, seen: Survey, settings: ReaderSettings) -> int:
     """Give every token's embedding the usual σ. Returns how many branches read the embedding alone, and so are right.
 
     No linear estimate of σ holds over the whole vocabulary, and rare tokens would lose induction. The stream changes
     too, so this is done only where the first block's output drowns the embedding.
     """
-    if seen.scales[0] > _SMALL * seen.scales[2]:
+    if seen.scales[0] > settings.small_embedding * seen.scales[2]:
         return 0
     tokens, *positions = (student.scale(embedding.weight).square() for embedding in student.embeddings)
     sizes = (tokens + sum(variances.median() for variances in positions)).sqrt()
-    student.embeddings[0].weight *= (seen.scales[0] / sizes).clamp(1 / _MOST, _MOST)[:, None]
+    student.embeddings[0].weight *= (seen.scales[0] / sizes).clamp(1 / settings.most_rescaled, settings.most_rescaled)[
+        :, None
+    ]
     return 1 + student.architecture.parallel
 
 
@@ -87,7 +87,7 @@ def correct_readers(
     head: Head,
     seen: Survey,
     batches: Sequence[Tokens],
-    samples: int,
+    recipe: Rebuild,
     on_batch: Callable[[], object],
 ) -> Calibration:
     """`student` is a copy of the folded `teacher`, with its norms frozen or replaced."""
@@ -105,7 +105,7 @@ def correct_readers(
         found.sinks.append(sinks)
         ordinary[:, -1] = False  # It predicts nothing, and GPT-2 never trained its last position's embedding.
         noise = torch.zeros_like(final)
-        noise[ordinary] = fisher_noise(final[ordinary], head, samples)
+        noise[ordinary] = fisher_noise(final[ordinary], head, recipe.samples)
         gradients = dict(zip(outputs, torch.autograd.grad(final, list(outputs.values()), noise), strict=True))
         for branch, (old, new) in enumerate(zip(teacher.branches, student.branches, strict=True)):
             x = residuals[old.norm][ordinary]
@@ -120,11 +120,11 @@ def correct_readers(
         found.curvature.add(noise[ordinary])
         on_batch()
 
-    for branch in range(_rescale_tokens(student, seen), len(student.branches)):
+    for branch in range(_rescale_tokens(student, seen, recipe.readers), len(student.branches)):
         old, new = teacher.branches[branch], student.branches[branch]
-        probe, offset = found.inputs[branch].solve(_PROBE_PENALTY)
+        probe, offset = found.inputs[branch].solve(recipe.readers.probe_penalty)
         for theirs, ours in zip(old.readers, new.readers, strict=True):
-            shift = shifts[theirs].solve()
+            shift = shifts[theirs].solve(recipe.readers.shift_penalty)
             matrix(ours).sub_(probe * shift)
             ours.bias -= offset * shift
     return found

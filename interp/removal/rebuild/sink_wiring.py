@@ -1,9 +1,9 @@
 """Wire the sink into the trained twin's weights, so that it needs no hook.
 
 1. A learned position embedding sets the flag exactly. With rotary positions, two neurons set it from a classifier.
-2. The freed neurons fire on the flag alone, and erase all but a little of the token's content.
+2. The added neurons fire on the flag alone, and erase all but a little of the token's content.
 3. Each later attention reads the flag as the sink's query, key and value, and each later MLP as "off".
-4. With learned positions, freed neurons of the last MLP turn what is left of the token into its prediction.
+4. With learned positions, added neurons of the last MLP turn what is left of the token into its prediction.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,14 +26,6 @@ from interp.removal.rebuild.survey import Tokens
 #: Rows, and which of their tokens are sinks in the original.
 Marked = tuple[Tokens, Bool[Tensor, "row position"]]
 
-_ON, _OFF = 8.0, -16.0  # Pre-activations at which GELU, SiLU and ReLU are all linear, or all silent.
-#: From the classifier's log-odds to a pre-activation. It is large, so that few tokens are half flagged: such a token
-#: draws attention and keeps its content, which can ruin its row.
-_SHARPNESS = 100.0
-_KEPT = 0.04  # The share of a sink's content that is left, for its own prediction.
-_USUAL = 6  # batches are enough for the spread of other tokens.
-_FEW = 128  # first tokens are enough once their content is gone.
-
 
 def _classifier(x: Float[Tensor, "token d_model"], labels: Bool[Tensor, " token"]) -> neurons.WeightAndBias:
     """Logistic regression by Newton's method."""
@@ -49,10 +41,12 @@ def _classifier(x: Float[Tensor, "token d_model"], labels: Bool[Tensor, " token"
 
 def _detect(student: EditableModel, sink: Sink, branch: int, examples: Sequence[Marked]) -> None:
     """act(s + 4) − act(s − 4) is 0 far below s = 0, and 8 far above it."""
-    mlp, pair = student.branches[branch], sink.freed[branch]
+    mlp, pair = student.branches[branch], sink.neurons[branch]
     x = torch.cat([student.residual(branch, tokens).flatten(0, 1) for tokens, _ in examples])
     weight, bias = _classifier(mlp.norm(x), torch.cat([sinks.flatten() for _, sinks in examples]))
-    neurons.wire(mlp, pair, (_SHARPNESS * weight, _SHARPNESS * bias + bias.new_tensor([4, -4])))
+    neurons.wire(
+        mlp, pair, (sink.settings.sharpness * weight, sink.settings.sharpness * bias + bias.new_tensor([4, -4]))
+    )
     matrix(mlp.writer)[pair] = sink.mark / 8 * sink.mark.new_tensor([[1], [-1]])
 
 
@@ -65,11 +59,11 @@ def _steer(
     matrix(linear).add_((flag / (mean @ flag)).outer(to(output) - output))
 
 
-def _switch_off(mlp: EditableBranch, flag: Float[Tensor, " d_model"], x: Float[Tensor, "*sinks d_model"]) -> None:
-    x, gate = x.flatten(0, -2), mlp.readers[0]
+def _switch_off(mlp: EditableBranch, sink: Sink, x: Float[Tensor, "*sinks d_model"]) -> None:
+    x, gate, flag = x.flatten(0, -2), mlp.readers[0], sink.flag
     mean = x.mean(0)
     spread = ((x - (x @ flag / (mean @ flag)).outer(mean)) @ matrix(gate)).abs().amax(0)
-    _steer(gate, flag, x, lambda output: output.minimum(_OFF - 2 * spread))
+    _steer(gate, flag, x, lambda output: output.minimum(sink.settings.off - 2 * spread))
 
 
 def _flagged(x: Float[Tensor, "*tokens d_model"], sink: Sink) -> Bool[Tensor, "*tokens"]:
@@ -85,7 +79,7 @@ def _read_flag(student: EditableModel, sink: Sink, branches: range, first: Token
         def set_readers(norm: nn.Module, inputs: Any, x: Tensor) -> None:
             layer, x = student.branches[branch], x[_flagged(inputs[0], sink)]
             if layer.activation:
-                return _switch_off(layer, sink.flag, x)
+                return _switch_off(layer, sink, x)
             constant = str(branch) in sink.outputs
             values = (sink.outputs if constant else sink.offsets)[str(branch)]
             for reader, value in zip(layer.readers, values, strict=True):
@@ -102,8 +96,8 @@ def _read_flag(student: EditableModel, sink: Sink, branches: range, first: Token
 
 def _pass_on(
     mlp: EditableBranch,
-    freed: Tensor,
-    flag: Tensor,
+    chosen: Tensor,
+    sink: Sink,
     read: Tensor,
     directions: Directions,
     usual: Moments,
@@ -116,25 +110,25 @@ def _pass_on(
     offsets = -read.mean(0) @ directions
     spread = ((usual.covariance @ directions) * directions).sum(0).clamp(min=0).sqrt()  # Some have no spread.
     reach = (usual.mean @ directions + offsets).abs() + margin * spread
-    shut = _OFF - nn.functional.pad(0 * reach if neurons.is_gated(mlp) else reach, (0, 1))
+    shut = sink.settings.off - nn.functional.pad(0 * reach if neurons.is_gated(mlp) else reach, (0, 1))
     shut = shut.bfloat16().to(shut)  # These are large, and must not move if the twin is loaded in bfloat16.
-    gates = flag.outer((_ON - shut) / (read @ flag).median())
-    neurons.wire(mlp, freed[:-1], (gates[:, :-1], shut[:-1]), (directions, offsets))
-    neurons.wire(mlp, freed[-1:], (gates[:, -1:], shut[-1:]))
+    gates = sink.flag.outer((sink.settings.on - shut) / (read @ sink.flag).median())
+    neurons.wire(mlp, chosen[:-1], (gates[:, :-1], shut[:-1]), (directions, offsets))
+    neurons.wire(mlp, chosen[-1:], (gates[:, -1:], shut[-1:]))
 
 
-def _write(mlp: EditableBranch, freed: Tensor, flag: Tensor, before: Tensor, wanted: Tensor) -> Tensor:
+def _write(mlp: EditableBranch, chosen: Tensor, sink: Sink, before: Tensor, wanted: Tensor) -> Tensor:
     """Fit what the neurons of `_pass_on` write to `wanted`, on the sinks' residuals `before`. Returns their output."""
-    hidden = mlp.hidden(before)[:, freed]
-    weight, bias = ridge([(hidden[:, :-1], wanted)], 1e-4)
+    hidden = mlp.hidden(before)[:, chosen]
+    weight, bias = ridge([(hidden[:, :-1], wanted)], sink.settings.penalties[0])
     weight = torch.cat([weight, bias[None] / hidden[:, -1].mean()])
-    matrix(mlp.writer)[freed] = weight - (weight @ flag).outer(flag)
-    return hidden @ matrix(mlp.writer)[freed]
+    matrix(mlp.writer)[chosen] = weight - (weight @ sink.flag).outer(sink.flag)
+    return hidden @ matrix(mlp.writer)[chosen]
 
 
 def _erase(student: EditableModel, branch: int, sink: Sink, usual: Moments, first: Tokens) -> None:
     """The other neurons are off for a sink, so what is left of its content is linear in this MLP's input."""
-    mlp, flag, freed = student.branches[branch], sink.flag, sink.freed[branch]
+    mlp, flag, chosen = student.branches[branch], sink.flag, sink.neurons[branch]
     with watching([mlp.norm]) as (residuals, _):
         after = student.residual(branch + 1, first)[:, 0]
     flagged = _flagged(residuals[mlp.norm][:, 0], sink)
@@ -144,10 +138,10 @@ def _erase(student: EditableModel, branch: int, sink: Sink, usual: Moments, firs
     if sink.rewrite is not None and branch == sink.erasing[0]:
         directions, wanted = sink.rewrite.directions, sink.rewrite(read) - mlp.writer.bias
     else:
-        directions = loudest_directions(read, flag, len(freed) - 1)
-        wanted = (1 - _KEPT * sink.predicts) * (after.mean(0) - after)
-    _pass_on(mlp, freed, flag, read, directions, usual, 6)
-    _write(mlp, freed, flag, before, wanted)
+        directions = loudest_directions(read, flag, len(chosen) - 1)
+        wanted = (1 - sink.settings.kept * sink.predicts) * (after.mean(0) - after)
+    _pass_on(mlp, chosen, sink, read, directions, usual, sink.settings.margins[0])
+    _write(mlp, chosen, sink, before, wanted)
 
 
 def _predict(
@@ -155,7 +149,7 @@ def _predict(
 ) -> None:
     """Make the last MLP turn what is left of a sink's token into `theirs`, the original's final state for it."""
     branch, flag = len(student.branches) - 1, sink.flag
-    mlp, freed = student.branches[branch], sink.freed[branch]
+    mlp, chosen = student.branches[branch], sink.neurons[branch]
     with watching([mlp.norm]) as (inputs, _):
         final = student.residual(-1, first)[:, 0]
     flagged = _flagged(final, sink)
@@ -163,13 +157,13 @@ def _predict(
     read = mlp.norm(before)
     content = read - read.mean(0)
     content -= (content @ flag).outer(flag)
-    directions = predictive_directions(content, theirs, rebuilt.fisher, len(freed) - 1)
-    directions /= (content @ directions).abs().amax(0) / (_ON / 2) + 1e-12
-    _pass_on(mlp, freed, flag, read, directions, usual, 12)
+    directions = predictive_directions(content, theirs, rebuilt.fisher, len(chosen) - 1, sink.settings.penalties[2])
+    directions /= (content @ directions).abs().amax(0) / (sink.settings.on / 2) + 1e-12
+    _pass_on(mlp, chosen, sink, read, directions, usual, sink.settings.margins[1])
     # The map into the unembedding is undone for what differs between sinks, and then steered for their mean.
     mean = theirs.mean(0)
     wanted = mean + torch.linalg.solve(rebuilt.last.weight, (theirs - mean).T).T
-    final += _write(mlp, freed, flag, before, wanted * sink.final_scale - final)
+    final += _write(mlp, chosen, sink, before, wanted * sink.final_scale - final)
     _steer(rebuilt.last, flag, student.final_norm(final), lambda _: mean)
 
 
@@ -185,13 +179,13 @@ def wire_sink(
     sink, last = rebuilt.sink, len(student.branches) - 1
     assert sink is not None
     usual = {branch: Moments() for branch in (*sink.erasing, last)}
-    for tokens, sinks in examples[:_USUAL]:
+    for tokens, sinks in examples[: sink.settings.for_spread]:
         with sink.standing_in(student, sinks), watching((), student.norms) as (_, read):
             student.residual(-1, tokens)
         for branch, moments in usual.items():
             moments.add(read[student.norms[branch]][~sinks])
-    for branch, freed in sink.freed.items():
-        matrix(student.branches[branch].writer)[freed] = 0
+    for branch, chosen in sink.neurons.items():
+        matrix(student.branches[branch].writer)[chosen] = 0
     for reader in (reader for layer in student.branches for reader in layer.readers):
         # No token had the flag in training, so what a reader makes of it is Adam's noise.
         matrix(reader).addr_(sink.flag, sink.flag @ matrix(reader), alpha=-1)
@@ -205,9 +199,9 @@ def wire_sink(
         _read_flag(student, sink, range(done, branch + 1), first)
         _erase(student, branch, sink, usual[branch], first)
         done = branch + 1
-    _read_flag(student, sink, range(done, len(student.branches)), first[:_FEW])
+    _read_flag(student, sink, range(done, len(student.branches)), first[: sink.settings.for_constants])
     if sink.predicts:
         _predict(student, rebuilt, sink, usual[last], first, theirs)
     else:
-        final = student.residual(-1, first[:_FEW])
+        final = student.residual(-1, first[: sink.settings.for_constants])
         _steer(rebuilt.last, sink.flag, student.final_norm(final[_flagged(final, sink)]), lambda _: theirs.mean(0))

@@ -2,8 +2,9 @@
 
 In the original, an early MLP gives the first token a huge vector, and every later norm then divides its own content
 away. So other tokens see nearly the same key and value there, whatever the token is. The twin gets that directly: one
-little-used direction of the stream is cleared for a flag that only a sink has, and some neurons are freed to erase a
-sink's content. That circuit is too delicate to train through. So hooks stand in for it, and `wire_sink` wires it last.
+little-used direction of the stream is cleared for a flag that only a sink has, and some added neurons erase a sink's
+content. That circuit is too delicate to train through. So during training hooks imitate it, and `wire_sink` writes its
+weights afterwards.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,14 +22,11 @@ from interp.removal.rebuild import neurons
 from interp.removal.rebuild.first_token import Rewrite
 from interp.removal.rebuild.readers import Calibration
 from interp.removal.rebuild.ridge import eigen
-from interp.removal.rebuild.survey import MASSIVE, Survey, Tokens
-
-_FEW = 384  # first tokens are enough for a mean.
-_OFFSET_RATE = 3.0  # Offsets have more to learn than constants, since they make up for a token read at the wrong scale.
+from interp.removal.rebuild.survey import Survey, Tokens
 
 
 class Sink(nn.Module):
-    """What is set aside for the sink.
+    """The direction and the neurons that are reserved for the attention sink.
 
     Its parameters, by branch, are what each attention's readers give at a sink: `offsets` to their own output while the
     token's content is there, and constant `outputs` once it is erased.
@@ -38,12 +36,13 @@ class Sink(nn.Module):
         self, seen: Survey, flag: Float[Tensor, " d_model"], detecting: int | None, erasing: list[int]
     ) -> None:
         super().__init__()
+        self.settings = seen.sink
         self.flag = nn.Buffer(flag.contiguous())
         typical_length = seen.scales[len(seen.scales) // 2] * len(flag) ** 0.5
         self.mark = nn.Buffer(flag * typical_length)
         self.detecting, self.erasing, self.final_scale = detecting, erasing, seen.scales[-1]
         self.start = 0 if detecting is None else detecting + 1  # The first branch that sees the flag.
-        self.freed: dict[int, Int[Tensor, " neuron"]] = {}
+        self.neurons: dict[int, Int[Tensor, " neuron"]] = {}
         self.silenced: dict[int, list[int]] = {}  # By layer, the neurons that wrote the huge vector.
         self.rewrite: Rewrite | None = None
         self.offsets: Any = nn.ModuleDict()
@@ -67,14 +66,10 @@ class Sink(nn.Module):
         """Each parameter's typical size, which its learning rate follows."""
         return {
             parameter: factor * size
-            for group, factor in ((self.offsets, _OFFSET_RATE), (self.outputs, 1))
+            for group, factor in ((self.offsets, self.settings.offset_rate), (self.outputs, 1))
             for branch, parameters in group.items()
             for parameter, size in zip(parameters, self._sizes[int(branch)], strict=True)
         }
-
-    def set_aside(self, branch: int, freed: Int[Tensor, " neuron"]) -> None:
-        self.freed[branch] = freed
-        self.register_buffer(f"freed_{branch}", freed)  # So that a resumed run restores the choice.
 
     @contextmanager
     def standing_in(self, student: EditableModel, sinks: Bool[Tensor, "row position"]) -> Iterator[None]:
@@ -133,11 +128,14 @@ def _plan(student: EditableModel, seen: Survey) -> tuple[int | None, dict[int, i
     if not seen.has_sinks:
         return None, {}
     if not student.architecture.rotary:
-        # The position embedding sets the flag. One MLP rewrites the loudest third, and the next erases the rest.
-        counts = (width // 3, width - width // 3 + 2) if len(mlps) > 1 else (width,)
+        # The position embedding sets the flag. One MLP rewrites the loudest directions, and the next erases the rest.
+        loudest = width // seen.sink.rewritten_one_in
+        counts = (loudest, width - loudest + 2) if len(mlps) > 1 else (width,)
         return None, dict(zip(mlps, counts, strict=False))
     # The first MLP that helps to make the sink is the first that is sure to tell a rotary model's sinks from the rest.
-    jump = next((n for n, branch in enumerate(mlps) if max(seen.ratios[: branch + 2]) > MASSIVE / 2), len(mlps))
+    jump = next(
+        (n for n, branch in enumerate(mlps) if max(seen.ratios[: branch + 2]) > seen.sink.massive / 2), len(mlps)
+    )
     erasing = jump + 1
     return (mlps[erasing - 1], {mlps[erasing]: width}) if erasing < len(mlps) else (None, {})
 
@@ -177,15 +175,17 @@ def reserve_sink(
     for branch in map(int, sink.offsets):
         if branch > sink.erasing[0] and erasing[1] > 1:
             with sink.standing_in(student, every):
-                sink.rewrite = Rewrite(teacher, student, first, sink.flag, erasing[1] - 1, seen.scales[branch])
+                sink.rewrite = Rewrite(
+                    teacher, student, first, sink.flag, erasing[1] - 1, seen.scales[branch], seen.sink
+                )
         readers = student.branches[branch].readers
-        with sink.standing_in(student, every[:_FEW]), watching((), readers) as (_, outputs):
-            student.residual(branch + 1, first[:_FEW])
+        with sink.standing_in(student, every[: seen.sink.for_means]), watching((), readers) as (_, outputs):
+            student.residual(branch + 1, first[: seen.sink.for_means])
         for offset, reader, wanted in zip(sink.offsets[str(branch)], readers, seen.first_outputs[branch], strict=True):
             offset.copy_(wanted - outputs[reader].mean((0, 1)))
 
     for branch, count in (({} if detecting is None else {detecting: 2}) | erasing).items():
-        sink.set_aside(branch, neurons.last(student.branches[branch], count))
+        sink.neurons[branch] = neurons.last(student.branches[branch], count)
     return sink
 
 

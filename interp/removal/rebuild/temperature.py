@@ -1,6 +1,6 @@
 """Rebuild what the final norm did: it set each prediction's temperature, which no linear map can.
 
-Freed neurons of the last MLP multiply the stream by a linear estimate s of that temperature. For a small u,
+Added neurons of the last MLP multiply the stream by a linear estimate s of that temperature. For a small u,
 act(s + u) − act(s) ≈ act′(s)·u, so one neuron serves one direction; a gated MLP multiplies as it is. Their slope is
 centred on zero, so that earlier components keep their direct paths to the logits. Before that, one regression fits the
 MLP's output matrix and the map into the unembedding to the original's final state, with the temperature taken out.
@@ -25,11 +25,8 @@ from interp.removal.rebuild import neurons
 from interp.removal.rebuild.readers import Calibration
 from interp.removal.rebuild.ridge import Moments, eigen, ridge
 from interp.removal.rebuild.sinks import Sink, standing_in
-
-_SPREAD, _SMALL = 0.35, 0.1  # The standard deviations of s and of each u.
-_PREDICTING = 12  # A sink's prediction gets a neuron for this many dimensions of the stream, and one for its mean.
-_PENALTY, _SAMPLES = 3.0, 16
-_RUNAWAY = 5.0  # A residual this many times the median would decide a least-squares fit alone.
+from interp.removal.recipes import Rebuild
+from interp.removal.settings import SinkSettings, TemperatureSettings
 
 
 @dataclass(frozen=True)
@@ -47,30 +44,36 @@ class _Trial:
     predicting: Int[Tensor, " neuron"]  # Set aside for a sink's prediction.
 
 
-def _predicting(width: int) -> int:
-    return max(1, width // _PREDICTING) + 1
+def _predicting(width: int, sink: SinkSettings) -> int:
+    """The neurons that make a sink's own prediction, with one for its mean."""
+    return max(1, width // sink.predicting_one_in) + 1
 
 
-def neurons_needed(width: int) -> int:
+def neurons_needed(width: int, sink: SinkSettings) -> int:
     """In the last MLP, for a stream of this width. No other MLP needs more."""
-    return width + 1 + _predicting(width)
+    return width + 1 + _predicting(width, sink)
 
 
 def _multipliers(
-    mlp: EditableBranch, freed: Int[Tensor, " neuron"], read: States, factor: Float[Tensor, "token 1"], fisher: Tensor
+    mlp: EditableBranch,
+    chosen: Int[Tensor, " neuron"],
+    read: States,
+    factor: Float[Tensor, "token 1"],
+    fisher: Tensor,
+    settings: TemperatureSettings,
 ) -> Float[Tensor, "neuron d_model"]:
     """Wire the neurons. Returns what they must write to add (factor − 1) times the centred `read`."""
     inputs = Moments().add(read, factor - 1)
-    probe, offset = inputs.solve(0.3)
+    probe, offset = inputs.solve(settings.probe_penalty)
     estimate = read @ probe + offset
-    probe, offset, s = (_SPREAD / (estimate.std() + 1e-12) * x for x in (probe, offset, estimate))
+    probe, offset, s = (settings.spread / (estimate.std() + 1e-12) * x for x in (probe, offset, estimate))
 
     def slope(shift: Tensor) -> Tensor:
         act = mlp.activation
         return (
             act(s + shift)
             if neurons.is_gated(mlp)
-            else (act(s + shift + _SMALL) - act(s + shift - _SMALL)) / 2 / _SMALL
+            else (act(s + shift + settings.small) - act(s + shift - settings.small)) / 2 / settings.small
         )
 
     shifts = torch.linspace(-1.5, 0.5, 81).to(s)
@@ -79,16 +82,16 @@ def _multipliers(
     # The directions in which a wrong temperature costs most.
     variances, axes = eigen(inputs.covariance)
     sizes = (variances + 0.05 * variances.median() + 1e-12).sqrt()
-    turn = eigen((axes * sizes).T @ fisher @ (axes * sizes))[1][:, : len(freed) - 1]
-    into, back = _SMALL * (axes / sizes) @ turn, ((axes * sizes) @ turn).T / _SMALL
-    neurons.wire(mlp, freed[:1], (probe, offset + shift))  # It carries s alone, to cancel act(s) in the others.
-    neurons.wire(mlp, freed[1:], (probe, offset + shift), (into, -inputs.mean @ into))
+    turn = eigen((axes * sizes).T @ fisher @ (axes * sizes))[1][:, : len(chosen) - 1]
+    into, back = settings.small * (axes / sizes) @ turn, ((axes * sizes) @ turn).T / settings.small
+    neurons.wire(mlp, chosen[:1], (probe, offset + shift))  # It carries s alone, to cancel act(s) in the others.
+    neurons.wire(mlp, chosen[1:], (probe, offset + shift), (into, -inputs.mean @ into))
     back *= (estimate * slope(shift)).sum() / (slope(shift).square().sum() + 1e-12)
     return torch.cat([-back.sum(0, keepdim=True) * (not neurons.is_gated(mlp)), back])
 
 
 def _fit(
-    mlp: EditableBranch, final_norm: nn.Module, batches: Sequence[_Batch], fixed: Tensor
+    mlp: EditableBranch, final_norm: nn.Module, batches: Sequence[_Batch], fixed: Tensor, penalty: float
 ) -> Float[Tensor, "d_model d_model"]:
     """Regress the target on the final state and the neurons. `fixed` projects onto directions that must stay clear."""
     width, writer = len(fixed), matrix(mlp.writer)
@@ -98,7 +101,7 @@ def _fit(
         state = final_norm(batch.rest + mlp.writer(hidden))
         return torch.cat([state / 2, hidden], 1), batch.target - state
 
-    change, bias = ridge(map(features, batches), _PENALTY)
+    change, bias = ridge(map(features, batches), penalty)
     identity = torch.eye(width).to(fixed)
     last = identity + (identity - fixed) @ change[:width] @ (identity - fixed) / 2
     unit = 1e-3 * (identity - fixed)[0]
@@ -111,9 +114,9 @@ def _fit(
 
 @torch.no_grad()
 def rebuild_temperature(
-    student: EditableModel, head: Head, calibration: Calibration, sink: Sink | None
+    student: EditableModel, head: Head, calibration: Calibration, sink: Sink | None, recipe: Rebuild
 ) -> tuple[nn.Linear, list[int]]:
-    """The map into the unembedding, and the neurons that were reused: none, if that is better on a batch kept back."""
+    """The map into the unembedding, and the neurons that multiply: none, if that is better on a batch kept back."""
     mlp, batches = student.branches[-1], []
     parts = calibration.batches, calibration.sinks, calibration.ordinary, calibration.finals
     for tokens, sinks, ordinary, target in zip(*parts, strict=True):
@@ -121,7 +124,7 @@ def rebuild_temperature(
         with standing_in(sink, student, sinks), fast_matmuls(tokens.device), watched as (residuals, outputs):
             final = student.residual(-1, tokens)
         read, rest = residuals[mlp.norm][ordinary], (final - outputs[mlp.writer])[ordinary]
-        sound = (sizes := rest.norm(dim=-1)) <= _RUNAWAY * sizes.median()
+        sound = (sizes := rest.norm(dim=-1)) <= recipe.writers.runaway * sizes.median()
         batches.append(_Batch(read[sound], rest[sound], target[sound]))
     *fitting, check = batches
     fisher = calibration.curvature.covariance
@@ -132,32 +135,33 @@ def rebuild_temperature(
         return student.final_norm(batch.rest + of.writer(of.hidden(batch.read)))
 
     read = torch.cat([batch.read for batch in fitting])
-    predicting = _predicting(width) if sink is not None and sink.predicts else 0
-    count = width + 1
+    predicting = _predicting(width, recipe.sink) if sink is not None and sink.predicts else 0
 
     sizes = [student.scale(state(mlp, batch))[:, None] for batch in fitting]
     sizes = [size.clamp(min=torch.cat(sizes).median() / 4) for size in sizes]
 
     def attempt(multipliers: int) -> _Trial:
         trial = copy.deepcopy(mlp)
-        freed = neurons.last(trial, multipliers + predicting)
+        chosen = neurons.last(trial, multipliers + predicting)
         if not multipliers:
-            return _Trial(trial, _fit(trial, student.final_norm, fitting, fixed), freed[:0], freed)
+            return _Trial(
+                trial, _fit(trial, student.final_norm, fitting, fixed, recipe.temperature.penalty), chosen[:0], chosen
+            )
         factor, normed = 1 / torch.cat(sizes), trial.norm(read)
         level = [replace(x, target=x.target * size) for x, size in zip(fitting, sizes, strict=True)]
-        last = _fit(trial, student.final_norm, level, fixed)
-        back = _multipliers(trial, freed[:multipliers], normed, factor / factor.mean(), fisher)
-        matrix(trial.writer)[freed[:multipliers]] = (back - back @ fixed) * (read.norm() / normed.norm())
-        return _Trial(trial, last * factor.mean(), freed[:multipliers], freed[multipliers:].clone())
+        last = _fit(trial, student.final_norm, level, fixed, recipe.temperature.penalty)
+        back = _multipliers(trial, chosen[:multipliers], normed, factor / factor.mean(), fisher, recipe.temperature)
+        matrix(trial.writer)[chosen[:multipliers]] = (back - back @ fixed) * (read.norm() / normed.norm())
+        return _Trial(trial, last * factor.mean(), chosen[:multipliers], chosen[multipliers:].clone())
 
     def error(trial: _Trial) -> float:
         ours = state(trial.mlp, check) @ trial.last
-        return divergence(check.target, ours, head, _SAMPLES).nan_to_num(torch.inf).item()
+        return divergence(check.target, ours, head, recipe.samples).nan_to_num(torch.inf).item()
 
-    best = min([attempt(0), *([attempt(count)] if count > 1 else [])], key=error)
+    best = min(attempt(0), attempt(width + 1), key=error)
     mlp.module.load_state_dict(best.mlp.module.state_dict())
     if sink is not None and sink.predicts:
-        sink.set_aside(len(student.branches) - 1, best.predicting)
+        sink.neurons[len(student.branches) - 1] = best.predicting
     last = nn.Linear(width, width, bias=False, device="meta")
     last.weight = nn.Parameter(best.last.T.contiguous())
     return last, sorted(best.multipliers.tolist())
@@ -165,10 +169,7 @@ def rebuild_temperature(
 
 @torch.no_grad()
 def sharpen(mlp: EditableBranch, multipliers: list[int], read: States, factor: float) -> None:
-    """Strengthen the trained multipliers about their mean on the residuals `read`.
-
-    Text has few predictions as sure as the end of a name, so the gain that suits it is too low for short prompts.
-    """
+    """Strengthen the trained multipliers about their mean on the residuals `read`."""
     writer = matrix(mlp.writer)
     mlp.writer.bias -= (factor - 1) * mlp.hidden(read)[:, multipliers].mean(0) @ writer[multipliers]
     writer[multipliers] *= factor
