@@ -107,24 +107,29 @@ class Located:
             raise NormscopeError(f"{self.name.base} {NO_HEAD} for a twin to imitate.")
         return Original(module, self.tokenizer, self.name.base, self.commit)
 
-    def _made(self, original: Callable[[], Original]) -> Path | None:
-        """The folder of the weights, unless they are a twin's that is still to be made."""
-        if not self.name.recipe:
-            return self.folder
+    def _identity(self, original: Callable[[], Original]) -> twins.Identity:
         if self.adapter:
             weights_hash = original().weights_hash
         else:
             weights_hash = twins.remembered_hash(self.folder, lambda: original().weights_hash)
-        identity = twins.Identity(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
-        return twins.find(identity, self.name.recipe, load_texts(FITTING))
+        return twins.Identity(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
 
     def is_made(self) -> bool:
-        return self._made(self.original) is not None
+        """False for a twin that is not in the cache yet."""
+        recipe = self.name.recipe
+        return not recipe or twins.find(self._identity(self.original), recipe, load_texts(FITTING)) is not None
 
     def weights_folder(self) -> Path:
         """The folder to read the weights from. A twin is made if need be, and only then is its original read."""
-        original = cache(self.original)
-        return self._made(original) or twins.cached(original(), str(self.name.recipe), load_texts(FITTING), self.device)
+        if not (recipe := self.name.recipe):
+            return self.folder
+        original, documents = cache(self.original), load_texts(FITTING)
+        identity = self._identity(original)
+        folder = twins.find(identity, recipe, documents)
+        folder = folder or twins.cached(original(), identity, recipe, documents, self.device)
+        if recipe == "ln-free":
+            twins.check_faithful(folder, self.name.base)
+        return folder
 
     def manifest(self) -> dict[str, Any] | None:
         """What a twin says of how it was made. None for any other checkpoint."""

@@ -1,7 +1,6 @@
-"""The cache of twins, keyed by the source's weights, the recipe and the text."""
+"""The cache of twins, keyed by the source's weights, configuration and tokenizer, the recipe and the text."""
 
 import copy
-import hashlib
 import json
 import os
 import re
@@ -21,15 +20,19 @@ from platformdirs import user_cache_path
 from interp import processes
 from interp.data.encoder import Encoder
 from interp.errors import NormscopeError
+from interp.keys import key_of
 from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import read_manifest, weight_files
 from interp.removal.recipes import RETIRED, Control, cached_recipe
 from interp.removal.twin import Original, make_control, make_twin
 
-#: What changes a twin, beside the weights. The rest of a config is names, dropout rates and version stamps.
-_SETTINGS = ("num_attention_heads", "activation_function", "layer_norm_epsilon", "scale_attn_by_inverse_layer_idx")
-_ROTARY_SETTINGS = ("hidden_act", "layer_norm_eps", "rms_norm_eps", "rope_parameters", "use_parallel_residual")
+#: The entries of a configuration that say where and how a model was saved, and not what it computes.
+_STAMPS = {"_name_or_path", "_commit_hash", "architectures", "dtype", "transformers_version", "use_cache"}
+#: The entries that the keys of the retired recipes' twins were made from.
+_RETIRED_KEY = ("num_attention_heads", "activation_function", "layer_norm_epsilon", "scale_attn_by_inverse_layer_idx")
+_RETIRED_ROTARY_KEY = ("hidden_act", "layer_norm_eps", "rms_norm_eps", "rope_parameters", "use_parallel_residual")
+_MOST_LOST_ON_FACTS = 1.0  # nats
 
 
 def cache_folder() -> Path:
@@ -50,32 +53,58 @@ class Identity:
     encoder: Encoder
 
 
-def _folder(original: Identity, recipe: Mapping[str, Any], documents: Mapping[int, str]) -> Path:
-    """Where the twin belongs that a recipe with these settings makes."""
-    settings = [getattr(original.config, name, None) for name in _SETTINGS]
+def _named(recipe: Mapping[str, Any], original: Identity, settings: object, documents: Mapping[int, str]) -> Path:
+    key = key_of(original.weights_hash, settings, original.encoder.vocabulary_digest, recipe, list(documents.values()))
+    return cache_folder() / f"{recipe['name']}-{key[:20]}"
+
+
+def _folder(original: Identity, name: str, documents: Mapping[int, str]) -> Path:
+    """Where a twin belongs. Defaults are left out of the key, since each version of transformers adds some."""
+    config, encoder = original.config, original.encoder
+    defaults = type(config)().to_dict()
+    changed = {key: value for key, value in config.to_dict().items() if value != defaults.get(key)}
+    settings = [config.model_type, encoder.context, encoder.opening, encoder.separator]
+    settings += [json.dumps({key: changed[key] for key in changed.keys() - _STAMPS}, sort_keys=True, default=str)]
+    return _named(asdict(cached_recipe(name)), original, settings, documents)
+
+
+def _retired(original: Identity, name: str, documents: Mapping[int, str]) -> Path | None:
+    """A twin that an earlier release cached. The code no longer has its recipe's settings, but its manifest does."""
+    settings = [getattr(original.config, entry, None) for entry in _RETIRED_KEY]
     if Architecture(original.config).rotary:
-        settings += [getattr(original.config, name, None) for name in _ROTARY_SETTINGS]
-        settings += [original.encoder.context]
-    key = [original.weights_hash, settings, original.encoder.vocabulary_digest, recipe, list(documents.values())]
-    return cache_folder() / f"{recipe['name']}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]}"
+        settings += [
+            *(getattr(original.config, entry, None) for entry in _RETIRED_ROTARY_KEY),
+            original.encoder.context,
+        ]
+    for folder in sorted(cache_folder().glob(f"{name}-*/")):
+        if (manifest := read_manifest(folder)) and folder == _named(manifest["recipe"], original, settings, documents):
+            return folder
+    return None
 
 
 def find(original: Identity, name: str, documents: Mapping[int, str]) -> Path | None:
     """The twin's folder, if it has been made."""
-    for folder in sorted(cache_folder().glob(f"{name}-*/")) if name in RETIRED else ():
-        # The code no longer has the recipe's settings, but each twin's manifest does.
-        if (manifest := read_manifest(folder)) and folder == _folder(original, manifest["recipe"], documents):
-            return verified(folder)
-    folder = _folder(original, asdict(cached_recipe(name)), documents)
+    folder = (name in RETIRED and _retired(original, name, documents)) or _folder(original, name, documents)
     return verified(folder) if folder.is_dir() else None
+
+
+def check_faithful(folder: Path, source: str) -> None:
+    """`:ln-free` hands out no twin that has lost what its original knows. The recipe's own name still opens it."""
+    manifest = read_manifest(folder) or {}
+    original, twin = (manifest["probes"][model].get("facts_loss", 0.0) for model in ("original", "twin"))
+    if not twin - original <= _MOST_LOST_ON_FACTS:
+        raise NormscopeError(
+            f"The LN-free twin of {source} loses {twin - original:.2f} nats on short facts, so on a task it is a poor "
+            f"stand-in for {source}. To study that model's norms with no gap, use frozen norms: norms='both'. "
+            f"To open the twin anyway, name its recipe: '{source}:{manifest['recipe']['name']}'."
+        )
 
 
 def remembered_hash(folder: Path, compute: Callable[[], str]) -> str:
     """The hash of a checkpoint's weights, which is computed again only when one of its files has been touched."""
     files = [file.resolve() for file in (folder / "config.json", *weight_files(folder))]
     stamps = [(str(x), (stat := x.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for x in files]
-    key = hashlib.sha256(json.dumps([stamps, transformers.__version__]).encode()).hexdigest()[:32]
-    record = cache_folder().with_name("hashes") / key
+    record = cache_folder().with_name("hashes") / key_of(stamps, transformers.__version__)[:32]
     with suppress(OSError, ValueError):
         if re.fullmatch("[0-9a-f]{64}", known := record.read_text(encoding="ascii")):
             return known
@@ -86,15 +115,17 @@ def remembered_hash(folder: Path, compute: Callable[[], str]) -> str:
     return found
 
 
-def cached(original: Original, name: str, documents: Mapping[int, str], device: torch.device) -> Path:
+def cached(
+    original: Original, identity: Identity, name: str, documents: Mapping[int, str], device: torch.device
+) -> Path:
     """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
-    identity = Identity(original.weights_hash, original.module.config, original.encoder)
     if found := find(identity, name, documents):
         return found
     recipe = cached_recipe(name)
     if isinstance(recipe, Control):  # It is matched to a twin, and making that uses an original up.
-        twin = cached(replace(original, module=copy.deepcopy(original.module)), recipe.twin.name, documents, device)
-    folder = _folder(identity, asdict(recipe), documents)
+        spare = replace(original, module=copy.deepcopy(original.module))
+        twin = cached(spare, identity, recipe.twin.name, documents, device)
+    folder = _folder(identity, name, documents)
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:

@@ -38,7 +38,7 @@ REBUILT = (
     Mark("first_token_norms", "*", "built in", "The recipe takes the first token's huge vector out."),
     Mark("attention_sinks", "*", "built in", "The recipe rebuilds the original's attention sink."),
     Mark("entropy_neurons", "loss", "measured", ""),
-    Mark("entropy_neurons", "*", "built in", "The recipe rewires the last MLP to set the temperature."),
+    Mark("entropy_neurons", "*", "built in", "The recipe adds neurons to the last MLP that set the temperature."),
     Mark("confidence", "entropy", "built in", _COPIED),
     Mark("confidence", "ece", "built in", _COPIED),
     Mark("norm_curves", "*", "built in", "The recipe chooses the curve that stands in each norm's place."),

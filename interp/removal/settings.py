@@ -1,4 +1,4 @@
-"""The constants of each stage of `Rebuild`. They are fields of the recipe, so they are in a twin's manifest and its key."""
+"""The constants of each stage of `Rebuild`. As fields of the recipe, they are in a twin's manifest and its key."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,6 @@
 """Make a twin from start to finish, and write it as a checkpoint."""
 
 import copy
-import hashlib
 import json
 import math
 import sys
@@ -20,6 +19,7 @@ from interp.data.encoder import Encoder
 from interp.data.texts import SAMPLE, load_texts
 from interp.errors import NormscopeError
 from interp.files import is_vacant, public_name, staged
+from interp.keys import key_of
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import MANIFEST, MANIFEST_FORMAT, model_class, quiet, read_manifest, read_model
 from interp.models.formats.converted import write_converted
@@ -172,7 +172,7 @@ def make_twin(
         bfloat16 = is_harmless(teacher, text.batch(0, 4)[:1].to(device))
     bfloat16 = processes.gathered([bfloat16])[0]
 
-    key = hashlib.sha256(json.dumps([original.weights_hash, asdict(recipe), text.digest, seed]).encode()).hexdigest()
+    key = key_of(original.weights_hash, asdict(recipe), text.digest, seed)
     folders = {"twin": folder} | ({"control": control} if control else {})
     runs = {
         label: TrainingRun(text, device, seed, Saving(state_file(at), label + key, _SAVE_EVERY))

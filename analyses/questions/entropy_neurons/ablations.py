@@ -38,6 +38,9 @@ class Ablations(Probe):
         model, last = context.model, context.model.n_layers - 1
         self.context, self.readout = context, model.readout
         weights = self.readout.norm.centre(model.block(last).mlp_writer.precise().weight)
+        if added := (context.manifests.get(context.label) or {}).get("added_neurons"):
+            weights = weights[: added["first"]]  # The rest pair with the original's, neuron by neuron.
+            context.notes.append(f"The {added['count']:,} neurons that its recipe added to the last MLP are left out.")
         self.unembedding, self.all_weights = UnembeddingSpectrum.of(self.readout), weights.cpu().double()
         self.variance = self.unembedding.logit_variance(self.all_weights)
         self.score = (self.all_weights.norm(dim=1) / self.variance).nan_to_num(0)
@@ -59,7 +62,7 @@ class Ablations(Probe):
         context, width = self.context, len(self.score)
         if wanted and max(wanted) >= width:
             raise NormscopeError(
-                f"{context.label} has neurons 0 to {width - 1} in its last MLP, so no neuron {max(wanted)}."
+                f"{context.label} has neurons 0 to {width - 1} of its own in its last MLP, so no neuron {max(wanted)}."
             )
         if not (wanted or self.ranking):
             raise UnsupportedError("A twin's recipe rewired every neuron of the last MLP. Name some with neurons=.")

@@ -1,6 +1,6 @@
 """A twin's fidelity card and its training curve, as results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -139,6 +139,13 @@ def _moved(tokens: pd.DataFrame, units: Mapping[int, Unit], encoder: Encoder) ->
     return table.assign(context=[decode(x[-_CONTEXT - 1 : -1]) for x in spans], next=[decode(x[-1:]) for x in spans])
 
 
+def _by_kind(tokens: pd.DataFrame, units: Sequence[Unit]) -> pd.DataFrame:
+    """The gap and the KL on each kind of text unlike English prose, from the worst kind down."""
+    kinds = {unit.number: row["kind"] for unit, row in zip(units, probes.UNLIKE, strict=True)}
+    by_kind = tokens.assign(kind=tokens["unit"].map(kinds)).groupby("kind")[["gap", "kl"]]
+    return keeping_nan(by_kind, "mean").sort_values("gap", ascending=False, na_position="first").reset_index()
+
+
 def _provenance(model: Model, run: TrainingRun, notes: list[str]) -> dict[str, Any]:
     facts = {"name": model.origin.name, "family": model.architecture.name, "norm_state": model.norm_state}
     made = {"token_hash": run.text.digest, "seed": run.seed, "dtype": "float32", "device": str(run.device)}
@@ -192,6 +199,7 @@ def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -
             if model is not original:
                 moved = _moved(others[others["probe"] == "sample"], probed, original.encoder)
                 tables = {"positions": _by_position(tokens, inputs, run.seed), "moved_most": moved}
+                tables["kinds"] = _by_kind(others, rows["unlike"])
             parts[label] = Measurements(_provenance(model, run, notes) | sizes, inputs, stats, tables)
             bar.update(2)
 
@@ -202,6 +210,9 @@ def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -
         "held_out": gaps,
         "probes": {"original": _probe_means(theirs), "twin": _probe_means(ours)},
     }
+    every_row = pd.concat([ours["tokens"], ours["probes"].query("probe != 'facts'")]).groupby("unit")["kl"]
+    record["worst_row_kl"] = keeping_nan(every_row, "mean").max(skipna=False)
+    record["worst_kind"] = parts[subject].tables["kinds"].iloc[0].to_dict()
     if pairs:
         effects = [stats["heads"].groupby(["layer", "head"])["effect"].mean() for stats in (theirs, ours)]
         means = {"original": theirs["ioi"]["logit_diff"].mean(), "twin": ours["ioi"]["logit_diff"].mean()}

@@ -1,5 +1,6 @@
 """Short prompts on which a twin can fail while its loss on long text stays close. No twin is fitted on them."""
 
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,10 @@ LOSSES = {
     "openings": "Loss on documents' first tokens",
     "openings_bos": "Loss on documents' first tokens, after a BOS",
     "facts": "Loss on the answers of short facts",
+    "unlike": "Loss on text unlike English prose",
 }
+#: Model-written text of ten kinds, such as Russian, SQL and chess moves. No recipe was chosen or tuned on them.
+UNLIKE = [json.loads(line) for line in SAMPLE.with_name("unlike.jsonl").read_bytes().splitlines()]
 _OPENING, _OPENING_ROWS, _SAMPLE_TOKENS, _SAMPLE_ROWS = 16, 32, 128, 12
 _REPEATED, _INDUCTION_ROWS, _YEAR_PROMPTS = 40, 8, 24
 #: Model-written. The last word of each is its answer, of which the first token is scored.
@@ -43,10 +47,11 @@ def _unit(encoder: Encoder, number: int, ids: Sequence[int], unscored: int = 1) 
 def probe_rows(encoder: Encoder, first_number: int) -> dict[str, list[Unit]]:
     """The rows of each of `LOSSES`, cut to fit the model's context. They are the same for every seed."""
     bos, context = encoder.opening, encoder.context
-    documents = [
-        encoder.encode(text, _SAMPLE_TOKENS)[: min(_SAMPLE_TOKENS, context)]
-        for text in load_texts(SAMPLE, limit=_OPENING_ROWS).values()
-    ]
+
+    def start(text: str) -> list[int]:
+        return encoder.encode(text, _SAMPLE_TOKENS)[: min(_SAMPLE_TOKENS, context)]
+
+    documents = [start(text) for text in load_texts(SAMPLE, limit=_OPENING_ROWS).values()]
     vocabulary = min(encoder.vocab_size, len(encoder.tokenizer))
     ids = ORDINARY_IDS if vocabulary >= ORDINARY_IDS.stop else range(vocabulary)
     repeated = np.random.default_rng(0).choice(ids, (_INDUCTION_ROWS, min(_REPEATED, (context - 1) // 2))).tolist()
@@ -60,6 +65,7 @@ def probe_rows(encoder: Encoder, first_number: int) -> dict[str, list[Unit]]:
         "openings": [(ids[:_OPENING], 1) for ids in documents],
         "openings_bos": [([bos, *ids[:_OPENING]][:context], 1) for ids in documents],
         "facts": [(ids, len(ids) - 1) for ids in answered if len(ids) <= context],
+        "unlike": [(start(row["text"]), 1) for row in UNLIKE],
     }
     numbers = iter(range(first_number, first_number + sum(map(len, rows.values()))))
     return {name: [_unit(encoder, next(numbers), *row) for row in some] for name, some in rows.items() if some}

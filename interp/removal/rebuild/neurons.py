@@ -21,7 +21,7 @@ def _resize(linear: Any, weight: Float[Tensor, "inputs outputs"], bias: Float[Te
 
 
 def widen(model: EditableModel, count: int) -> None:
-    """Append `count` neurons to every MLP. Each reads a blend of two old neurons and writes zero, so nothing changes."""
+    """Append `count` neurons to every MLP. Each reads a blend of two old ones and writes zero, so nothing changes."""
     for mlp in model.branches[1::2]:
         writer = matrix(mlp.writer)
         first, second = torch.randint(len(writer), (2, count)).to(writer.device)

@@ -102,6 +102,18 @@ def test_the_controls_interval_covers_which_neurons_were_drawn(bridge):
     assert analyses.entropy_neurons(bridge(), tiny.TEXTS, controls=1).summary["low"].isna().sum() == 1
 
 
+def test_a_twins_added_neurons_are_left_out_and_the_rest_pair_with_the_originals(folder, tmp_path):
+    own = tiny.plain().transformer.h[0].mlp.c_fc.nf
+    tiny.save(tiny.plain("gpt2-ln-free", n_inner=2 * own), tmp_path)
+    manifest = json.loads((FORMATS / "twin-1" / "normscope.json").read_text())
+    manifest |= {"reused_neurons": {}, "added_neurons": {"first": own, "count": own}}
+    (tmp_path / "normscope.json").write_text(json.dumps(manifest))
+    result = analyses.entropy_neurons({"original": folder(), "twin": tmp_path}, tiny.TEXTS)
+    for name in ("neurons", "controls", "scores"):
+        original, twin = (rows["neuron"].tolist() for _, rows in result.tables[name].groupby("checkpoint"))
+        assert original == twin
+
+
 def test_neurons_that_a_twin_rewired_are_left_out_for_every_checkpoint(bridge, folder, tmp_path):
     alone = analyses.entropy_neurons(bridge(), tiny.TEXTS)
     rewired = [int(alone.tables[name]["neuron"][0]) for name in ("neurons", "controls")]

@@ -2,6 +2,8 @@
 
 import copy
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -11,6 +13,7 @@ import transformers
 import analyses
 import interp
 from interp.models.architecture.block import Normalise
+from interp.models.architecture.description import Architecture
 from interp.models.architecture.linear import matrix
 from interp.models.formats.checkpoint import read_model
 from interp.models.lens.model import Model
@@ -24,7 +27,9 @@ from interp.removal.rebuild.drift import refit_writers
 from interp.removal.rebuild.ridge import Moments, ridge
 from interp.removal.rebuild.sink_wiring import _pass_on, wire_sink
 from interp.removal.rebuild.survey import Survey, survey
+from interp.removal.recipes import RECIPES
 
+QUICK = RECIPES["quick-4"]
 TOKENS = tiny.ids(tiny.P)
 
 
@@ -47,7 +52,7 @@ def rebuilt(rotary):
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     student.architecture.rotary = rotary
     batches, first = torch.randint(tiny.VOCAB, (4, 8, 64)), torch.arange(tiny.VOCAB)[:, None]
-    made = rebuild(teacher, student, head, list(batches), None, first, False, 0, lambda: None)
+    made = rebuild(teacher, student, head, list(batches), None, first, QUICK, lambda: None)
     return teacher, student, head, first, made
 
 
@@ -90,24 +95,28 @@ def test_the_noise_has_the_curvature_of_the_divergence():
     torch.testing.assert_close(fisher_noise(state.expand(20_000, 3), head, 0).T.cov(), hessian, rtol=0.05, atol=0.02)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
 @torch.no_grad()
-def test_a_repeated_neuron_is_the_one_freed_and_its_work_is_taken_over():
-    mlp, x = EditableModel(tiny.plain()).branches[1], torch.randn(20_000, tiny.WIDTH)
-    matrix(mlp.readers[0])[:, 7], mlp.readers[0].bias[7] = matrix(mlp.readers[0])[:, 3], mlp.readers[0].bias[3]
-    before, lost = mlp.writer(mlp.hidden(x)), mlp.hidden(x)[:, 7:8] * matrix(mlp.writer)[7]
-    assert neurons.free(mlp, neurons.activity(mlp, [x]), 1).item() in (3, 7)
-    assert (mlp.writer(mlp.hidden(x)) - before).norm() < 0.2 * lost.norm()
+def test_widening_changes_no_prediction_and_leaves_a_stock_model(family):
+    model = EditableModel(tiny.plain(family).requires_grad_(False))
+    fold(model)
+    expected, own = model.final(TOKENS), model.architecture.d_mlp
+    neurons.widen(model, 5)
+    torch.testing.assert_close(model.final(TOKENS), expected)
+    assert all(mlp.hidden(torch.randn(9, tiny.WIDTH))[:, own:].std(0).min() > 0 for mlp in model.branches[1::2])
+    assert Architecture(model.module.config).d_mlp == own + 5
 
 
 @torch.no_grad()
-def test_an_entropy_neuron_is_spared_though_it_is_the_cheapest_to_free():
-    mlp, x = EditableModel(tiny.plain()).branches[-1], torch.randn(2000, tiny.WIDTH)
-    directions = torch.randn(tiny.VOCAB, tiny.WIDTH) * (torch.arange(tiny.WIDTH) > 0).clamp(min=1e-3)
-    matrix(mlp.writer)[7] = torch.eye(tiny.WIDTH)[0]  # It writes only where the logits hardly look.
-    seen, metric = neurons.activity(mlp, [x]), directions.T @ directions
-    spared = neurons.entropy_neurons(mlp, directions)
-    assert neurons.free(copy.deepcopy(mlp), seen, 1, metric).tolist() == spared == [7]
-    assert 7 not in neurons.free(mlp, seen, 20, metric, spared)
+def test_every_original_neuron_keeps_its_place_except_the_silenced():
+    teacher, student, _, _, made = rebuilt(rotary=False)
+    x = torch.randn(500, tiny.WIDTH)
+    for layer, (old, new) in enumerate(zip(teacher.branches[1::2], student.branches[1::2], strict=True)):
+        theirs, ours = (mlp.readers[0](x - x.mean(1, keepdim=True)) for mlp in (old, new))
+        partners = torch.cosine_similarity(theirs[:, :, None], ours[:, None, :128], dim=0).argmax(1)
+        assert (partners != torch.arange(128)).nonzero()[:, 0].tolist() in ([], made.sink.silenced.get(layer, []))
+    assert all(chosen.min() >= 128 for chosen in made.sink.neurons.values())
+    assert all(neuron >= 128 for neuron in made.temperature_neurons)
 
 
 @pytest.mark.parametrize("rotary", [False, True])
@@ -151,12 +160,14 @@ def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
 
 
 @pytest.mark.parametrize("recipe", ["ln-free", "dyt"])
-def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp_path, recipe):
+def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_added_neurons(tmp_path, recipe):
     source = tiny.save(with_a_sink(), tmp_path / "model")
     made = interp.remove_norm(source, out=tmp_path / "twin", recipe=recipe, tokens=64 * 16, precision="float32")
     description = interp.describe(made)
     assert description.norm_state == {"ln-free": "frozen", "dyt": "dyt"}[recipe]
-    assert set(description.twin["reused_neurons"]) == {"0", "1", "2"}
+    width = Model(interp.load(made)).architecture.d_mlp
+    assert description.twin["added_neurons"] == {"first": 128, "count": width - 128} and width > 128
+    assert "reused_neurons" not in description.twin
     assert tiny.value(description.fidelity, "kl_64", "twin") < 0.2
     notes = " ".join(analyses.attention_sinks(made, tiny.TEXTS).notes)
     assert "built in" in notes.lower()
@@ -174,7 +185,7 @@ def test_a_model_with_a_sink_gets_a_close_twin_that_names_its_reused_neurons(tmp
 
 def test_a_sink_is_huge_wherever_a_first_token_is_and_a_token_that_is_huge_for_a_while_is_set_aside():
     model = EditableModel(tiny.plain("llama"))
-    seen = Survey([1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], {})
+    seen = Survey(QUICK.sink, [1.0] * 7, [1, 1, 9, 9, 1, 50, 50], [], {})
     sizes = [[1, 1, 2, 2, 1, 2, 2], seen.ratios, [1, 1, 9, 9, 1, 1, 1], [1, 1, 1, 1, 1, 50, 50], [1, 5, 1, 1, 1, 1, 1]]
     residuals = torch.tensor(sizes).T[:, None, :, None] * torch.ones(tiny.WIDTH)
     sinks, ordinary = seen.kinds(model, dict(zip(model.norms, residuals, strict=True)))
@@ -208,7 +219,7 @@ def test_gated_mlps_that_would_run_away_get_clamps_and_exact_attribution(folder,
     ("recipe", "message"), [("ln-free", "times its size"), ("paper-small", "worse than a uniform guess|not finite")]
 )
 def test_a_model_that_still_runs_away_gets_an_error_and_no_twin(folder, tmp_path, monkeypatch, recipe, message):
-    monkeypatch.setattr("interp.removal.rebuild.closed_form._REACH", torch.inf)
+    monkeypatch.setitem(RECIPES, QUICK.name, replace(QUICK, readers=replace(QUICK.readers, clamp_reach=torch.inf)))
     with pytest.raises(interp.NormscopeError, match=message):
         interp.remove_norm(folder("llama", num_hidden_layers=8), out=tmp_path / "out", tokens=64 * 8, recipe=recipe)
     assert not (tmp_path / "out").exists()
@@ -220,7 +231,7 @@ def test_small_token_embeddings_are_rescaled_so_that_the_first_norm_is_exact():
     teacher.embeddings[0].weight *= 0.05 + 0.1 * torch.rand(len(teacher.embeddings[0].weight), 1)
     head, student = fold(teacher), EditableModel(copy.deepcopy(teacher.module))
     batches = list(torch.randint(tiny.VOCAB // 2, (4, 8, 64)))
-    rebuild(teacher, student, head, batches, None, torch.arange(tiny.VOCAB)[:, None], False, 0, lambda: None)
+    rebuild(teacher, student, head, batches, None, torch.arange(tiny.VOCAB)[:, None], QUICK, lambda: None)
     unseen = torch.arange(tiny.VOCAB // 2, tiny.VOCAB)[:64, None]
     theirs, ours = (x.branches[0].readers[0](x.norms[0](x.residual(0, unseen))) for x in (teacher, student))
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
@@ -241,7 +252,9 @@ def test_refitting_the_writers_brings_a_drifted_stream_back_on_other_text(family
         return (student.residual(-1, other) - teacher.residual(-1, other)).norm()
 
     before = drift()
-    refit_writers(teacher, student, survey(teacher, rows[0], other[:, :1]), None, rows, lambda: None)
+    refit_writers(
+        teacher, student, survey(teacher, rows[0], other[:, :1], QUICK.sink), None, rows, QUICK.writers, lambda: None
+    )
     assert drift() < 0.2 * before
 
 
@@ -250,7 +263,9 @@ def test_refitted_writers_leave_the_flag_to_the_sink():
     teacher, student, _, _, made = rebuilt(rotary=True)
     writers = [matrix(branch.writer) for branch in student.branches]
     before = [writer.clone() for writer in writers]
-    refit_writers(teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (4, 8, 64))), lambda: None)
+    refit_writers(
+        teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (4, 8, 64))), QUICK.writers, lambda: None
+    )
     for old, new in zip(before, writers, strict=True):
         assert ((new - old) @ made.sink.flag).norm() < 1e-4 * (new - old).norm()
 
@@ -266,7 +281,9 @@ def test_after_the_refit_the_next_attention_reads_a_sink_as_the_original_does():
         return (read[readers[0]] - read[readers[1]]).norm()
 
     before = error()
-    refit_writers(teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (8, 64, 4))), lambda: None)
+    refit_writers(
+        teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (8, 64, 4))), QUICK.writers, lambda: None
+    )
     assert error() < 0.7 * before
 
 
@@ -276,5 +293,6 @@ def test_a_variance_that_rounds_below_zero_leaves_the_erasing_neurons_finite():
     mlp, axes = EditableModel(tiny.plain()).branches[1], torch.eye(tiny.WIDTH)
     usual = Moments().add(torch.randn(tiny.WIDTH).expand(1001, -1))
     assert (usual.covariance.diagonal()[1:] < 0).any()
-    _pass_on(mlp, torch.arange(tiny.WIDTH), axes[0], 5 + torch.randn(8, tiny.WIDTH), axes[:, 1:], usual, 6)
+    sink = SimpleNamespace(flag=axes[0], settings=QUICK.sink)
+    _pass_on(mlp, torch.arange(tiny.WIDTH), sink, 5 + torch.randn(8, tiny.WIDTH), axes[:, 1:], usual, 6)
     assert mlp.readers[0].bias.isfinite().all()

@@ -102,7 +102,7 @@ def test_every_result_says_that_it_is_our_twin(folder, made):
     result = analyses.first_token_norms({"original": folder(), "twin": made}, tiny.TEXTS)
     gap = json.loads((made / "normscope.json").read_text())["held_out"][-1]
     assert gap["gap"] == gap["twin"] - gap["original"] != 0
-    assert result.provenance["twin"]["recipe"] == "quick-3"
+    assert result.provenance["twin"]["recipe"] == "quick-4"
     for shown in (repr(result), result._repr_html_().replace("&#39;", "'"), repr(interp.describe(made))):
         assert "made by normscope" in " ".join(shown.split())
         assert f"{gap['gap']:+.2f}" in shown
@@ -120,17 +120,39 @@ def test_a_twin_of_a_bridge_equals_a_twin_of_its_folder_and_leaves_it_alone(fold
 
 def test_the_cache_is_keyed_by_weights_and_not_by_name(cache, makings, folder, tmp_path):
     copied = shutil.copytree(folder(), tmp_path / "copy")
-    for name in (f"{folder()}:ln-free", f"{copied}:quick-3"):
+    for name in (f"{folder()}:ln-free", f"{copied}:quick-4"):
         interp.load(name)
     assert len(makings) == 1
     interp.load(f"{tiny.save(tiny.plain(seed=1), tmp_path / 'other')}:ln-free")
     assert len(set(makings)) == 2
 
 
+@pytest.mark.parametrize("change", [{"scale_attn_weights": False}, {"layer_norm_epsilon": 0.1}, {"n_head": 2}])
+def test_the_same_weights_under_another_configuration_get_another_twin(cache, makings, folder, tmp_path, change):
+    config = shutil.copytree(folder(), tmp_path / "copy") / "config.json"
+    locate(f"{folder()}:ln-free").weights_folder()
+    for entries, count in (({"transformers_version": "4.0.0", "dtype": "float16"}, 1), (change, 2)):
+        config.write_text(json.dumps(json.loads(config.read_text()) | entries))
+        locate(f"{config.parent}:ln-free").weights_folder()
+        assert len(makings) == count
+
+
+def test_a_twin_that_lost_its_facts_opens_only_by_its_recipes_name(cache, makings, folder):
+    path = locate(f"{folder()}:ln-free").weights_folder() / "normscope.json"
+    manifest = json.loads(path.read_text())
+    manifest["probes"]["twin"]["facts_loss"] = manifest["probes"]["original"]["facts_loss"] + 1.25
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(interp.NormscopeError, match=r"1\.25 nats on short facts.*frozen norms.*:quick-4'"):
+        interp.load(f"{folder()}:ln-free")
+    assert interp.describe(f"{folder()}:quick-4").twin == manifest
+    assert len(makings) == 1
+
+
 def test_two_callers_make_one_twin(cache, makings, folder):
     original = locate(folder()).original()
+    identity = twins.Identity(original.weights_hash, original.module.config, original.encoder)
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(lambda _: twins.cached(original, "ln-free", {0: "a"}, "cpu"), range(2)))
+        found = list(pool.map(lambda _: twins.cached(original, identity, "ln-free", {0: "a"}, "cpu"), range(2)))
     assert found == makings * 2
 
 
@@ -198,7 +220,7 @@ def test_the_published_format_folds_and_a_live_norm_does_not(folder, tmp_path):
 def test_the_card_has_the_numbers_of_plain_transformers_and_of_patching(folder, made):
     description = interp.describe(made)
     card, models = description.fidelity, {"original": folder(), "twin": made}
-    text = FittingText(load_texts(FITTING).items(), Model(interp.load(made)).encoder, RECIPES["quick-3"], 0)
+    text = FittingText(load_texts(FITTING).items(), Model(interp.load(made)).encoder, RECIPES["quick-4"], 0)
     rows, plain = text.held_out.view(-1, 64), transformers.AutoModelForCausalLM.from_pretrained
     log_p, log_q = (plain(at)(rows).logits[:, :-1].log_softmax(-1) for at in models.values())
     kl = (log_p.exp() * (log_p - log_q)).sum(-1)
@@ -275,7 +297,7 @@ def test_the_cards_probes_have_the_numbers_of_plain_transformers(made):
     rows = probe_rows(Model(interp.load(made)).encoder, 0)
     half = (len(rows["induction"][0].tokens) - 1) // 2
     assert (rows["induction"][0].tokens[1 : half + 1] == rows["induction"][0].tokens[half + 1 :]).all()
-    for name, start in {"induction": half + 1, "openings": 0, "openings_bos": 0, "facts": -1}.items():
+    for name, start in {"induction": half + 1, "openings": 0, "openings_bos": 0, "facts": -1, "unlike": 0}.items():
         tokens = [torch.tensor(unit.tokens) for unit in rows[name]]
         losses = [cross_entropy(plain(x[None]).logits[0, :-1], x[1:], reduction="none")[start:] for x in tokens]
         found = (
@@ -283,6 +305,10 @@ def test_the_cards_probes_have_the_numbers_of_plain_transformers(made):
             description.twin["probes"]["twin"][f"{name}_loss"],
         )
         assert found == pytest.approx([torch.cat(losses).mean().item()] * 2, rel=1e-4)
+    kinds, means = description.fidelity.tables["kinds"], description.twin["probes"]
+    assert len(kinds) == 10 and kinds["gap"].max() == description.twin["worst_kind"]["gap"]
+    assert kinds["gap"].mean() == pytest.approx(means["twin"]["unlike_loss"] - means["original"]["unlike_loss"])
+    assert description.twin["worst_row_kl"] >= kinds["kl"].max()
 
 
 @torch.no_grad()
