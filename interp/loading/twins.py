@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +23,7 @@ from interp.keys import key_of
 from interp.loading.twin_checksums import verified
 from interp.models.architecture.description import Architecture
 from interp.models.formats.checkpoint import read_manifest, weight_files
+from interp.progress import say
 from interp.removal.recipes import RETIRED, Control, cached_recipe
 from interp.removal.twin import Original, make_control, make_twin
 
@@ -131,15 +131,15 @@ def cached(
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        print(f"Another process is making the twin of {original.name}. Waiting for it.", file=sys.stderr)
+        say(f"Another process is making the twin of {original.name}. Waiting for it.")
         lock.acquire()
     try:
         if not folder.is_dir():
             for leftover in folder.parent.glob(f".{folder.name}.partial-*"):  # From a process that was killed.
                 shutil.rmtree(leftover)
             kind = "control" if isinstance(recipe, Control) else "LN-free twin"
-            print(f"Making the {kind} of {original.name}. This happens once.", file=sys.stderr)
             with processes.alone():
+                say(f"Making the {kind} of {original.name}. This happens once.")
                 if isinstance(recipe, Control):
                     make_control(original, twin, device, folder)
                 else:

@@ -37,6 +37,7 @@ _FOLDED = "The recipe folds the norm's gain into the FF's weights."
 REBUILT = (
     Mark("first_token_norms", "*", "built in", "The recipe takes the first token's huge vector out."),
     Mark("attention_sinks", "*", "built in", "The recipe rebuilds the original's attention sink."),
+    Mark("sink_causes", "*", "built in", "The recipe takes out the huge vector and rebuilds the sink."),
     Mark("entropy_neurons", "loss", "measured", ""),
     Mark("entropy_neurons", "*", "built in", "The recipe adds neurons to the last MLP that set the temperature."),
     Mark("confidence", "entropy", "built in", _COPIED),
@@ -48,4 +49,4 @@ REBUILT = (
     Mark("ff_maps", "mixing_ATBLN", "built in", _FOLDED),
 )
 
-CONTROL = (Mark("confidence", "kl", "built in", "The control's noise is scaled to match the twin's KL."),)
+NOISED = (Mark("confidence", "kl", "built in", "The control's noise is scaled to match the twin's KL."),)

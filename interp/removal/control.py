@@ -16,7 +16,7 @@ from interp.errors import NormscopeError
 from interp.removal.divergence import divergence
 from interp.removal.editable_model import EditableModel
 from interp.removal.fidelity.probes import probe_rows
-from interp.removal.fold import Head
+from interp.removal.fold import Unembedding
 
 _FIRST_TRY, _TOLERANCE, _TRIES = 0.1, 0.02, 12
 
@@ -29,7 +29,7 @@ def add_matched_noise(model: EditableModel, encoder: Encoder, target: float, see
     """
     unembed = model.module.get_output_embeddings().weight
     batch = Batch.of(probe_rows(encoder, 0)["sample"], unembed.device)
-    head = Head(unembed, unembed.new_zeros(len(unembed)))
+    head = Unembedding(unembed, unembed.new_zeros(len(unembed)))
     weights = [linear.weight for branch in model.branches for linear in (*branch.readers, branch.writer)]
     clean = [weight.to("cpu", copy=True) for weight in weights]
 

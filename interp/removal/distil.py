@@ -1,7 +1,7 @@
 """Rebuild what the norms did, then train on the KL divergence from the original."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from interp.models.architecture.linear import matrix
 from interp.models.module_hooks import watching
+from interp.removal.damping import Damping
 from interp.removal.divergence import divergence
 from interp.removal.editable_model import EditableModel
-from interp.removal.fold import Head, attach, centre_writers, fold
+from interp.removal.fold import Unembedding, attach, centre_writers, fold
 from interp.removal.precision import fast_matmuls, in_bfloat16
 from interp.removal.rebuild.closed_form import Rebuilt, rebuild
 from interp.removal.rebuild.sink_wiring import wire_sink
@@ -24,18 +25,17 @@ from interp.removal.rebuild.survey import Tokens
 from interp.removal.rebuild.temperature import sharpen
 from interp.removal.recipes import Rebuild
 from interp.removal.samples import Sampler
-from interp.removal.training_run import Batch, TrainedModel, TrainingRun
+from interp.removal.training_run import StepBatch, TrainedModel, TrainingRun
 from interp.training.loop import warmup_then_decay
 
 
 class _Task(nn.Module):
     def __init__(
-        self, teacher: EditableModel, student: EditableModel, rebuilt: Rebuilt, head: Head, recipe: Rebuild
+        self, teacher: EditableModel, student: EditableModel, rebuilt: Rebuilt, head: Unembedding, recipe: Rebuild
     ) -> None:
         super().__init__()
         self.teacher, self.student, self.seen, self.head, self.recipe = teacher, student, rebuilt.seen, head, recipe
-        self.added = [matrix(mlp.writer).detach()[teacher.architecture.d_mlp :] for mlp in student.branches[1:-2:2]]
-        self.before = [weight.clone() for weight in self.added]
+        self.dampings = nn.ModuleList()
         self.context = teacher.module.config.max_position_embeddings
         self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
         self.early = nn.ParameterList(
@@ -53,6 +53,17 @@ class _Task(nn.Module):
             for embedding in self.student.embeddings[1:]:
                 hooks.enter_context(embedding.register_forward_hook(hook))
             yield
+
+    def find_loud_directions(self, batches: Sequence[Tokens]) -> None:
+        linears = [linear for branch in self.student.branches for linear in (*branch.readers, branch.writer)]
+        read: dict[nn.Module, list[Tensor]] = {linear: [] for linear in linears}
+        for tokens in batches:
+            sinks = self.theirs(tokens)[1]
+            with watching(linears) as (inputs, _):
+                self.ours(tokens, sinks)
+            for linear in linears:
+                read[linear].append(inputs[linear][~sinks])
+        self.dampings.extend(Damping(x, torch.cat(read.pop(x)).float(), self.recipe.damped) for x in linears)
 
     def finish(self) -> None:
         self.requires_grad_(False)
@@ -72,7 +83,7 @@ class _Task(nn.Module):
         with fast_matmuls(tokens.device), standing_in(self.sink, self.student, sinks), self._moving_early_positions():
             return self.last(self.student.final(tokens))
 
-    def forward(self, batch: Batch) -> Float[Tensor, ""]:
+    def forward(self, batch: StepBatch) -> Float[Tensor, ""]:
         theirs, sinks = self.theirs(batch[1])
         counted = ~sinks
         counted[:, -1] &= counted.shape[1] < self.context  # GPT-2 never trained its last position's embedding.
@@ -83,8 +94,6 @@ class _Task(nn.Module):
 
     @torch.no_grad()
     def after_step(self, step: int, record: dict[str, float]) -> None:
-        for weight, before in zip(self.added, self.before, strict=True):
-            before.copy_(weight.lerp_(before, 1 - self.recipe.added_rate))
         if self.sink is not None:
             keep_clear(self.student, self.sink.flag, *self.early)
 
@@ -95,7 +104,8 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
     sizes: dict[Tensor, Any] = {task.last.weight: len(task.last.weight) ** -0.5}
     for layer in student.branches:
         for linear in (*layer.readers, layer.writer):
-            sizes |= dict.fromkeys(linear.parameters(), linear.weight.abs().median())
+            size = linear.weight.abs().median()
+            sizes |= {linear.weight: recipe.matrix_rate * size, linear.bias: size}
     sizes |= {embedding.weight: embedding.weight.abs().median() for embedding in student.embeddings[1:]}
     sizes |= {
         change: recipe.sink.rate * student.embeddings[1].weight[: len(change)].abs().mean() for change in task.early
@@ -107,7 +117,11 @@ def _optimiser(task: _Task, recipe: Rebuild) -> torch.optim.Adam:
         {"params": [x.requires_grad_()], "lr": float(f"{recipe.learning_rate * float(size):.2g}")}
         for x, size in sizes.items()
     ]
-    return torch.optim.Adam(groups, betas=recipe.betas, eps=1e-12, fused=True)
+    optimizer = torch.optim.Adam(groups, betas=recipe.betas, eps=1e-12, fused=True)
+    for damping in task.dampings:
+        optimizer.register_step_pre_hook(damping.before_step)
+        optimizer.register_step_post_hook(damping.after_step)
+    return optimizer
 
 
 @torch.no_grad()
@@ -147,6 +161,7 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
         rebuilt = rebuild(teacher, student, fast, fitting, more, first, recipe, bar.update)
 
     task = _Task(teacher, student, rebuilt, fast, recipe)
+    task.find_loud_directions(fitting[: recipe.damping_batches])
     optimizer = _optimiser(task, recipe)
     batches = run.batches(for_step, recipe.accumulate)
     schedule = warmup_then_decay(recipe.warmup, recipe.steps)
@@ -170,7 +185,7 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
         wire_sink(student, rebuilt, first, teacher.final(first)[:, 0], marked)
     if not recipe.tanh:
         centre_writers(student)
-    attach(student, Head(head.weight @ rebuilt.last.weight, head.bias))
+    attach(student, Unembedding(head.weight @ rebuilt.last.weight, head.bias))
     attach(teacher, head)
     silenced = rebuilt.sink.silenced if rebuilt.sink else {}
     own = teacher.architecture.d_mlp

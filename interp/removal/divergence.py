@@ -4,18 +4,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.removal.fold import Head
+from interp.removal.fold import Unembedding
 
 States = Float[Tensor, "token d_model"]
 
 _CHUNK = 128  # tokens whose logits are held at once
 
 
-def _logits(x: States, head: Head) -> Float[Tensor, "token vocab"]:
+def _logits(x: States, head: Unembedding) -> Float[Tensor, "token vocab"]:
     return (x.to(head.weight) @ head.weight.T).to(head.bias).add_(head.bias)
 
 
-def _sampled(theirs: States, head: Head, samples: int) -> Head:
+def _sampled(theirs: States, head: Unembedding, samples: int) -> Unembedding:
     """A head over some of the vocabulary: all that these tokens are likely to predict, and a sample of the rest.
 
     A word is kept with probability `samples` times its expected count, and its logit is raised to stand for the words
@@ -25,11 +25,11 @@ def _sampled(theirs: States, head: Head, samples: int) -> Head:
         return head
     chance = _logits(theirs, head).softmax(-1).sum(0).mul_(samples).clamp_(max=1)
     kept = torch.rand_like(chance) < chance
-    return Head(head.weight[kept], head.bias[kept] - chance[kept].log())
+    return Unembedding(head.weight[kept], head.bias[kept] - chance[kept].log())
 
 
 def divergence(
-    theirs: States, ours: States, head: Head, samples: int = 0, weights: Float[Tensor, " token"] | None = None
+    theirs: States, ours: States, head: Unembedding, samples: int = 0, weights: Float[Tensor, " token"] | None = None
 ) -> Float[Tensor, ""]:
     """The mean KL(teacher ‖ student), differentiable in `ours`. Without `samples`, over the whole vocabulary.
 
@@ -49,7 +49,7 @@ def divergence(
 
 
 @torch.no_grad()
-def fisher_noise(states: States, head: Head, samples: int) -> States:
+def fisher_noise(states: States, head: Unembedding, samples: int) -> States:
     """A random vector for each token, whose covariance is the KL's Hessian at that token.
 
     Sent backwards through a model, it shows how much an error in any activation would cost.

@@ -13,14 +13,14 @@ from interp.removal.editable_model import EditableModel
 
 
 @dataclass(frozen=True)
-class Head:
+class Unembedding:
     """A `Readout`'s directions, or some of them, and the bias that transformers' `lm_head` has no room for."""
 
     weight: Float[Tensor, "vocab d_model"]
     bias: Float[Tensor, " vocab"]
 
-    def rounded(self, bfloat16: bool) -> "Head":
-        return Head(self.weight.bfloat16(), self.bias) if bfloat16 else self
+    def rounded(self, bfloat16: bool) -> "Unembedding":
+        return Unembedding(self.weight.bfloat16(), self.bias) if bfloat16 else self
 
 
 def centred(x: Float[Tensor, "*shape"], dim: int = -1) -> Float[Tensor, "*shape"]:
@@ -28,14 +28,14 @@ def centred(x: Float[Tensor, "*shape"], dim: int = -1) -> Float[Tensor, "*shape"
 
 
 @torch.no_grad()
-def fold(model: EditableModel) -> Head:
+def fold(model: EditableModel) -> Unembedding:
     """Move every norm's gain and bias into the matrices that read it. Under LayerNorm, centre the stream's writers.
 
     The model's own `lm_head` is stale afterwards, until `attach` replaces it.
     """
     model.add_biases()
     readout = Readout(Norm.of(model.final_norm), LinearMap.of(model.module.get_output_embeddings()))
-    head = Head(readout.directions, readout.bias)
+    head = Unembedding(readout.directions, readout.bias)
     for sublayer in model.branches:
         norm = Norm.of(sublayer.norm)
         for reader in sublayer.readers:
@@ -62,7 +62,7 @@ def centre_writers(model: EditableModel) -> None:
 
 
 @torch.no_grad()
-def attach(model: EditableModel, head: Head) -> None:
+def attach(model: EditableModel, head: Unembedding) -> None:
     """Store a head as an untied `lm_head`, its bias included. The final norm's gain must be uniform.
 
     A LayerNorm's output then has no component along the all-ones direction, so that direction is free to carry the

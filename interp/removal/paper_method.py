@@ -13,7 +13,7 @@ from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableModel
 from interp.removal.precision import fast_matmuls
 from interp.removal.recipes import FineTune
-from interp.removal.training_run import Batch, TrainedModel, TrainingRun
+from interp.removal.training_run import StepBatch, TrainedModel, TrainingRun
 
 
 def switches(recipe: FineTune, layers: int) -> list[tuple[int, int]]:
@@ -95,7 +95,7 @@ class Task(nn.Module):
 
             self._hooks.append(layer.readers[-1].register_forward_hook(keep_values))
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: StepBatch) -> dict[str, Tensor]:
         step, tokens = batch
         for fake in self.fakes:
             fake.step = step

@@ -27,12 +27,14 @@ class Rebuild:
     fit_rows: tuple[int, ...] = (4, 8, 1, 32, 2, 16)  # Rows in each batch of the closed-form stage.
     step_rows: tuple[int, ...] = (16, 4, 1, 32, 8, 2, 64, 8)
     accumulate: int = 1  # Batches in a step.
-    betas: tuple[float, float] = (0.8, 0.98)
+    betas: tuple[float, float] = (0.7, 0.98)
     warmup: int = 3
     samples: int = 16  # See `divergence`.
     prompts: int = 8  # IOI pairs on the fidelity card.
     added_share: float = 1 / 3  # Neurons added to each MLP, as a share of its own. A narrow MLP gets more.
-    added_rate: float = 1.0  # A factor on the learning rate of what the added neurons write.
+    damped: int = 64  # The loudest directions of each matrix's input. See `damping.py`.
+    damping_batches: int = 2  # In which those are found.
+    matrix_rate: float = 0.72  # A factor on the learning rate of the blocks' matrices.
     rows: RowSettings = field(default_factory=RowSettings)
     sink: SinkSettings = field(default_factory=SinkSettings)
     readers: ReaderSettings = field(default_factory=ReaderSettings)
@@ -110,17 +112,17 @@ class Control:
     distils = True  # Its twin does.
 
     def marks(self) -> tuple[basis.Mark, ...]:
-        return (*basis.CONTROL, *basis.MEASURED)
+        return (*basis.NOISED, *basis.MEASURED)
 
 
 Recipe = Rebuild | FineTune
 
-_QUICK = Rebuild("quick-4", steps=64, learning_rate=8e-4, held_out=2)
+_QUICK = Rebuild("quick-4", steps=56, learning_rate=2e-3, held_out=2)
 CONTROL = Control("control-2", _QUICK)
 _ALL: list[Recipe] = [
     _QUICK,
-    Rebuild("careful-3", steps=283, learning_rate=6e-4, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
-    Rebuild("dyt-3", steps=64, learning_rate=8e-4, held_out=2, tanh=True),
+    Rebuild("careful-3", steps=283, learning_rate=1.5e-3, held_out=4, betas=(0.9, 0.99), warmup=8, prompts=16),
+    Rebuild("dyt-3", steps=56, learning_rate=2e-3, held_out=2, tanh=True),
     FineTune("paper-small", 12, (20, 44, 68, 104), (2, 2, 3), 300, 300, 25, 6e-4, 3e-4, 0.1, 512, 0.9**16),
     FineTune("paper-medium", 24, (20, 68, 116, 188), (2, 2, 3), 500, 500, 10, 6e-4, 3e-4, 0.1, 506, 0.9**23),
     FineTune("paper-large", 36, (30, 174, 318, 534), (4, 4, 6), 600, 1200, 15, 3e-4, 4e-5, 0.03, 504, 0.912**18),

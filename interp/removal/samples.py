@@ -15,13 +15,13 @@ from torch import Tensor
 from interp.data.encoder import Encoder
 from interp.removal.editable_model import EditableModel
 from interp.removal.fitting_text import UNWRITTEN
-from interp.removal.fold import Head
+from interp.removal.fold import Unembedding
 
 Tokens = Int[Tensor, "row position"]
 
 
 class Sampler:
-    def __init__(self, teacher: EditableModel, head: Head, encoder: Encoder, temperature: float) -> None:
+    def __init__(self, teacher: EditableModel, head: Unembedding, encoder: Encoder, temperature: float) -> None:
         """`teacher` is folded, and `head` is its unembedding, in the precision to sample in."""
         body = teacher.module.base_model
         self._body = body if head.weight.dtype == body.dtype else copy.deepcopy(body).to(head.weight.dtype)

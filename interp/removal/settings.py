@@ -85,4 +85,4 @@ class TemperatureSettings:
     penalty: float = 3.0
     #: A factor on those neurons after distilling. Text has few predictions as sure as the end of a name, so the gain
     #: that suits it is too low for short prompts.
-    sharper: float = 1.4
+    sharper: float = 1.2

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from interp import processes
 from interp.errors import NormscopeError
+from interp.progress import progress_bar
 from interp.removal.fitting_text import FittingText
 from interp.training.loop import train
 from interp.training.saving import History, Saving
 
 #: A step's number, and one of its batches.
-Batch = tuple[int, Int[Tensor, "row position"]]
+StepBatch = tuple[int, Int[Tensor, "row position"]]
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class TrainingRun:
 
     def progress(self, label: str, total: float) -> tqdm:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
-        return tqdm(desc=label, total=total, bar_format=shape, disable=not processes.is_main())
+        return progress_bar(label, total=total, bar_format=shape)
 
     def batches(
         self, read: Callable[[int], Int[Tensor, "row position"]], accumulate: int
-    ) -> Callable[[int], list[Batch]]:
+    ) -> Callable[[int], list[StepBatch]]:
         """Each step's batches, where `read` gives the tokens of a batch by its number."""
         return lambda step: [(step, read(n).to(self.device)) for n in range(step * accumulate, (step + 1) * accumulate)]
 
@@ -52,7 +53,7 @@ class TrainingRun:
         label: str,
         task: nn.Module,
         optimizer: torch.optim.Optimizer,
-        batches: Callable[[int], list[Batch]],
+        batches: Callable[[int], list[StepBatch]],
         steps: int,
         schedule: Callable[[int], float],
         on_step: Callable[[int, dict[str, float]], Mapping[str, float] | None] = lambda step, record: None,

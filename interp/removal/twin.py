@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -26,6 +25,7 @@ from interp.models.formats.converted import write_converted
 from interp.models.lens.bridge import Origin, boot
 from interp.models.lens.model import Model, encoder_for
 from interp.models.weights_hash import weights_digest
+from interp.progress import say
 from interp.removal.control import add_matched_noise
 from interp.removal.distil import rebuild_and_distil
 from interp.removal.duration import expected_seconds, in_words
@@ -184,8 +184,7 @@ def make_twin(
     with using_bfloat16(bfloat16), torch.random.fork_rng([device] if device.type == "cuda" else []):
         steps = sum(recipe.steps - len(run.saving.history() or ()) for run in runs.values())
         seconds = expected_seconds(teacher, text.batch(0, 4).to(device), recipe, steps)
-        if processes.is_main():
-            print(f"This twin will take {in_words(seconds)} here.", file=sys.stderr)
+        say(f"This twin will take {in_words(seconds)} here.")
         torch.manual_seed(seed)
         made = _train(original, recipe, runs["twin"], runs.get("control"))
     if processes.is_main():

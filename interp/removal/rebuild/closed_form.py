@@ -14,7 +14,7 @@ from interp.models.architecture.clamp import Clamp
 from interp.models.architecture.dyt import DyT
 from interp.models.module_hooks import watching
 from interp.removal.editable_model import EditableModel
-from interp.removal.fold import Head
+from interp.removal.fold import Unembedding
 from interp.removal.rebuild.drift import refit_writers
 from interp.removal.rebuild.neurons import is_gated, widen
 from interp.removal.rebuild.readers import Calibration, correct_readers
@@ -74,7 +74,7 @@ def _lost(student: EditableModel, sink: Sink | None, calibration: Calibration, s
 def rebuild(
     teacher: EditableModel,
     student: EditableModel,
-    head: Head,
+    head: Unembedding,
     batches: Sequence[Tokens],
     more: Sequence[Tokens] | None,
     first: Tokens,

@@ -21,7 +21,7 @@ from interp.models.architecture.linear import matrix
 from interp.models.module_hooks import watching
 from interp.removal.divergence import fisher_noise
 from interp.removal.editable_model import EditableModel
-from interp.removal.fold import Head
+from interp.removal.fold import Unembedding
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild.ridge import Moments
 from interp.removal.rebuild.survey import Survey, Tokens
@@ -84,7 +84,7 @@ def _rescale_tokens(student: EditableModel, seen: Survey, settings: ReaderSettin
 def correct_readers(
     teacher: EditableModel,
     student: EditableModel,
-    head: Head,
+    head: Unembedding,
     seen: Survey,
     batches: Sequence[Tokens],
     recipe: Rebuild,

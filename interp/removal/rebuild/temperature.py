@@ -19,7 +19,7 @@ from interp.models.architecture.linear import matrix
 from interp.models.module_hooks import watching
 from interp.removal.divergence import States, divergence
 from interp.removal.editable_model import EditableBranch, EditableModel
-from interp.removal.fold import Head
+from interp.removal.fold import Unembedding
 from interp.removal.precision import fast_matmuls
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.readers import Calibration
@@ -114,7 +114,7 @@ def _fit(
 
 @torch.no_grad()
 def rebuild_temperature(
-    student: EditableModel, head: Head, calibration: Calibration, sink: Sink | None, recipe: Rebuild
+    student: EditableModel, head: Unembedding, calibration: Calibration, sink: Sink | None, recipe: Rebuild
 ) -> tuple[nn.Linear, list[int]]:
     """The map into the unembedding, and the neurons that multiply: none, if that is better on a batch kept back."""
     mlp, batches = student.branches[-1], []

@@ -20,7 +20,7 @@ from interp.models.lens.model import Model
 from interp.models.module_hooks import watching
 from interp.removal.divergence import divergence, fisher_noise
 from interp.removal.editable_model import EditableModel
-from interp.removal.fold import Head, attach, fold
+from interp.removal.fold import Unembedding, attach, fold
 from interp.removal.rebuild import neurons
 from interp.removal.rebuild.closed_form import rebuild
 from interp.removal.rebuild.drift import refit_writers
@@ -80,7 +80,7 @@ def test_streamed_ridge_is_the_penalised_least_squares_solution():
 
 def test_the_chunked_divergence_is_the_literal_one_and_the_sampled_one_is_near_it():
     torch.manual_seed(0)
-    theirs, head = torch.randn(300, 8), Head(torch.randn(5000, 8), 3 * torch.randn(5000))
+    theirs, head = torch.randn(300, 8), Unembedding(torch.randn(5000, 8), 3 * torch.randn(5000))
     ours = (theirs + 0.1 * torch.randn(300, 8)).requires_grad_()
     log_p, log_q = ((x @ head.weight.T + head.bias).log_softmax(-1) for x in (theirs, ours))
     literal, fast = (log_p.exp() * (log_p - log_q)).sum(-1).mean(), divergence(theirs, ours, head)
@@ -90,7 +90,7 @@ def test_the_chunked_divergence_is_the_literal_one_and_the_sampled_one_is_near_i
 
 def test_the_noise_has_the_curvature_of_the_divergence():
     torch.manual_seed(0)
-    state, head = torch.randn(1, 3), Head(torch.randn(20, 3), torch.randn(20))
+    state, head = torch.randn(1, 3), Unembedding(torch.randn(20, 3), torch.randn(20))
     hessian = torch.func.hessian(lambda x: (head.weight @ x + head.bias).logsumexp(0))(state[0])
     torch.testing.assert_close(fisher_noise(state.expand(20_000, 3), head, 0).T.cov(), hessian, rtol=0.05, atol=0.02)
 
