@@ -30,6 +30,8 @@ plugins:
 nav:
   - Start:
       - README.md
+      - docs/guide.md
+      - docs/glossary.md
   - Models and inputs:
       - docs/checkpoints.md
       - docs/families.md
