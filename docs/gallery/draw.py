@@ -42,6 +42,7 @@ def draw(models):
         (sinks, "layers", {"title": "Attention sinks", "quantities": ["sink_rate"]}),
     ]
     interp.export(interp.compose(parts, size="two-columns", names=NAMES), FOLDER / "overview.png")
+    dla.export(FOLDER.parent / "direct-effect.svg", "layers", size="two-columns", names=NAMES)  # For the README.
     sinks.export(FOLDER / "sinks.png", size="two-columns", names=NAMES)
 
 

@@ -30,7 +30,7 @@ def measure(
             if not chosen.any():
                 continue
             names = {"checkpoint": label, "baseline": baseline, "averaging": metric.name}
-            names["series"] = ", ".join(map(str, series.values()))
+            names["series"] = ", ".join(map(str, series.values())).replace("_to_", " to ")
             values, defined = gain.values[:, chosen], np.min(gain.defined[:, chosen], axis=1, keepdims=True)
             mean = Draws(pd.DataFrame([names | series]), values.mean(1, keepdims=True), defined, gain.n)
             spread = {"sd": values[0].std(ddof=1) if chosen.sum() > 1 else np.nan, "layers": chosen.sum(), "n": gain.n}

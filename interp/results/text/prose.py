@@ -237,9 +237,13 @@ def _improvement(result: ResultContents) -> list[str]:
     first: dict[tuple[str, str], SimpleNamespace] = {}
     for row in _records(result, "improvement_summary"):
         first.setdefault((row.checkpoint, row.averaging), row)
+
+    def bounds(row: SimpleNamespace) -> str:
+        return "" if math.isnan(row.mean_low) else f" [{row.mean_low:z.3f}, {row.mean_high:z.3f}]"
+
     return [
         f"Improvement of {row.checkpoint} on {row.baseline} ({row.series}; {labels[row.averaging].lower()}): "
-        f"mean {row.mean:+.3f}{'' if math.isnan(row.mean_low) else f' [{row.mean_low:.3f}, {row.mean_high:.3f}]'}, "
+        f"mean {row.mean:+z.3f}{bounds(row)}, "
         f"SD {row.sd:.3f} over {row.layers} layers. Above 0 means less error."
         for row in first.values()
     ]

@@ -48,7 +48,11 @@ def _summary(table: prose.ComparisonTable, values: bool, differences: bool, may_
     return rows
 
 
-def _tidy(table: pd.DataFrame, titles: Mapping[str, str]) -> list[list[Cell]]:
+def _is_short(value: float) -> bool:
+    return float(f"{value:.3g}") == value
+
+
+def _tidy(table: pd.DataFrame, titles: Mapping[str, str], keys: Sequence[str]) -> list[list[Cell]]:
     """The header and the rows. A column `c` takes in `c_low` and `c_high`."""
     bounded = bounds_of(table)
     names = [name for name in table if not any(name in pair for pair in bounded.values())]
@@ -57,9 +61,14 @@ def _tidy(table: pd.DataFrame, titles: Mapping[str, str]) -> list[list[Cell]]:
         if name in names and len(known) and (known.abs() < 1e9).all() and (known % 1 == 0).all():
             table = table.assign(**{name: table[name].astype("Int64")})
 
+    # Settings that name the rows, such as strengths, are printed as they were given.
+    settings = [name for name in table[keys].select_dtypes(float) if table[name].map(_is_short).all()]
+
     def cell(row: dict[str, Any], name: str) -> Cell:
         if pd.isna(value := row[name]) and not isinstance(value, float):
             return None
+        if name in settings and name not in bounded:
+            return Number(f"{value:g}")
         if isinstance(value, float):
             low, high = (row[end] for end in bounded[name]) if name in bounded else (math.nan, math.nan)
             return rounded(value, low, high, percent=titles.get(name, "").endswith("(%)"))
@@ -129,7 +138,7 @@ def _frame(
     _check_length(table, kind)
     keys = key_columns(table)
     leading = len(list(takewhile(keys.__contains__, table)))
-    return _printed(_tidy(table, headers), max(1, leading), notes, kind, paper)
+    return _printed(_tidy(table, headers, keys), max(1, leading), notes, kind, paper)
 
 
 def render_rows(

@@ -81,7 +81,7 @@ def test_the_papers_improvement_under_both_averages(compared):
         )
         assert layers["improvement"].tolist() == pytest.approx(gain.tolist())
         assert overall[["mean", "sd"]].tolist() == pytest.approx([gain.mean(), gain.std()])
-        assert f"mean {gain.mean():+.3f}" in " ".join(repr(compared).split())
+        assert f"mean {gain.mean():+z.3f}" in " ".join(repr(compared).split())
 
 
 def test_results_made_apart_give_the_same_improvement(bridge, compared, tmp_path):

@@ -95,6 +95,12 @@ def test_a_wide_table_has_a_row_for_each_head_and_a_column_for_each_checkpoint(t
         interp.export(expected, tmp_path / "t.tex", wide=True)
 
 
+def test_settings_that_name_the_rows_are_printed_as_they_were_given(tmp_path):
+    table = pd.DataFrame({"strength": [-2, -0.5, 0], "effect": [0.5, 1.23456, 2.5]})
+    _, *rows = rows_of(interp.export(table, tmp_path / "t.tex"))
+    assert rows == [["$-2$", "$0.500$"], ["$-0.5$", "$1.23$"], ["$0$", "$2.50$"]]
+
+
 def test_no_note_that_could_quote_the_input_reaches_the_comments(tmp_path):
     noted = with_provenance(relabelled(["a", "b"]), a={"notes": ["Pair 3 ends in 'my diagnosis is'."]})
     assert "diagnosis" in noted.export(tmp_path / "t.md").read_text("utf-8")
