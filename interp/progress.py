@@ -11,7 +11,7 @@ from interp import processes
 
 
 class _NotebookLine(io.TextIOBase):
-    """One line of a cell's output, which each write replaces. Blank, it takes no room, as a closed widget would."""
+    """One line of a cell's output, which each write replaces. Once blank it shows nothing, unlike a closed widget."""
 
     encoding = "utf-8"
     _handle: Any = None
