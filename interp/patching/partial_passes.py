@@ -8,7 +8,7 @@
 """
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from interp.data.batches import Unit
 from interp.models.architecture.attention import AttentionInputs, Flat, KeyValues, RerunKeyValues
-from interp.models.architecture.block import Normalise, Residual, Step, Visitor
+from interp.models.architecture.block import Block, Normalise, Residual, Step, Visitor
 from interp.models.architecture.changed_norms import ChangedPass, NormMode, NormRecord
 from interp.models.architecture.description import Architecture
 from interp.models.architecture.linear import LinearMap
@@ -29,6 +29,8 @@ from interp.patching.metrics import Final
 from interp.patching.passes import ChangedRows, Passes, Recording
 from interp.patching.replacement import Replacement
 from interp.patching.sites import Patches
+
+_PADDING = -1
 
 
 @dataclass
@@ -80,6 +82,34 @@ class _Editor(Visitor):
         return value + change
 
 
+class _SharedStarts(Visitor):
+    """Runs a token through the matrices once, however many rows agree up to it. Rows are padded on the left."""
+
+    def __init__(self, starts: Sequence[Sequence[int]], columns: int, device: torch.device) -> None:
+        nodes: dict[tuple[int, int], int] = {}  # A tree: from a token and the node before it, to the token's node.
+        places, paths = dict[int, int](), list[int]()
+        for start in starts:
+            node = _PADDING
+            for token in [_PADDING] * (columns - len(start)) + [*start]:
+                node = nodes.setdefault((node, token), len(nodes))
+                places.setdefault(node, len(paths))
+                paths.append(node)
+                node = _PADDING if token == _PADDING else node
+        self.node, self.place = (torch.tensor(x, device=device) for x in (paths, [*places.values()]))
+
+    def _once(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if x.shape[:2].numel() != len(self.node):  # The last block's last column.
+            return function(x)
+        distinct = function(x.flatten(0, 1).index_select(0, self.place)[None])[0]
+        return distinct.index_select(0, self.node).unflatten(0, x.shape[:2])
+
+    def project(self, linear_map: LinearMap, x: Tensor) -> Tensor:
+        return self._once(linear_map.without_gradient, x)
+
+    def mlp(self, block: Block, x: Residual) -> Residual:
+        return self._once(lambda distinct: block.mlp(distinct, Visitor()), x)
+
+
 class PartialPasses(Passes):
     causal = True
 
@@ -110,8 +140,9 @@ class PartialPasses(Passes):
         rotary = [angles[rows, :shared] for angles in self.attention.rotary]
         attention = AttentionInputs(hidden[rows, :, :shared, :shared], rotary, positions[rows, :shared])
         pasts = [KeyValues() for _ in self.blocks]
+        visitor = _SharedStarts(list(example), shared, x.device)
         for block, past in zip(self.blocks, pasts, strict=True):
-            x = block(x, attention, past, Visitor(), last_only=block is self.blocks[-1])
+            x = block(x, attention, past, visitor, last_only=block is self.blocks[-1])
         return [past.of_rows(kind) for past in pasts]
 
     def run(

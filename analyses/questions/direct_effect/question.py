@@ -21,7 +21,7 @@ from interp.runner import Context, Options, Probe, Question
 
 #: For the figures of DLA's error, which are zero in a checkpoint whose final norm divides by a constant.
 _NO_ERROR: dict[str, Any] = {"zero_by_algebra": "DLA equals the direct effect", "rounding": 0.01}
-_LARGEST = "The neurons with the largest direct effect. Above 0: the neuron raises the logit"
+_LARGEST, _SIGN = "The neurons with the largest direct effect", "Above 0: the neuron raises the logit."
 
 
 class DirectEffectOptions(Options):
@@ -102,7 +102,8 @@ class DirectEffect(Question):
             diverging=True,
             clip=not self.on_pairs,
         )
-        neurons = ranked_view("direct_effect", labels["direct_effect"], name="neurons", table="largest", title=_LARGEST)
+        ranked = {"name": "neurons", "table": "largest", "title": _LARGEST, "footnote": _SIGN}
+        neurons = ranked_view("direct_effect", labels["direct_effect"], **ranked)
         return Presentation(
             name="direct_effect",
             title="Direct effect",
@@ -131,7 +132,9 @@ class DirectEffect(Question):
                 Metric("dla", "Heads' DLA", stats="heads", top="dla", bottom="count", by=BY_HEAD, unit="logits"),
             ],
             labels=labels,
-            leading=[Leading(title=_LARGEST, table="largest", names=["layer", "neuron"], value="direct_effect")],
+            leading=[
+                Leading(title=f"{_LARGEST}. {_SIGN}", table="largest", names=["layer", "neuron"], value="direct_effect")
+            ],
             views=[
                 *([neurons] if self.options.neurons else []),
                 *([effects, error] if self.on_pairs else [error, effects]),

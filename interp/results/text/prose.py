@@ -214,7 +214,8 @@ def findings(result: ResultContents) -> list[str]:
 
 
 def agreement(result: ResultContents) -> list[str]:
-    labels = {metric.name: metric.label for metric in result._presentation.components}
+    # The points of a sweep are compared one by one, but their order is no finding.
+    labels = {metric.name: metric.label for metric in result._presentation.components if metric.by != ["strength"]}
 
     def ranks(row: Any) -> str:
         if math.isnan(row.rank_correlation + row.top_k_overlap):
@@ -228,6 +229,7 @@ def agreement(result: ResultContents) -> list[str]:
     return [
         f"{labels[row.metric]}, {row.checkpoint} against {row.baseline}: {ranks(row)}."
         for row in _records(result, "agreement")
+        if row.metric in labels
     ] + _improvement(result)
 
 
