@@ -99,3 +99,15 @@ def exact_effects(runs: GraphRuns, score: Score, pair: Index, edge: Int[Tensor, 
         residual = _final_residual(runs, pair[rows], sender[rows], receiver[rows], stream[rows])
         effects[rows] = score(runs.final(residual, runs.visitor(pair[rows])), pair[rows]) - unpatched[pair[rows]]
     return effects
+
+
+def rounding_error(runs: GraphRuns, score: Score) -> Float[Tensor, " pair"]:
+    """Roughly what rounding alone adds to Σ |effect|, when every edge is patched.
+
+    A run whose embeddings differ in their last digits shows the error of a whole pass. An edge has a part of a pass.
+    """
+    start, visitor = runs.clean.inputs[0], runs.visitor(runs.everyone)
+    nudged = (start * (1 + steps * torch.finfo(start.dtype).eps) for steps in (-4, -2, 2, 4))
+    scores = [score(runs.final(runs.through(runs.blocks, x, visitor), visitor), runs.everyone) for x in nudged]
+    changes = torch.stack(scores) - score(runs.clean.final, runs.everyone)
+    return changes.abs().mean(0) * runs.graph.depth_after.sum()

@@ -52,6 +52,11 @@ class EdgeOptions(Intervention):
         return bool(self.screen or self.tolerance)
 
     @property
+    def checks_whole_graph(self) -> bool:
+        """Whether exact effects, or a sample of them, stand for every edge."""
+        return self.audited or self.exact is True
+
+    @property
     def listed(self) -> list[str]:
         """The edges that the user named."""
         return self.exact if isinstance(self.exact, list) else []

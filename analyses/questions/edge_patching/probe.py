@@ -15,7 +15,7 @@ from analyses.questions.edge_patching.options import EdgeOptions
 from analyses.questions.edge_patching.sums import FoldSums
 from interp import processes
 from interp.circuits import audit, search
-from interp.circuits.edge_effects import exact_effects
+from interp.circuits.edge_effects import exact_effects, rounding_error
 from interp.circuits.edge_estimates import estimates
 from interp.circuits.runs import GraphRuns
 from interp.data.batches import Unit
@@ -24,6 +24,8 @@ from interp.results.intervals import UnitStatistics
 from interp.runner import Context, Rows
 
 _NO_EDGES = np.zeros(0, int)
+#: With no tolerance, the share of all effects above which their rounding error gets a note.
+_MOST_ROUNDING = 0.02
 
 
 def _flat(effects: ByEdge) -> pd.DataFrame:
@@ -87,9 +89,23 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
             if options.audited and name == options.estimator[0]:
                 found["risk"] = array(risk())
         rows = {"pairs": self.gaps(runs, score), **{name: _flat(found[name]) for name in self.kept}}
-        return {**rows, **self._patch(runs, found, self.patched, 0, [])} if options.exact else rows
+        if options.exact:
+            rows |= self._patch(runs, found, self.patched, 0, [])
+        if options.checks_whole_graph:
+            effects = found[options.estimator[0]] if options.audited else _by_edge(rows["exact"], runs.pairs)
+            rows["rounding"] = pd.DataFrame({"error": array(rounding_error(runs, score)), "size": abs(effects).sum(1)})
+        return rows
+
+    def _note_rounding(self, own: list[pd.DataFrame]) -> None:
+        error, size = pd.concat(processes.gathered(own))[["error", "size"]].sum()
+        if size and error / size > (self.options.tolerance or _MOST_ROUNDING):
+            self.context.notes.append(
+                f"Rounding alone gives this model's exact effects an error of roughly {100 * error / size:.3g}%, which "
+                "no figure here includes. Run again with dtype='float64'."
+            )
 
     def _first_pass(self) -> Iterator[Rows]:
+        rounding = []
         for pairs, rows in self.resumable(self.groups, self._estimate):
             found = {name: _by_edge(rows[name], pairs) for name in self.kept}
             for name, values in found.items():
@@ -98,10 +114,14 @@ class EdgeProbe(GraphProbe[EdgeOptions]):
                 self.context.spill.put(("edges", pair.number), **{x: torch.tensor(found[x][row]) for x in found})
             if "exact" in rows:
                 self.sums.add("exact", pairs, _by_edge(rows["exact"], pairs), self.patched)
+            if "rounding" in rows:
+                rounding.append(rows["rounding"])
             yield {"pairs": rows["pairs"]}
             if "verified" in rows:
                 yield {"errors": errors.by_pair(rows["verified"], rows["audit"])}
         self.sums.join(self.kept)
+        if self.options.checks_whole_graph:
+            self._note_rounding(rounding)
 
     def _revisit(self, new: search.Edges, draws: int, seed: list[int], runs: GraphRuns) -> Rows:
         kept = [self.context.spill.get(("edges", pair.number), torch.device("cpu")) for pair in runs.pairs]

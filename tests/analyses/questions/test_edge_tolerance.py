@@ -1,5 +1,7 @@
 """The local estimate under each metric, and patching to a tolerance. `test_circuit_passes.py` has the literal check."""
 
+import re
+
 import numpy as np
 import pytest
 import tiny
@@ -63,6 +65,18 @@ def test_a_tolerance_that_no_estimate_meets_patches_every_edge(bridge, sweep):
     result = analyses.edge_patching(bridge(), SHORT[1], tolerance=1e-30)
     np.testing.assert_allclose(edges_of(result)["effect"], sweep["exact"], atol=1e-12)
     assert (value(result, "remaining_nmae"), value(result, "patched_edges")) == (0, len(sweep))
+
+
+def test_a_sweep_that_rounding_spoils_says_by_how_much(tmp_path):
+    model = tiny.plain()
+    for block in model.transformer.h:  # A key's bias changes no attention, and a huge one takes the scores' digits.
+        block.attn.c_attn.bias.data[tiny.WIDTH : 2 * tiny.WIDTH] += 1e3
+    tiny.save(model, tmp_path)
+    dtypes = ("float32", "float64")
+    narrow, wide = (analyses.edge_patching(tmp_path, SHORT[1], tolerance=1e-9, dtype=dtype) for dtype in dtypes)
+    (claimed,) = re.findall(r"Rounding alone .* roughly ([\d.]+)%", " ".join(narrow.notes))
+    assert 1 / 3 < float(claimed) / nmae(edges_of(narrow)["effect"], edges_of(wide)["effect"]) < 3
+    assert not any("Rounding" in note for note in wide.notes)
 
 
 def test_the_order_and_batches_of_the_pairs_change_no_effect(bridge):
