@@ -1,4 +1,4 @@
-"""Every analysis that takes a checkpoint, on six real ones, at a very small size. Prints docs/checkpoints.md's table.
+"""Every analysis that takes a checkpoint, on six real ones, at a very small size. Prints a table.
 
 python benchmarks/what_works.py OUT [MODEL ...]
 
