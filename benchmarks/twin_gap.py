@@ -19,7 +19,7 @@ from interp.data.batches import Unit, batches
 from interp.data.corpus import join
 from interp.models.lens.model import Model, Tap
 from interp.results.figures.export import write_figures
-from interp.results.figures.style import COLOURS, TEMPLATE
+from interp.results.figures.style import COLOURS, PLOTLY_TEMPLATE
 
 LONG = "Rows of 1,024 tokens"
 #: Baroni et al.'s LN-free GPT-2 small minus GPT-2 itself, on the filtered Pile. Like a twin's gap, that is measured
@@ -51,7 +51,7 @@ def row_losses(model, rows):
 
 
 def draw(table, path):
-    figure = go.Figure(layout={"template": TEMPLATE, "width": 760, "height": 340, "scattermode": "group"})
+    figure = go.Figure(layout={"template": PLOTLY_TEMPLATE, "width": 760, "height": 340, "scattermode": "group"})
     for colour, (name, rows) in zip(COLOURS, table.groupby("model", sort=False), strict=False):
         bars = {"array": rows["error"], "thickness": 1}
         figure.add_scatter(x=rows["input"], y=rows["gap"], error_y=bars, name=name, mode="markers", marker_color=colour)
