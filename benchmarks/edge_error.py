@@ -1,7 +1,7 @@
 """How far each way of measuring every edge is from the full exact sweep, and how long it takes.
 
-    python benchmarks/edge_error.py check [--model gpt2] [--task ioi] [--pairs 2] [--seeds 3]
-    python benchmarks/edge_error.py curve [--pairs 4] [--figure docs/edge-error.svg]
+    python benchmarks/edge_error.py check [--model gpt2] [--dtype float32] [--task ioi] [--pairs 2] [--seeds 3]
+    python benchmarks/edge_error.py curve [--pairs 2] [--figure docs/edge-error.svg]
 
 check  The error that `tolerance=0.02` claims to have left, beside its true error, for a few seeds.
 curve  Every estimator's error against its time, on GPT-2 and IOI pairs, beside TransformerLens's `attribution_patch`.
@@ -24,8 +24,9 @@ from transformer_lens.tools.analysis.attribution_patching import EdgeAttribution
 
 import analyses
 import interp
-from interp.results.figures.style import COLOURS, TEMPLATE
+from interp.results.figures.style import COLOURS, PLOTLY_TEMPLATE
 
+MANY = 16  # Pairs, for a run in which the fixed cost of a call counts for less.
 TOLERANCES = {"local": [0.02, 0.005], "gradient": [0.05, 0.02], "integrated": []}
 NAMES = {"local": "local", "gradient": "gradient", "integrated": "integrated (a ranking score)"}
 NAMES["TransformerLens"] = "TransformerLens's attribution_patch"
@@ -37,9 +38,9 @@ class Sweeps:
     """Some pairs of a task, each with every edge's exact effect and estimates."""
 
     def __init__(self, arguments):
-        self.model = interp.load(arguments.model, device="cpu")
+        self.model = interp.load(arguments.model, device="cpu", dtype=arguments.dtype)
         self.pairs, self.metric = tasks(arguments.pairs, 0)[arguments.task]
-        name = f"{Path(arguments.model).name}-{arguments.task}"
+        name = f"{Path(arguments.model).name}-{arguments.dtype}-{arguments.task}"
         self.files = [arguments.sweeps / f"{name}-{number}.parquet" for number in range(arguments.pairs)]
         self.timed(self.pairs[0], estimator="gradient")  # Imports and first calls.
 
@@ -96,15 +97,17 @@ def transformer_lens(model, pair, exact):
 
 
 def figure(points, sweep):
-    drawn = go.Figure(layout={"template": TEMPLATE, "width": 760, "height": 360})
+    drawn = go.Figure(layout={"template": PLOTLY_TEMPLATE, "width": 760, "height": 360})
     for colour, (method, own) in zip(COLOURS, points.groupby("method", sort=False), strict=False):
         labels = [f" {NAMES[method]}" if np.isnan(x) else f" tolerance={x:g}" for x in own["tolerance"]]
         look = {"marker": {"color": colour, "size": 8}, "textfont_color": colour, "textposition": "top right"}
         drawn.add_scatter(x=own["seconds"], y=own["error"], text=labels, mode="lines+markers+text", **look)
     drawn.add_vline(sweep, line={"dash": "dash", "width": 1})
-    drawn.add_annotation(x=np.log10(sweep), y=0, text="Exact sweep,<br>no error", showarrow=False, xanchor="right")
+    drawn.add_annotation(x=np.log10(0.95 * sweep), y=0, text="Exact sweep", showarrow=False, xanchor="right")
     ticks = {"type": "log", "tickvals": [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]}
-    drawn.update_xaxes(title="Seconds for each pair", **ticks)
+    drawn.update_xaxes(
+        title="Seconds for each pair", range=np.log10([0.7 * points["seconds"].min(), 1.3 * sweep]), **ticks
+    )
     drawn.update_yaxes(title="Error over all edges, NMAE (%)", **ticks)
     return drawn.update_layout(showlegend=False, margin={"t": 10, "r": 10, "b": 10, "l": 10})
 
@@ -115,6 +118,8 @@ def curve(sweeps, arguments):
         for tolerance in [None, *tolerances]:
             result, seconds = sweeps.timed(sweeps.pairs, estimator=method, tolerance=tolerance)
             rows.append((method, tolerance, seconds / count, sweeps.error(result)))
+    result, seconds = sweeps.timed(tasks(MANY, 0)["ioi"][0], tolerance=0.02)
+    print(f"On {MANY} pairs, tolerance=0.02 is {sweep * MANY / seconds:.1f} times as fast as the sweep.\n{result}")
     exact = [table["exact"] for table in sweeps.tables()]
     model = sweeps.model.requires_grad_()
     seconds, error = np.sum([transformer_lens(model, *own) for own in zip(sweeps.pairs, exact, strict=True)], 0)
@@ -131,8 +136,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--task", choices=["ioi", "greater-than", "induction"], default="ioi")
-    parser.add_argument("--pairs", type=int, default=4)
+    parser.add_argument("--pairs", type=int, default=2)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--sweeps", type=Path, default=Path("out/sweeps"))
     parser.add_argument("--figure", type=Path)
