@@ -27,6 +27,7 @@ from interp.models.architecture.changed_norms import ChangedNorm, NormMode
 from interp.models.architecture.folding import folded, norm_at
 from interp.models.architecture.linear import LinearMap
 from interp.models.architecture.norms import Norm
+from interp.models.placement import rounding
 
 BIAS, OTHER = "bias", "other"  # The second names the sum of the terms that a table leaves out.
 BySender = Float[Tensor, "token sender head d_head"]
@@ -40,13 +41,19 @@ def sender_names(layer: int, heads: int) -> list[str]:
     return [*names, BIAS]
 
 
-def attention_pattern(block: Block, x: Residual, inputs: AttentionInputs) -> Float[Tensor, "row head query key"]:
-    """The attention that a block's weights give on the stream `x`."""
+def block_scores(block: Block, x: Residual, inputs: AttentionInputs) -> Float[Tensor, "row head query key"]:
+    """What a block's weights give the softmax, on the stream `x`."""
     plain, attend = Visitor(), block.attend(inputs, KeyValues())
     read = block.norm("attention", "before", x, plain)
     q = block.norm("attention", "q", plain.project(block.q, read), plain)
     k = block.norm("attention", "k", plain.project(block.k, read), plain)
-    return attend.scores(q, attend.keys(k)).softmax(-1)
+    return attend.scores(q, attend.keys(k))
+
+
+def gives_pattern(scores: Float[Tensor, "*queries key"], pattern: Float[Tensor, "*queries key"]) -> bool:
+    """Whether the scores give that attention. Their rounding grows with their size, which in Pythia passes 10,000."""
+    allowed = 1e-3 + 10 * rounding(scores.dtype, scores.device) * scores.amax(-1, keepdim=True).abs()
+    return bool(((scores.softmax(-1) - pattern).abs() <= allowed).all())
 
 
 @dataclass(frozen=True)

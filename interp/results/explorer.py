@@ -92,7 +92,7 @@ def _footnotes(label: str, entry: Mapping[str, Any], has_added: bool) -> dict[st
         found["terms"].append(_HELD)
     if has_added:
         added = f"{MARKS['built in'][0]} The recipe added neurons to each MLP to do the norms' work."
-        found["shares"].append(f"{added} They are shown apart, as in m0.added.")
+        found["shares"].append(f"{added} They have the column †.")
         found["terms"].append(f"{added} Here an MLP includes them.")
     return found
 

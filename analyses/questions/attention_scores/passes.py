@@ -13,10 +13,10 @@ from torch import Tensor
 from analyses.questions.attention_scores.options import Compared
 from interp.data.batches import Batch
 from interp.errors import NormscopeError
-from interp.measures.score_terms import ScorePairs, Senders, attention_pattern, read_side
+from interp.measures.score_terms import ScorePairs, Senders, block_scores, gives_pattern, read_side
 from interp.models.architecture.attention import AttentionInputs
 from interp.models.architecture.changed_norms import NormMode
-from interp.models.lens.model import Activations, Model, Tap, differ
+from interp.models.lens.model import Activations, Model, Tap
 from interp.models.lens.packed_blocks import blocks_of
 
 _MOST_OUTPUTS = 2**22  # Numbers in the senders' outputs at one piece's queries, and at its keys.
@@ -68,15 +68,15 @@ class BatchScores:
 
     def attention(self, layer: int) -> Float[Tensor, "row head"]:
         """The sum of the weights of the pairs that count."""
-        pattern = attention_pattern(blocks_of(self.model)[layer], self.activations["resid_pre"][layer], self._inputs)
+        scores = block_scores(blocks_of(self.model)[layer], self.activations["resid_pre"][layer], self._inputs)
         if "pattern" in self.activations:
             own = self.activations["pattern"][list(self.heads).index(layer)]
-            if differ(own, pattern, pattern.dtype):
+            if not gives_pattern(scores, own):
                 raise NormscopeError(
                     f"Your hooks change the queries, keys or attention of layer {layer}, so its scores are no sum over "
                     "senders. Remove that hook, or move it to the residual stream."
                 )
-        return pattern[:, self.heads[layer]].where(self.counted(layer)[:, None], 0).sum((2, 3))
+        return scores[:, self.heads[layer]].softmax(-1).where(self.counted(layer)[:, None], 0).sum((2, 3))
 
     def _tiles(self) -> Iterator[tuple[Int[Tensor, " row"], Index, Index, Index]]:
         """Rows, each with equally many queries, keys and keys to set those against. A long row appears many times."""

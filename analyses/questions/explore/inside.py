@@ -10,13 +10,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.components import added_name, head_name, mlp_name
-from interp.measures.score_terms import OTHER, Senders, attention_pattern, read_side, sender_names
+from interp.measures.score_terms import OTHER, Senders, block_scores, gives_pattern, read_side, sender_names
 from interp.measures.written import extreme_tokens
 from interp.models.architecture.attention import AttentionInputs
 from interp.models.architecture.block import Block
 from interp.models.architecture.norms import Norm
 from interp.models.architecture.readout import Readout
-from interp.models.lens.model import differ
 from interp.models.lens.prompt_pass import PromptPass
 
 _TOKENS, _TERMS = 5, 5  # Tokens at each end of what a component writes, and terms of each score.
@@ -66,8 +65,8 @@ class InsideHeads:
         """The blocks whose attention is what their weights give, which a hook may have changed."""
 
         def is_plain(block: Block) -> bool:
-            described = attention_pattern(block, self.run.residuals[block.layer][None], self.inputs)[0]
-            return not differ(self.run.patterns[block.layer], described, described.dtype)
+            scores = block_scores(block, self.run.residuals[block.layer][None], self.inputs)[0]
+            return gives_pattern(scores, self.run.patterns[block.layer])
 
         plain = [block for block in self.blocks if is_plain(block)]
         if changed := sorted(set(range(len(self.blocks))) - {block.layer for block in plain}):
@@ -95,19 +94,18 @@ class InsideHeads:
         heads = torch.arange(block.architecture.n_heads, device=read.device)
         chosen = [self._keys(block, query) for query in self.positions]
         needed = torch.cat([keys.flatten() for keys in chosen]).unique()
-        queries, keys = (
-            read_side(block, part, heads.tolist(), senders.select(torch.searchsorted(read, at))).parts
-            for part, at in (("q", read.new_tensor(self.positions)), ("k", needed))
-        )
+        at_queries = senders.select(torch.searchsorted(read, read.new_tensor(self.positions)))
+        queries = read_side(block, "q", heads.tolist(), at_queries).parts
+        keys = read_side(block, "k", heads.tolist(), senders.select(torch.searchsorted(read, needed))).parts
         names, frames = np.array([*sender_names(block.layer, len(heads)), OTHER]), []
         scale = block.architecture.score_scale(block.layer)
         for query, own, parts in zip(self.positions, chosen, queries, strict=True):
-            theirs = keys[
-                torch.searchsorted(needed, own.contiguous()), :, heads[:, None]
-            ]  # [head, key, sender, d_head]
+            places = torch.searchsorted(needed, own.contiguous())
+            theirs = keys[places, :, heads[:, None]]  # [head, key, sender, d_head]
             terms = (theirs.flatten(1, 2) @ (scale * parts).permute(1, 2, 0)).view(own.numel(), len(parts), -1)
-            key_senders, query_senders, values = _largest_terms(terms)
-            values = torch.cat([values, (terms.sum((1, 2)) - values.sum(1))[:, None]], 1).cpu().double().numpy()
+            key_senders, query_senders, largest = _largest_terms(terms)
+            rest = terms.sum((1, 2)) - largest.sum(1)
+            values = torch.cat([largest, rest[:, None]], 1).cpu().double().numpy()
             cells = {"head": heads[:, None].expand_as(own), "key": own}
             columns = {name: x.flatten().cpu().numpy().repeat(values.shape[1]) for name, x in cells.items()}
             for name, index in (("query_sender", query_senders), ("key_sender", key_senders)):

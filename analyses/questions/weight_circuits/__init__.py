@@ -11,7 +11,7 @@ if among its ten lowest (McDougall et al., arXiv 2310.04625).
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import PlainValidator
 
@@ -19,11 +19,13 @@ from analyses.declaration import analysis, ask
 from analyses.options import Device, DType, Flag, Models, Result
 from interp.validation import Count, Several, Whole, checked
 
+_Ids: TypeAlias = Several[Whole]
+
 
 def _tokens(given: Any) -> int | list[int]:
     if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         return checked("tokens", Count, given)
-    return list(dict.fromkeys(checked("tokens", Several[Whole], given)))
+    return list(dict.fromkeys(checked("tokens", _Ids, given)))
 
 
 Tokens = Annotated[

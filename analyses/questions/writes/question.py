@@ -31,7 +31,7 @@ class Writes(Question):
     @property
     def own(self) -> dict[str, Any]:
         components = self.options.components
-        return super().own | {"components": components and [component.name for component in components]}
+        return super().own | {"components": [component.name for component in components] if components else None}
 
     def source(self) -> Source:
         options = self.options

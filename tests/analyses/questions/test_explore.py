@@ -165,6 +165,17 @@ def test_a_long_prompt_splits_only_each_heads_strongest_keys_and_says_so(bridge,
     assert any("3 strongest keys" in note for note in result.notes)
 
 
+def test_only_a_layer_whose_attention_a_hook_changes_is_left_unsplit(folder):
+    model = interp.load(folder())
+    with torch.no_grad():  # Scores as large as Pythia's, whose rounding moves the attention.
+        for part in (model.blocks[2].attn.q, model.blocks[2].attn.k):
+            part.bias += 150
+    model.add_hook("blocks.1.attn.hook_pattern", lambda x, hook: x / 2)
+    result = analyses.explore(model, tiny.P)
+    assert set(result.tables["terms"]["layer"]) == {0, 2}
+    assert any("attention of layer 1 is changed" in note for note in result.notes)
+
+
 def test_every_checkpoint_explains_the_baselines_top_prediction(bridge):
     tables = analyses.explore({"a": bridge(), "b": bridge(seed=1)}, tiny.P).tables
     tops = tables["predictions"].query("position == position.max() and rank == 1")["token_id"].tolist()
