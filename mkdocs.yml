@@ -43,6 +43,7 @@ nav:
       - docs/ff-maps.md
   - Intervene:
       - docs/patching.md
+      - docs/steering.md
       - docs/circuits.md
       - docs/layers.md
       - docs/norms.md
