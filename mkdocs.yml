@@ -52,6 +52,7 @@ nav:
   - Use the results:
       - docs/results.md
       - docs/figures.md
+      - docs/speed.md
       - docs/scale.md
       - docs/limits.md
   - Findings:

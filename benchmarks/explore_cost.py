@@ -14,6 +14,7 @@ import torch
 import analyses
 import interp
 from interp.data.texts import SAMPLE
+from interp.models.architecture.kernels import FastProducts
 from interp.results import explorer
 
 ROUNDS = 3
@@ -25,9 +26,20 @@ def seconds(work):
     return time.perf_counter() - started
 
 
+def forward_pass(model, tokens):
+    """The work of one pass, on the kernels that an analysis uses."""
+    kernels = FastProducts()
+
+    def run():
+        with torch.no_grad(), kernels:
+            model(tokens)
+
+    return run
+
+
 def compare(model, ids):
     tokens, result = torch.tensor([ids]), analyses.explore(model, ids, bos=False)
-    routes = [torch.no_grad()(lambda: model(tokens)), lambda: analyses.explore(model, ids, bos=False)]
+    routes = [forward_pass(model, tokens), lambda: analyses.explore(model, ids, bos=False)]
     routes.append(lambda: explorer.page(result))
     forward, whole, page = map(statistics.median, zip(*([*map(seconds, routes)] for _ in range(ROUNDS)), strict=True))
     print(

@@ -8,8 +8,7 @@ A forward pass is the bridge's own over the same prompts, with logits at every p
 import statistics
 import sys
 
-import torch
-from explore_cost import ROUNDS, seconds
+from explore_cost import ROUNDS, forward_pass, seconds
 from measure import measure
 
 import analyses
@@ -24,7 +23,7 @@ def weight_circuits(name):
 def attention_scores(name):
     model, pairs = interp.load(name, device="cpu"), interp.ioi(32)
     tokens = model.to_tokens([pair["clean"] for pair in pairs], prepend_bos=True)
-    routes = [torch.no_grad()(lambda: model(tokens)), lambda: analyses.attention_scores(model, pairs=pairs, key="IO")]
+    routes = [forward_pass(model, tokens), lambda: analyses.attention_scores(model, pairs=pairs, key="IO")]
     return lambda: [*map(statistics.median, zip(*([*map(seconds, routes)] for _ in range(ROUNDS)), strict=True))]
 
 
