@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install browser tex report lab docs notebooks lint quick test test-lowest
+.PHONY: install browser tex report lab docs notebooks lint quick test test-published test-lowest
 
 install: .venv/with-dev
 
@@ -58,6 +58,10 @@ quick: install
 test: install
 	$(MAKE) --jobs 2 tex lint docs
 	$(PYTEST)
+
+# The LN-free paper's figures on its own checkpoints, which are 1 GB. If a download fails, this says so.
+test-published: install
+	$(BIN)/pytest -rs tests/analyses/reproduce/test_published_weights.py
 
 # The same tests on the lowest versions that pyproject.toml admits, in an environment of their own.
 .venv/lowest/installed: pyproject.toml constraints-lowest.txt
