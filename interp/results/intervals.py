@@ -249,26 +249,6 @@ class UnitStatistics:
                 layout.cells, medians, np.ones_like(medians, bool), layout.n, range=metric.range.times(metric.scale)
             )
 
-    def dense_means(
-        self,
-        units: Int[np.ndarray, " row"],
-        values: Float[np.ndarray, "row cell"],
-        weights: Float[np.ndarray, " row"] | None = None,
-        range: Range = ANY,
-    ) -> tuple[Cells, Cells, Cells]:
-        """Each cell's weighted mean and the ends of its interval, for more cells than a tidy table holds well.
-
-        `units` numbers the rows. Those of units outside this sample are ignored.
-        """
-        place = self.hashes.index.get_indexer(pd.Index(units))
-        rows = np.flatnonzero(place >= 0)
-        blocks = self._group_numbers(place[rows]) % MOST_BLOCKS
-        weights = np.ones(len(units)) if weights is None else weights
-        sums = np.zeros((blocks.max(initial=0) + 1, values.shape[1]))
-        for block, row in zip(blocks, rows, strict=True):
-            sums[block] += weights[row] * values[row].astype(float)
-        return mean_intervals(sums, np.bincount(blocks, weights[rows], len(sums)), range)
-
     def table(self, stats: str, by: list[str], **columns: str | Metric) -> pd.DataFrame:
         """A row for each cell of `by`, with `name`, `name_low` and `name_high` for each column asked for.
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import analyses
 import interp
 from interp.results import bootstrap, ranges
-from interp.results.intervals import UnitStatistics, mean_intervals, ratio
+from interp.results.intervals import UnitStatistics, mean_intervals
 from interp.results.presentation import Depends, Metric
 
 TRIALS = 2000
@@ -129,16 +129,6 @@ def test_groups_without_data_in_a_cell_are_not_resampled():
     sums, counts = np.random.default_rng(0).exponential(size=(12, 1)), np.arange(12) % 3
     kept = counts > 0
     np.testing.assert_allclose(mean_intervals(sums * kept[:, None], counts), mean_intervals(sums[kept], counts[kept]))
-
-
-def test_a_dense_array_gets_the_intervals_of_its_table():
-    random = np.random.default_rng(0)
-    values, weights, (unit, cell) = random.normal(size=(20, 3)), random.integers(1, 9, 20), np.indices((20, 3))
-    columns = {"top": (values * weights[:, None]).ravel(), "bottom": weights.repeat(3)}
-    whole = sample(np.arange(20) // 2, unit=unit.ravel(), cell=cell.ravel(), **columns)
-    for statistics in (whole, whole.only(whole.hashes[:15])):
-        table = statistics.table("stats", ["cell"], x=ratio("top", "bottom"))
-        np.testing.assert_allclose(statistics.dense_means(np.arange(20), values, weights), table.iloc[:, 1:].T)
 
 
 def test_a_metric_of_these_very_inputs_takes_its_interval_from_the_draws_alone():
