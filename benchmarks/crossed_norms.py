@@ -19,22 +19,23 @@ from interp.models.lens.norm_hooks import changing_norms
 
 CALLS = {
     "patching": partial(analyses.patching, max_docs=1),
-    "edge_patching": partial(analyses.edge_patching, max_docs=2),
-    "direct_effect": partial(analyses.direct_effect, max_docs=4, max_tokens=128),
+    "ablate": partial(analyses.ablate, pairs=interp.ioi(12), heads=["a3.h0"]),
+    "edge_patching": partial(analyses.edge_patching, max_docs=1),
+    "direct_effect": partial(analyses.direct_effect, max_docs=3, max_tokens=128),
     "layer_order": partial(analyses.layer_order, variants=["skip", "reverse"], starts=2, max_docs=2, max_tokens=48),
 }
 FIRST, LAST = 3, 7
 
 
 def cost(original, ln_free):
-    """Each call's time with changed norms over its time with live ones. Each is the better of two runs."""
+    """Each call's processor time with changed norms over that with live ones. Each is the best of three runs."""
     for name, call in CALLS.items():
         for model, norms in ((original, "frozen"), (ln_free, "restored")):
             seconds = {"live": [], norms: []}
-            for kind in [*seconds] * 2:
-                start = time.perf_counter()
+            for kind in [*seconds] * 3:
+                start = time.process_time()
                 call(model, norms=kind)
-                seconds[kind].append(time.perf_counter() - start)
+                seconds[kind].append(time.process_time() - start)
             live, changed = map(min, seconds.values())
             print(f"{name}, {norms}: {changed / live:.2f} times a live run ({live:.1f} s)", flush=True)
 
