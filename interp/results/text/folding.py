@@ -34,8 +34,13 @@ def folded(results: Sequence[ResultContents], *, about_twins: bool = True, said:
     All that concerns the twins is shown as one short note. A page that describes them leaves out `about_twins`.
     """
     long = [note for x in results for note in (*twin_notes(x.provenance), *gaps_on_input(x.provenance))]
-    notes = [_in_words(note, x) for x in results for note in x.notes if note not in [*long, *said]]
-    notes.sort(key=lambda note: bool(_ROUTINE.search(note)))
+
+    def rank(note: str) -> tuple[bool, bool]:
+        """Among several results, what holds for all comes before what needs its own section to be understood."""
+        return any(note not in x.notes for x in results), bool(_ROUTINE.search(note))
+
+    owners = {note: x for x in results for note in x.notes if note not in [*long, *said]}
+    notes = [_in_words(note, owners[note]) for note in sorted(owners, key=rank)]
     if about_twins and (twins := twins_of(results[0].provenance)):
         gaps = gaps_on_input(results[0].provenance)
         notes.insert(0, " ".join([*(f"{label} is {twin_in_brief(twin)}" for label, twin in twins.items()), *gaps]))

@@ -20,6 +20,7 @@ from interp.results.text.headers import row_names
 
 _ROUNDING = 1e-6  # Relative, in float32.
 _FINER = {"float64": 1e-8}  # How much less another precision rounds.
+_MOST_CHARACTERS = 160  # In a line of a printed table.
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
 
@@ -251,30 +252,34 @@ def _improvement(result: ResultContents) -> list[str]:
     ]
 
 
-def _rows(table: ComparisonTable, headline: bool) -> list[list[str]]:
+def _rows(table: ComparisonTable, headline: bool, long: bool) -> list[list[str]]:
+    """With `long`, each checkpoint that has a value takes a row in place of a column."""
     subject = table.subject.lower()
     rows = [[subject, *table.checkpoints, *(f"{label} − {table.checkpoints[0]}" for label in table.paired)]]
-    if table.long:
+    if long:
         rows = [[subject, "checkpoint", "value", f"minus {table.checkpoints[0]}" if table.paired else ""]]
     for line in table.lines:
         name = line.metric.title if headline else line.metric.name
         symbols = {label: MARKS[kind][0] for label, kind in line.marks.items()}
-        values = [
-            " ".join([*line.values.get(label, "-"), symbols.get(label, "")]).rstrip() for label in table.checkpoints
-        ]
+        values = {label: " ".join([*value, symbols.get(label, "")]).rstrip() for label, value in line.values.items()}
         differences = {label: " ".join(line.differences.get(label) or "-") for label in table.paired}
-        if table.long:
-            for index, label in enumerate(table.checkpoints):
-                rows.append(["" if index else name, label, values[index], differences.get(label, "")])
+        if long:
+            for index, label in enumerate(label for label in table.checkpoints if label in values):
+                rows.append(["" if index else name, label, values[label], differences.get(label, "")])
         else:
-            rows.append([name, *values, *differences.values()])
+            rows.append([name, *(values.get(label, "-") for label in table.checkpoints), *differences.values()])
     return rows
 
 
 def _printed(table: ComparisonTable, headline: bool) -> list[str]:
-    rows = [[visible(cell) for cell in row] for row in _rows(table, headline)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    def lines(long: bool) -> list[str]:
+        rows = [[visible(cell) for cell in row] for row in _rows(table, headline, long)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+    wide = lines(long=False)
+    is_too_wide = len(table.checkpoints) > 2 and max(map(len, wide)) > _MOST_CHARACTERS
+    return lines(long=True) if table.long or is_too_wide else wide
 
 
 def mark_key(table: ComparisonTable) -> list[str]:

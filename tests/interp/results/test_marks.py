@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 import pandas as pd
 import pytest
 import tiny
-from saved import relabelled, with_provenance
+from saved import LONG, relabelled, with_provenance
 
 import analyses
 import interp
@@ -90,3 +90,13 @@ def test_rounding_noise_is_shown_as_zero_and_a_small_probability_is_not(unit, va
     result._presentation = replace(result._presentation, metrics=[metric])
     result.summary = pd.DataFrame([{"checkpoint": "a", "metric": metric.name, "value": value, "low": 0, "high": value}])
     assert prose.comparison_table([result]).lines[0].estimates["a"] == (shown, 0, shown)
+
+
+def test_results_that_are_printed_together_lead_with_the_notes_that_they_share():
+    one, other = (with_provenance(relabelled(["a"]), a={"notes": [own, "Shared."]}) for own in ("One.", "Other."))
+    assert prose.as_text([one, other], headline=True).splitlines()[-3:] == ["* Shared.", "* One.", "* Other."]
+
+
+def test_a_printed_table_that_would_wrap_gives_each_checkpoint_a_row():
+    assert repr(relabelled(["a", "b", "c"])).splitlines()[1].split()[:4] == ["metric", "a", "b", "c"]
+    assert repr(relabelled(LONG[:3])).splitlines()[1].split()[:3] == ["metric", "checkpoint", "value"]
