@@ -82,5 +82,7 @@ def checkpoint_notes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:
     for label, entry in provenance.items():
         for note in entry["notes"]:
             everywhere = all(note in other["notes"] for other in provenance.values())
-            notes.append(note if everywhere else f"{label}: {note}")
+            plain = plain_label(label, entry)  # A run with changed norms does not repeat its checkpoint's notes.
+            owner = plain if note in provenance.get(plain, {}).get("notes", ()) else label
+            notes.append(note if everywhere else f"{owner}: {note}")
     return list(dict.fromkeys(notes))

@@ -74,9 +74,13 @@ def _denoised(estimate: Estimate, noise: float) -> Estimate:
     return estimate
 
 
+def _rounding(result: ResultContents) -> float:
+    return _ROUNDING * max(_FINER.get(entry.get("dtype", ""), 1) for entry in result.provenance.values())
+
+
 def _without_rounding(line: Line, result: ResultContents) -> Line:
     """Show rounding noise as zero. A small probability or rate is no noise, so a value needs a unit or a mark."""
-    rounding = _ROUNDING * max(_FINER.get(entry.get("dtype", ""), 1) for entry in result.provenance.values())
+    rounding = _rounding(result)
     absolute = rounding * line.metric.scale * (line.metric.unit in ("nats", "logits", "%"))
     estimates = {
         label: _denoised(estimate, 1e-4 * line.metric.scale if line.marks.get(label) == "algebra" else absolute)
@@ -117,10 +121,11 @@ def comparison_table(
 ) -> ComparisonTable:
     """`headline` keeps only the metrics that open a report. `overall` undoes a split by `by=`."""
     lines = [_without_rounding(line, result) for result in results for line in _lines(result, headline, overall)]
-    labels = list(dict.fromkeys(label for result in results for label in result.provenance))
-    return ComparisonTable(
-        labels, [label for label in labels if any(label in line.differences for line in lines)], lines
-    )
+    entries = {label: entry for result in results for label, entry in result.provenance.items()}
+    paired = [label for label in entries if any(label in line.differences for line in lines)]
+    if headline and len(paired) > 2:  # To fit a page, the differences of changed norms are left to each section.
+        paired = [label for label in paired if crossed.norms_of(entries[label]) == "live"]
+    return ComparisonTable(list(entries), paired, lines)
 
 
 def _estimates(rows: pd.DataFrame) -> dict[str, Estimate]:
@@ -166,11 +171,14 @@ def _crossed_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]
         own, lines = rows.merge(pd.DataFrame(square.contrasts)), []
         for _, cells in own.groupby(["metric", by] if by else "metric", sort=False):
             name, of_norms = cells["metric"].iloc[0], cells["effect"].isin([crossed.IN_ORIGINAL, crossed.IN_LN_FREE])
-            if not (cells["value"][of_norms].abs() > _ROUNDING * max(1, cells["value"].abs().max())).any():
+            noise = (
+                3 * _rounding(result) * max(1, result.summary["value"][result.summary["metric"] == name].abs().max())
+            )
+            if not (cells["value"][of_norms].abs() > noise).any():
                 continue
             level = f", {splits.level_label(by, cells[by].iloc[0])}" if by else ""
             marked = cells["checkpoint"].isin(built_in["checkpoint"][built_in["metric"] == name])
-            estimates = _estimates(cells.assign(checkpoint=cells["effect"]))
+            estimates = {row.effect: _denoised((row.value, row.low, row.high), noise) for row in cells.itertuples()}
             metric = replace(metrics[name], name=name + level, label=metrics[name].label + level)
             lines.append(Line(metric, estimates, {}, dict.fromkeys(cells["effect"][marked], "built in"), signed=True))
         if lines:
@@ -224,8 +232,8 @@ def agreement(result: ResultContents) -> list[str]:
         shared = f"{row.top_k_overlap * row.top_k:.0f} of the {row.top_k} largest in common"
         kind = "correlation" if hasattr(row, "correlation") else "rank_correlation"  # All that format 1 has.
         value, low, high = (getattr(row, kind + end) for end in ("", "_low", "_high"))
-        bounds = "" if math.isnan(low) else f" [{low:.2f}, {high:.2f}]"
-        return f"{kind.replace('_', ' ')} {value:.2f}{bounds} over {row.components}, and {shared}"
+        bounds = "" if math.isnan(low) else f" [{low:z.2f}, {high:z.2f}]"
+        return f"{kind.replace('_', ' ')} {value:z.2f}{bounds} over {row.components}, and {shared}"
 
     return [
         f"{labels[row.metric]}, {row.checkpoint} against {row.baseline}: {ranks(row)}."

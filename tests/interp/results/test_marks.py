@@ -100,3 +100,13 @@ def test_results_that_are_printed_together_lead_with_the_notes_that_they_share()
 def test_a_printed_table_that_would_wrap_gives_each_checkpoint_a_row():
     assert repr(relabelled(["a", "b", "c"])).splitlines()[1].split()[:4] == ["metric", "a", "b", "c"]
     assert repr(relabelled(LONG[:3])).splitlines()[1].split()[:3] == ["metric", "checkpoint", "value"]
+
+
+def test_a_crossed_result_shows_no_rounding_noise_and_opens_with_few_columns(bridge):
+    models = {"live": bridge(dtype="float32"), "free": bridge("gpt2-ln-free", dtype="float32")}
+    result = analyses.direct_effect(models, tiny.TEXTS, norms="crossed")
+    _, effects = prose.leading_tables(result)[-1]
+    assert [line.metric.name for line in effects.lines] == ["nmae", "nmae_head_mean", "nmae_mlps"]
+    assert prose.comparison_table([result], headline=True).paired == ["free"]
+    noted = with_provenance(result, **{label: {"notes": ["Once."]} for label in ("free", "free (restored norms)")})
+    assert [note for note in noted.notes if "Once." in note] == ["free: Once."]
