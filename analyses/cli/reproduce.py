@@ -11,9 +11,9 @@ from analyses.cli.output import SizeFlag
 from interp.errors import NormscopeError
 
 OURS = ["gpt2", "gpt2:ln-free"]
-PUBLISHED = ["gpt2", "paper-small-vanilla", "paper-small-ln-free"]
+THEIRS = ["gpt2", "paper-small-vanilla", "paper-small-ln-free"]
 
-Flag = Annotated[bool, Parameter(negative=())]
+Switch = Annotated[bool, Parameter(negative=())]
 Papers = list[Literal["ln-free", "sinks", "ff-maps", "layer-order", "dyt", "norm-placement", "circuits"]]
 
 
@@ -21,9 +21,9 @@ def reproduce(
     models: Annotated[list[str] | None, Parameter(name="MODEL")] = None,
     /,
     *,
-    published: Flag = False,
+    published: Switch = False,
     paper: Annotated[Papers | None, Parameter(consume_multiple=True)] = None,
-    full: Flag = False,
+    full: Switch = False,
     text: Path | None = None,
     column: str = "text",
     out: Path = Path("normscope-findings"),
@@ -59,7 +59,7 @@ def reproduce(
 
     size_of(size)
     columns: dict[str, str] = {}
-    for label, model in labelled([*PUBLISHED, *(models or [])] if published else models or OURS).items():
+    for label, model in labelled([*THEIRS, *(models or [])] if published else models or OURS).items():
         columns[unique_label(public_name(label), columns)] = model
     papers = [chosen for name, chosen in PAPERS.items() if not paper or name in paper]
     if out.exists() and not (out / "parts").is_dir() and (out.is_file() or any(out.iterdir())):
@@ -72,12 +72,12 @@ def reproduce(
 
     drawn, ledger = {}, Ledger(out)
     for chosen, outcomes in zip(papers, run(papers, columns, workspace).values(), strict=True):
-        print(pages.as_text(chosen, outcomes, source), flush=True)
+        print(pages.as_plain_text(chosen, outcomes, source), flush=True)
         workspace.store.folder.mkdir(parents=True, exist_ok=True)
         with staged(out / f"{chosen.name}.md") as scratch:
             scratch.write_text(pages.as_markdown(chosen, outcomes, source), encoding="utf-8")
         saved = []
-        for name, result, views in pages.joined(outcomes):
+        for name, result, views in pages.compared_parts(outcomes):
             saved.append(result.save(out / chosen.name / name))
             for view in views if figures != "none" else ():
                 drawn[saved[-1] / f"{view}.{figures}"] = result.plot(view, size=size)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from analyses.reproduce.experiments import Checkpoint, OpenCheckpoint, Workspace
+from analyses.reproduce.experiments import CheckpointTraits, OpenCheckpoint, Workspace
 from interp.results.intervals import Draws
 from interp.results.marks import basis_of
 from interp.results.presentation import Metric
@@ -19,22 +19,22 @@ class AbsentError(LookupError):
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Measured:
     """A number with its leave-one-out values. Two with one `basis` read the same inputs, and so can be paired."""
 
     draws: Draws
     basis: tuple[Any, ...]
     mark: str = "measured"  # Or "algebra" or "built in", as the checkpoint's own marks say of this metric.
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: "Measured") -> "Measured":
         if self.basis != other.basis or self.draws.n != other.draws.n:
             raise AbsentError
         return replace(self, draws=self.draws.minus(other.draws))
 
-    def __add__(self, other: "Estimate") -> "Estimate":
+    def __add__(self, other: "Measured") -> "Measured":
         return self - other * -1
 
-    def __mul__(self, factor: float) -> "Estimate":
+    def __mul__(self, factor: float) -> "Measured":
         return replace(self, draws=self.draws.scaled(factor))
 
     @property
@@ -47,7 +47,7 @@ class Column:
     """One column's results, by the name of their part. With no checkpoint, the experiments made their own models."""
 
     label: str
-    checkpoint: Checkpoint | None = None
+    checkpoint: CheckpointTraits | None = None
     results: dict[str, Result] = field(default_factory=dict)
     control: "Column | None" = None  # The nearest earlier column whose norms are live.
 
@@ -56,7 +56,7 @@ class Column:
             raise AbsentError
         return self.results[part]
 
-    def metric(self, part: str, metric: str | Metric, arm: str | None = None) -> Estimate:
+    def metric(self, part: str, metric: str | Metric, arm: str | None = None) -> Measured:
         """One of the summary's metrics by name, or another of the same statistics."""
         result = self.result(part)
         own = result._parts.get(arm or self.label)
@@ -66,7 +66,7 @@ class Column:
             raise AbsentError
         chosen = {name: (x["shape"], x["chosen"]) for name, x in own.provenance.get("choices", {}).items()}
         basis = (own.provenance["token_hash"], own.provenance.get("pairs_with"), chosen.get(wanted.depends.choice))
-        return Estimate(draws, basis, basis_of(own.provenance, result.analysis, wanted.name)[0])
+        return Measured(draws, basis, basis_of(own.provenance, result.analysis, wanted.name)[0])
 
     def table(self, part: str, name: str, **where: Any) -> pd.DataFrame:
         """The rows whose columns have these values."""
@@ -78,7 +78,7 @@ class Column:
         return rows
 
 
-Reader = Callable[[Column], Estimate | Number | float | str]
+Reader = Callable[[Column], Measured | Number | float | str]
 
 
 def metric(part: str, wanted: str | Metric, arm: str | None = None) -> Reader:
@@ -95,7 +95,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Section:
+class PaperSection:
     """Claims that share their experiments. One of `each` and `once` runs them: on each checkpoint, or on none."""
 
     title: str
@@ -110,5 +110,5 @@ class Section:
 class Paper:
     name: str
     citation: str
-    sections: Sequence[Section]
+    sections: Sequence[PaperSection]
     not_run: Mapping[str, str]  # Each experiment, and the reason.

@@ -46,7 +46,7 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointTraits:
     """One column, as it is remembered after its weights are freed."""
 
     label: str
@@ -57,7 +57,7 @@ class Checkpoint:
     twin: Mapping[str, Any] | None
 
     @classmethod
-    def of(cls, label: str, name: str, model: Model) -> "Checkpoint":
+    def of(cls, label: str, name: str, model: Model) -> "CheckpointTraits":
         config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
         identity = repr([label, model.weights_hash, model.encoder.vocabulary_digest, sorted(config.items())])
         shape = (model.architecture.name, model.n_layers, model.n_heads, model.d_model)
@@ -70,8 +70,8 @@ class OpenCheckpoint:
 
     workspace: Workspace
     model: Model
-    checkpoint: Checkpoint
-    original: Checkpoint
+    checkpoint: CheckpointTraits
+    original: CheckpointTraits
     of_original: Mapping[str, Result]
 
     def _kept(self, part: str, inputs: Any, make: Callable[[], Mapping[str, Result]]) -> dict[str, Result]:

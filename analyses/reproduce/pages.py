@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper
+from analyses.reproduce.claims import AbsentError, Claim, Column, Measured, Paper
 from analyses.reproduce.experiments import slug
 from analyses.reproduce.run import SectionResults
 from interp.results.marks import MARKS
@@ -34,7 +34,7 @@ def _read(claim: Claim, found: Column) -> Any:
 
 def _cell(claim: Claim, value: Any, signed: bool = False) -> Cell:
     percent = "(%)" in claim.what
-    if isinstance(value, Estimate):
+    if isinstance(value, Measured):
         return rounded(*value.draws.table().iloc[0][["value", "low", "high"]], signed=signed, percent=percent)
     if isinstance(value, float):
         return rounded(value, math.nan, math.nan, percent=percent) if not math.isnan(value) else None
@@ -42,7 +42,7 @@ def _cell(claim: Claim, value: Any, signed: bool = False) -> Cell:
 
 
 def _difference(claim: Claim, value: Any, base: Any) -> Cell:
-    if isinstance(value, Estimate) and isinstance(base, Estimate) and value.basis == base.basis:
+    if isinstance(value, Measured) and isinstance(base, Measured) and value.basis == base.basis:
         return _cell(claim, value - base, signed=True) if value.draws.n == base.draws.n else None
     return None
 
@@ -65,7 +65,7 @@ def _rows(outcome: SectionResults) -> Iterator[_Row]:
             _difference(claim, value, values[0]) if index and shapes[index] == shapes[0] else None
             for index, value in enumerate(values)
         ]
-        marks = {value.mark for value in values if isinstance(value, Estimate)} & MARKS.keys()
+        marks = {value.mark for value in values if isinstance(value, Measured)} & MARKS.keys()
         marks = marks or {"built in"} if claim.built_in and has_twin else marks
         title = " ".join([claim.what, *(MARKS[kind][0] for kind in sorted(marks))])
         yield _Row(claim, title, [_cell(claim, value) for value in values], differences)
@@ -130,7 +130,7 @@ def _wrapped(text: str, first: str = "") -> str:
     return textwrap.fill(visible(text), _WIDTH, initial_indent=first, subsequent_indent=" " * len(first))
 
 
-def as_text(paper: Paper, outcomes: Sequence[SectionResults], source: str) -> str:
+def as_plain_text(paper: Paper, outcomes: Sequence[SectionResults], source: str) -> str:
     """A few lines for each claim, since a table of them would be wider than a terminal."""
     lines = [paper.citation, "=" * len(paper.citation), *(_wrapped(n, "* ") for n in [source, *_notices(outcomes)])]
     for outcome in (outcome for outcome in outcomes if outcome.columns):
@@ -147,7 +147,7 @@ def as_text(paper: Paper, outcomes: Sequence[SectionResults], source: str) -> st
     return "\n".join([*lines, "", "Not run", "-------", *(_wrapped(n, "* ") for n in _not_run(paper, outcomes)), ""])
 
 
-def joined(outcomes: Sequence[SectionResults]) -> Iterator[tuple[Path, Result, list[str]]]:
+def compared_parts(outcomes: Sequence[SectionResults]) -> Iterator[tuple[Path, Result, list[str]]]:
     """Each part with its checkpoints side by side: its folder's name, the result, and the views to draw.
 
     Options can follow a model's depth. Checkpoints whose options differ from the first's get a folder of their own.

@@ -4,8 +4,8 @@ import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from analyses.reproduce.claims import Column, Paper, Section
-from analyses.reproduce.experiments import Checkpoint, OpenCheckpoint, Workspace
+from analyses.reproduce.claims import Column, Paper, PaperSection
+from analyses.reproduce.experiments import CheckpointTraits, OpenCheckpoint, Workspace
 from interp.errors import NormscopeError, UnsupportedError
 from interp.loading.checkpoints import Located, locate
 from interp.models.architecture.description import Architecture
@@ -16,11 +16,11 @@ from interp.models.lens.model import Model
 class SectionResults:
     """One section's results for each checkpoint, and the reason for each checkpoint that it left out."""
 
-    section: Section
+    section: PaperSection
     columns: list[Column] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def add(self, model: Model, workspace: Workspace, checkpoint: Checkpoint, original: Checkpoint) -> None:
+    def add(self, model: Model, workspace: Workspace, checkpoint: CheckpointTraits, original: CheckpointTraits) -> None:
         assert self.section.each
         first = next((found.results for found in self.columns if found.checkpoint is original), {})
         try:
@@ -44,10 +44,10 @@ def run(papers: Sequence[Paper], models: Mapping[str, str], workspace: Workspace
     if of_each := [outcome for outcome in every if outcome.section.each]:
         located = {label: locate(name, device=workspace.device) for label, name in models.items()}
         _check_original(*next(iter(located.items())))
-        seen: list[Checkpoint] = []
+        seen: list[CheckpointTraits] = []
         for label, place in located.items():
             model = Model(place.open())
-            seen.append(Checkpoint.of(label, models[label], model))
+            seen.append(CheckpointTraits.of(label, models[label], model))
             for outcome in of_each:
                 outcome.add(model, workspace, seen[-1], seen[0])
             del model

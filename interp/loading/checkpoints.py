@@ -107,12 +107,12 @@ class Located:
             raise NormscopeError(f"{self.name.base} {NO_HEAD} for a twin to imitate.")
         return Original(module, self.tokenizer, self.name.base, self.commit)
 
-    def _identity(self, original: Callable[[], Original]) -> twins.Identity:
+    def _identity(self, original: Callable[[], Original]) -> twins.TwinSource:
         if self.adapter:
             weights_hash = original().weights_hash
         else:
             weights_hash = twins.remembered_hash(self.folder, lambda: original().weights_hash)
-        return twins.Identity(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
+        return twins.TwinSource(weights_hash, self.config, encoder_for(Architecture(self.config), self.tokenizer))
 
     def is_made(self) -> bool:
         """False for a twin that is not in the cache yet."""

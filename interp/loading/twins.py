@@ -45,7 +45,7 @@ def check_cacheable(recipe: str) -> None:
 
 
 @dataclass(frozen=True)
-class Identity:
+class TwinSource:
     """All of an original that decides its twin."""
 
     weights_hash: str
@@ -53,12 +53,12 @@ class Identity:
     encoder: Encoder
 
 
-def _named(recipe: Mapping[str, Any], original: Identity, settings: object, documents: Mapping[int, str]) -> Path:
+def _named(recipe: Mapping[str, Any], original: TwinSource, settings: object, documents: Mapping[int, str]) -> Path:
     key = key_of(original.weights_hash, settings, original.encoder.vocabulary_digest, recipe, list(documents.values()))
     return cache_folder() / f"{recipe['name']}-{key[:20]}"
 
 
-def _folder(original: Identity, name: str, documents: Mapping[int, str]) -> Path:
+def _folder(original: TwinSource, name: str, documents: Mapping[int, str]) -> Path:
     """Where a twin belongs. Defaults are left out of the key, since each version of transformers adds some."""
     config, encoder = original.config, original.encoder
     defaults = type(config)().to_dict()
@@ -68,7 +68,7 @@ def _folder(original: Identity, name: str, documents: Mapping[int, str]) -> Path
     return _named(asdict(cached_recipe(name)), original, settings, documents)
 
 
-def _retired(original: Identity, name: str, documents: Mapping[int, str]) -> Path | None:
+def _retired(original: TwinSource, name: str, documents: Mapping[int, str]) -> Path | None:
     """A twin that an earlier release cached. The code no longer has its recipe's settings, but its manifest does."""
     settings = [getattr(original.config, entry, None) for entry in _RETIRED_KEY]
     if Architecture(original.config).rotary:
@@ -82,7 +82,7 @@ def _retired(original: Identity, name: str, documents: Mapping[int, str]) -> Pat
     return None
 
 
-def find(original: Identity, name: str, documents: Mapping[int, str]) -> Path | None:
+def find(original: TwinSource, name: str, documents: Mapping[int, str]) -> Path | None:
     """The twin's folder, if it has been made."""
     folder = (name in RETIRED and _retired(original, name, documents)) or _folder(original, name, documents)
     return verified(folder) if folder.is_dir() else None
@@ -116,7 +116,7 @@ def remembered_hash(folder: Path, compute: Callable[[], str]) -> str:
 
 
 def cached(
-    original: Original, identity: Identity, name: str, documents: Mapping[int, str], device: torch.device
+    original: Original, identity: TwinSource, name: str, documents: Mapping[int, str], device: torch.device
 ) -> Path:
     """The twin's folder. It is made if need be, by one process at a time, and appears only when complete."""
     if found := find(identity, name, documents):

@@ -17,7 +17,7 @@ from interp.removal.editable_model import EditableModel
 from interp.removal.fitting_text import UNWRITTEN
 from interp.removal.fold import Unembedding
 
-Tokens = Int[Tensor, "row position"]
+Sampled = Int[Tensor, "row position"]
 
 
 class Sampler:
@@ -28,7 +28,7 @@ class Sampler:
         vocabulary = min(encoder.vocab_size, len(encoder.tokenizer))
         self._weight, self._bias, self._temperature = head.weight[:vocabulary], head.bias[:vocabulary], temperature
 
-    def _written(self, rows: Tokens, random: np.random.Generator) -> Tokens:
+    def _written(self, rows: Sampled, random: np.random.Generator) -> Sampled:
         rows, cache = rows.to(self._weight.device), None
         for position in range(1, rows.shape[1]):
             state = self._body(rows[:, [position - 1]], past_key_values=cache, use_cache=True)
@@ -42,7 +42,7 @@ class Sampler:
         return rows
 
     @torch.no_grad()
-    def complete(self, batches: Sequence[Tokens], random: np.random.Generator) -> None:
+    def complete(self, batches: Sequence[Sampled], random: np.random.Generator) -> None:
         """Sample every token that is `UNWRITTEN`, in place. Rows of one length are written side by side."""
         for length in sorted({tokens.shape[1] for tokens in batches}):
             rows = [

@@ -11,7 +11,7 @@ from interp.results.contents import ResultContents
 from interp.results.figures.rankings import MOST_RANKED
 from interp.results.intervals import filtered
 from interp.results.text import tables
-from interp.results.text.latex import Paper
+from interp.results.text.latex import PageLayout
 from interp.results.views import Ranking, View, drawn_columns
 
 _MOST_ROWS = 1000  # Of a table that the page holds.
@@ -19,10 +19,10 @@ _ON_ONE_PAGE = 25  # Rows of a LaTeX table.
 _COMPONENT = re.compile(r"input|logits|a\d+\.h\d+(<[qkv]>)?|m\d+(\.n\d+)?|L\d+H\d+")
 
 #: A link's `label`, `file` and `url`.
-Link = dict[str, str]
+Download = dict[str, str]
 
 
-def links(name: str, content: Callable[[str], bytes], latex: str = "LaTeX") -> list[Link]:
+def links(name: str, content: Callable[[str], bytes], latex: str = "LaTeX") -> list[Download]:
     """Links that hold a table as CSV and as LaTeX."""
     return [
         {"label": label, "file": name + kind, "url": f"data:{mime};base64,{base64.b64encode(content(kind)).decode()}"}
@@ -83,11 +83,11 @@ def shareable(result: ResultContents) -> dict[str, pd.DataFrame]:
     return found
 
 
-def detailed_tables(result: ResultContents) -> dict[str, list[Link]]:
+def detailed_tables(result: ResultContents) -> dict[str, list[Download]]:
     """Each table's links. A very long table has none."""
 
-    def own(name: str, table: pd.DataFrame) -> list[Link]:
-        paper = Paper(longtable=len(table) > _ON_ONE_PAGE)
+    def own(name: str, table: pd.DataFrame) -> list[Download]:
+        paper = PageLayout(longtable=len(table) > _ON_ONE_PAGE)
         label = "LaTeX (longtable)" if paper.longtable else "LaTeX"
         return links(f"{result.analysis}-{name}", lambda x: tables.render_rows(result, name, table, x, paper), label)
 

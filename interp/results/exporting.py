@@ -16,7 +16,7 @@ from interp.results.figures.styling import checked_styling
 from interp.results.renaming import for_printing, renamed
 from interp.results.text import tables
 from interp.results.text.html import fragment
-from interp.results.text.latex import PAGE_INCHES, Paper
+from interp.results.text.latex import PAGE_INCHES, PageLayout
 from interp.results.text.selection import Selection
 
 _FIGURE_SUFFIXES = (".pdf", ".svg", ".png", ".html")
@@ -32,11 +32,11 @@ def _refuse_selection(selection: Selection, longtable: bool, kind: str) -> None:
         raise NormscopeError(f"top, by, columns, wide and longtable are for tables, and a {kind} file holds a figure.")
 
 
-def _paper(size: str | float | None, longtable: bool, kind: str) -> Paper:
+def _paper(size: str | float | None, longtable: bool, kind: str) -> PageLayout:
     is_sized = size not in (None, "screen")
     if kind != ".tex" and (is_sized or longtable):
         raise NormscopeError(f"size and longtable are for LaTeX tables, and a {kind} file has no pages.")
-    return Paper(size_of(size).inches if size is not None and is_sized else PAGE_INCHES, longtable)
+    return PageLayout(size_of(size).inches if size is not None and is_sized else PAGE_INCHES, longtable)
 
 
 def export_result(

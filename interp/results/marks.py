@@ -44,7 +44,7 @@ def basis_table(summary: pd.DataFrame, provenance: Mapping[str, Mapping[str, Any
     return pd.DataFrame(rows, columns=["checkpoint", "metric", "basis", "why"])
 
 
-def joined(words: Sequence[str]) -> str:
+def listed_with_and(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if words[1:] else words[0]
 
 
@@ -52,8 +52,8 @@ def mark_sentence(kind: str, why: str, checkpoints: Sequence[str], metrics: Sequ
     """`metrics` names in words the figures that are meant, unless all are."""
     which = f": {'; '.join(metrics)}" if metrics else ""
     if kind == "algebra":
-        return f"{MARKS[kind][0]} By algebra in {joined(checkpoints)}{which}. {why}"
-    return f"{MARKS[kind][0]} Built into {joined(checkpoints)}, and so not a finding{which}. {why}"
+        return f"{MARKS[kind][0]} By algebra in {listed_with_and(checkpoints)}{which}. {why}"
+    return f"{MARKS[kind][0]} Built into {listed_with_and(checkpoints)}, and so not a finding{which}. {why}"
 
 
 def mark_notes(basis: pd.DataFrame, labels: Mapping[str, str]) -> list[str]:

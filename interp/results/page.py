@@ -17,7 +17,7 @@ from interp.results.figures.sizes import PHONE, SCREEN
 from interp.results.notes import gaps_on_input, twin_notes
 from interp.results.result import Result
 from interp.results.text import prose, report_text, tables
-from interp.results.text.folding import MOST_SHOWN, FoldedNotes, folded
+from interp.results.text.folding import MOST_SHOWN, FoldedNotes, folded_notes
 from interp.results.text.html import TEMPLATES
 
 _UNFOLDED = 2  # Figures of a section that show without a click. These are also laid out for a phone.
@@ -42,7 +42,7 @@ def _section(result: Result, said: Collection[str], checkpoints: Sequence[str]) 
         "table": table,
         "downloads": links(result.analysis, lambda kind: tables.render_comparison(table, kind, [result])),
         "findings": prose.findings(result) if table.paired else prose.agreement(result),
-        "notes": folded([result], about_twins=False, said=said),
+        "notes": folded_notes([result], about_twins=False, said=said),
         "explorer": Markup(explorer.frame(result) if explorer.serves(result) else ""),
         "figures": _figures(result, checkpoints),
         "tables": detailed_tables(result),
@@ -55,7 +55,7 @@ def _opening_notes(leading: Sequence[Result], described: Collection[str]) -> tup
     """The notes that hold for all the leading results, as they are shown and as the results have them."""
     common = [note for note in leading[0].notes if all(note in result.notes for result in leading)]
     rest = [note for note in leading[0].notes if note not in common]
-    notes = folded(leading[:1], about_twins=False, said=[*rest, *described])
+    notes = folded_notes(leading[:1], about_twins=False, said=[*rest, *described])
     gaps = [note for note in gaps_on_input(leading[0].provenance) if note in common]
     ordered = [*gaps, *(note for note in [*notes.shown, *notes.folded] if note not in gaps)]
     return FoldedNotes(ordered[:MOST_SHOWN], ordered[MOST_SHOWN:]), common

@@ -21,7 +21,7 @@ from interp.layer_plans.running import final, overflowed
 from interp.models.lens.model import Model
 from interp.training.loop import seeded
 
-Features = Sequence[Mapping[str, Any]]
+Examples = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Classifier(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
-def collate(rows: Features) -> dict[str, Tensor]:
+def collate(rows: Examples) -> dict[str, Tensor]:
     def padded(name: str) -> Tensor:
         return pad([np.array(row[name]) for row in rows], torch.device("cpu"))
 
@@ -82,7 +82,7 @@ def _moved(batch: Mapping[str, Tensor], device: torch.device) -> dict[str, Tenso
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-def train(module: nn.Module, rows: Features, schedule: Schedule, seed: int, device: torch.device) -> None:
+def train_classifier(module: nn.Module, rows: Examples, schedule: Schedule, seed: int, device: torch.device) -> None:
     """AdamW with no weight decay, gradients clipped at 1, and a learning rate that falls linearly to 0."""
     parameters = [parameter for parameter in module.train().parameters() if parameter.requires_grad]
     # Not the fused kernel: it assumes dense weights, and the bridge's q, k and v are slices.
@@ -101,7 +101,7 @@ def train(module: nn.Module, rows: Features, schedule: Schedule, seed: int, devi
 
 
 def fine_tuned_outputs(
-    model: Model, plan: Plan, rows: Features, held_out: Features, outputs: int, schedule: Schedule, seed: int, size: int
+    model: Model, plan: Plan, rows: Examples, held_out: Examples, outputs: int, schedule: Schedule, seed: int, size: int
 ) -> Float[Tensor, "example output"]:
     """The predictions for `held_out`, made `size` at a time. They are NaN if the plan or its training overflowed."""
     with seeded(seed, model.device):
@@ -111,7 +111,7 @@ def fine_tuned_outputs(
         classifier = Classifier(Model(bridge), plan, new_head(model.d_model, outputs, seed))
         for parameter in classifier.body.parameters():
             parameter.requires_grad_(not schedule.head_only)
-        train(classifier, rows, schedule, seed, model.device)
+        train_classifier(classifier, rows, schedule, seed, model.device)
     classifier.eval()
     found, longest = [], max(len(row["tokens"]) for row in held_out)
     size = 1 if model.architecture.has_long_angles(longest) else size

@@ -17,7 +17,7 @@ class Compared(NamedTuple):
     against: list[int]
 
 
-class ScoreOptions(Options):
+class AttentionScoreOptions(Options):
     heads: list[Head] | None
     query: Places
     key: Places

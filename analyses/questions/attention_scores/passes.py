@@ -20,7 +20,7 @@ from interp.models.lens.model import Activations, Model, Tap
 from interp.models.lens.packed_blocks import blocks_of
 
 _MOST_OUTPUTS = 2**22  # Numbers in the senders' outputs at one piece's queries, and at its keys.
-Index = Int[Tensor, "row position"]
+PositionIndex = Int[Tensor, "row position"]
 
 
 def taps_for(model: Model, layers: Sequence[int]) -> dict[str, Tap]:
@@ -78,7 +78,7 @@ class BatchScores:
                 )
         return scores[:, self.heads[layer]].softmax(-1).where(self.counted(layer)[:, None], 0).sum((2, 3))
 
-    def _tiles(self) -> Iterator[tuple[Int[Tensor, " row"], Index, Index, Index]]:
+    def _tiles(self) -> Iterator[tuple[Int[Tensor, " row"], PositionIndex, PositionIndex, PositionIndex]]:
         """Rows, each with equally many queries, keys and keys to set those against. A long row appears many times."""
         model = self.model
         size = max(1, min(128, _MOST_OUTPUTS // ((1 + max(self.heads) * (model.n_heads + 1)) * model.d_model)))
@@ -95,7 +95,7 @@ class BatchScores:
                 rows, queries_, keys_, against_ = (torch.tensor(x, dtype=torch.long).to(model.device) for x in columns)
                 yield rows, queries_, keys_, against_
 
-    def _senders(self, rows: Int[Tensor, " row"], positions: Index) -> Senders:
+    def _senders(self, rows: Int[Tensor, " row"], positions: PositionIndex) -> Senders:
         each = rows.repeat_interleave(positions.shape[1])
         return Senders.at(blocks_of(self.model), self.activations, self._inputs, each, positions.flatten())
 

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from analyses.questions.attention_scores.options import ScoreOptions
+from analyses.questions.attention_scores.options import AttentionScoreOptions
 from analyses.questions.attention_scores.passes import BatchScores, taps_for
 from analyses.questions.attention_scores.tables import SIDES, tables_of
 from interp.data.batches import Batch
@@ -83,7 +83,7 @@ class _Kept:
 
 
 class ScoreProbe(Probe):
-    def __init__(self, options: ScoreOptions, context: Context) -> None:
+    def __init__(self, options: AttentionScoreOptions, context: Context) -> None:
         self.options, self.context, self.model = options, context, context.model
         self.compared = {unit.number: options.compared_in(unit) for unit in context.units}
         require_described_blocks(self.model)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from analyses.questions.attention_scores.options import ScoreOptions
+from analyses.questions.attention_scores.options import AttentionScoreOptions
 from analyses.questions.attention_scores.probe import ScoreProbe
 from analyses.questions.attention_scores.tables import HEADS, NMAE
 from interp.components import require_heads
@@ -27,7 +27,7 @@ def _in_words(places: Places, every: str) -> str:
 
 
 class AttentionScores(Question):
-    options: ScoreOptions
+    options: AttentionScoreOptions
 
     def source(self) -> Source:
         options = self.options

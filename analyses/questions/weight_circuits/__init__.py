@@ -28,7 +28,7 @@ def _tokens(given: Any) -> int | list[int]:
     return list(dict.fromkeys(checked("tokens", _Ids, given)))
 
 
-Tokens = Annotated[
+TokenSample = Annotated[
     Any,
     PlainValidator(_tokens),
     Flag(list[int], "How many tokens to draw, or two or more token ids.", lambda ids: ids if ids[1:] else ids[0]),
@@ -39,7 +39,7 @@ Tokens = Annotated[
 def weight_circuits(
     models: Models,
     *,
-    tokens: Tokens = 1000,
+    tokens: TokenSample = 1000,
     max_tokens: Count = 512,
     max_docs: Count | None = None,
     pack: bool = False,

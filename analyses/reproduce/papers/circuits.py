@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from analyses.reproduce.claims import Claim, Column, Paper, Reader, Section, metric
+from analyses.reproduce.claims import Claim, Column, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.data.tasks.greater_than import greater_than
 from interp.data.tasks.ioi import ioi
@@ -90,7 +90,7 @@ PAPER = Paper(
     "circuits",
     "Wang et al., Hanna et al. and MIB, on circuits in GPT-2 small (arXiv 2211.00593, 2403.17806, 2504.13151)",
     [
-        Section(
+        PaperSection(
             "Circuits of edges, by integrated gradients",
             "1,000 greater-than pairs in EAP-IG's notebook, and MIB's IOI pairs. Their gradients are at the left ends "
             "of five steps, and ours at the midpoints.",
@@ -98,7 +98,7 @@ PAPER = Paper(
             _FIGURES,
             each=_circuits,
         ),
-        Section(
+        PaperSection(
             "The heads of the IOI circuit, by path patching",
             "several templates, with three unrelated names in the corrupt prompt. Heads are listed by size in our "
             "columns.",

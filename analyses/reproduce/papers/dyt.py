@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from analyses.reproduce.claims import Claim, Column, Paper, Reader, Section, metric
+from analyses.reproduce.claims import Claim, Column, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from analyses.reproduce.papers.training import preset
 from interp.results.result import Result
@@ -53,21 +53,21 @@ PAPER = Paper(
     "dyt",
     "Zhu et al., Transformers without Normalization (arXiv 2503.10622)",
     [
-        Section(
+        PaperSection(
             "What a norm computes",
             "plots for vision, speech and diffusion models, and no text model.",
             _CURVES,
             {"curves": ["tokens", "fit"]},
             each=_curves,
         ),
-        Section(
+        PaperSection(
             "What can replace a norm",
             "ImageNet accuracy of ViT-B, where higher is better. Ours is the loss of a small language model.",
             _REPLACEMENTS,
             {"replacements": ["loss", "curves"]},
             once=preset("replacements"),
         ),
-        Section(
+        PaperSection(
             "DyT's α",
             "ViT-B and ConvNeXt-B for its path, and LLaMA on 30 billion tokens for its initial value.",
             _ALPHA,

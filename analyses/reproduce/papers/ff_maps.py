@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from analyses.reproduce.claims import Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.claims import Claim, Column, Measured, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.data.texts import SAMPLE, read_texts
 from interp.results.presentation import Metric
@@ -31,7 +31,7 @@ def _maps(subject: OpenCheckpoint) -> Mapping[str, Result]:
     return subject.ask("maps", "ff_maps", texts=texts, categories={"expression": _EXPRESSIONS}, keep_maps=1, **reading)
 
 
-def _three_steps(found: Column) -> Estimate:
+def _three_steps(found: Column) -> Measured:
     ff, residual, norm = (found.metric("maps", f"change_ff{step}") for step in ("", "_residual", "_norm"))
     return ff + residual + norm
 
@@ -41,7 +41,7 @@ def _mean(table: str, column: str, scale: float = 1, **where: str) -> Reader:
 
 
 def _gain(category: str, layers: Callable[[int], range] = range) -> Reader:
-    def read(found: Column) -> Estimate:
+    def read(found: Column) -> Measured:
         depth = found.table("maps", "changes")["layer"].nunique()
         where: dict[str, list[object]] = {"category": [category], "layer": [*layers(depth)]}
         return found.metric(
@@ -56,7 +56,7 @@ def _most_changed(found: Column) -> str:
     return ", ".join(map(str, found.table("maps", "changes", step="FF").nlargest(2, "change")["layer"]))
 
 
-def _after_norm(found: Column) -> Estimate:
+def _after_norm(found: Column) -> Measured:
     """The scope that the 2021 paper calls AttnResLn-N is ATB only where the norm comes after the sum."""
     found.table("maps", "mixing", scope="ATBFF")
     return found.metric("maps", "mixing_ATB")
@@ -107,7 +107,7 @@ PAPER = Paper(
     "ff-maps",
     "Kobayashi et al., on feed-forward blocks in attention maps (arXiv 2302.00456)",
     [
-        Section(
+        PaperSection(
             "Maps through the feed-forward block",
             "eleven masked models and GPT-2, on Wikipedia and SST-2. The mixing ratios are from 2021, on 992 pairs of "
             "segments of up to 128 tokens with 12% masked. Figures are means over layers.",

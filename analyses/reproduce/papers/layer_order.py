@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.claims import AbsentError, Claim, Column, Measured, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
 from interp.layer_plans.plan import SINGLES, SPANS, Plan, Variant, layers_affected, valid_starts
@@ -50,7 +50,7 @@ def _similarity(subject: OpenCheckpoint) -> Mapping[str, Result]:
 
 
 def _cost(variant: Variant, place: str) -> Reader:
-    def read(found: Column) -> Estimate:
+    def read(found: Column) -> Measured:
         skipped = Plan(found.result("order").options["plans"][0])  # The model without its first layer.
         where = {"change": [str(_single(variant, place, len(skipped) + 1))]}
         return found.metric("order", Metric("", "", stats="plans", top="loss_increase", bottom="count", where=where))
@@ -138,14 +138,14 @@ PAPER = Paper(
     "layer-order",
     "Sun et al., Transformer Layers as Painters (arXiv 2407.09298)",
     [
-        Section(
+        PaperSection(
             "Changing the order",
             "five benchmarks on Llama 2 (7B to 70B), Mistral-7B and Pythia-6.9B, with ten random orders.",
             _ORDER,
             {"order": ["curves", "by_variant", "loss"], "loops": ["loops"]},
             each=_order,
         ),
-        Section(
+        PaperSection(
             "A shared space",
             "100 LAMBADA passages, with each one's positions and width flattened into one vector.",
             _SIMILARITY,

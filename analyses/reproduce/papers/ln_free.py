@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.claims import AbsentError, Claim, Column, Measured, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.errors import UnsupportedError
 from interp.results.presentation import Metric
@@ -64,14 +64,14 @@ def _patching(subject: OpenCheckpoint) -> Mapping[str, Result]:
 def _frozen(part: str, name: str, minus_live: bool = False) -> Reader:
     """The original's figure with its norms frozen: the same model, so that no imitation is involved."""
 
-    def read(found: Column) -> Estimate:
+    def read(found: Column) -> Measured:
         frozen = found.metric(f"frozen_{part}", name, found.label + FROZEN)
         return frozen - found.metric(part, name) if minus_live else frozen
 
     return read
 
 
-def _top_effect(found: Column) -> Estimate:
+def _top_effect(found: Column) -> Measured:
     first = {"neuron": found.result("neurons").options["neurons"][:1]}
     return found.metric("neurons", Metric("", "", stats="ablations", top="total_effect", bottom="count", where=first))
 
@@ -185,7 +185,7 @@ PAPER = Paper(
     "ln-free",
     "Baroni et al., on GPT-2 without LayerNorm (arXiv 2507.02559)",
     [
-        Section(
+        PaperSection(
             "Analyses of text",
             f"1,000 rows of 512 tokens of the filtered Pile, or 250 for the ablations. {_ORDER}",
             _TEXT,
@@ -200,7 +200,7 @@ PAPER = Paper(
             },
             each=_text,
         ),
-        Section(
+        PaperSection(
             "Attribution patching",
             f"480 IOI prompts from the same template, with other names, patched at resid_pre. {_ORDER}",
             _PATCHING,

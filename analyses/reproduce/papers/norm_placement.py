@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from analyses.reproduce.claims import AbsentError, Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.claims import AbsentError, Claim, Column, Measured, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import Workspace
 from analyses.reproduce.papers.training import preset
 from interp.results.result import Result
@@ -15,7 +15,7 @@ def _theory(workspace: Workspace) -> Mapping[str, Result]:
     return workspace.ask("theory", "norm_placement", **workspace.size.theory)
 
 
-def _growth(found: Column) -> Estimate:
+def _growth(found: Column) -> Measured:
     depth = found.result("theory").options["depths"][-1]
     last = found.metric("theory", "last_squared_norm", _PRE)
     return replace(last, draws=last.draws.derived((last.draws.values - 1) / depth))
@@ -24,7 +24,7 @@ def _growth(found: Column) -> Estimate:
 def _warmed(stem: str, arm: str, longest: bool) -> Reader:
     """A metric of the runs with no warm-up, or with the longest."""
 
-    def read(found: Column) -> Estimate:
+    def read(found: Column) -> Measured:
         names = [name for name in found.result("warmup").summary["metric"] if name.startswith(f"{stem}_")]
         if not names:
             raise AbsentError
@@ -64,14 +64,14 @@ PAPER = Paper(
     "norm-placement",
     "Xiong et al., On Layer Normalization in the Transformer Architecture (arXiv 2002.04745)",
     [
-        Section(
+        PaperSection(
             "At initialisation",
             "theory for one head with uniform attention and an MLP of width d. Our models are built to match.",
             _THEORY,
             {"theory": ["depths", "hidden_norms", "gradients"]},
             once=_theory,
         ),
-        Section(
+        PaperSection(
             "Warm-up",
             "translation on IWSLT14 with 6+6 layers, where higher is better. Ours is a small language model's loss.",
             _WARMUP,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from analyses.reproduce.claims import Claim, Column, Estimate, Paper, Reader, Section, metric
+from analyses.reproduce.claims import Claim, Column, Measured, Paper, PaperSection, Reader, metric
 from analyses.reproduce.experiments import OpenCheckpoint
 from interp.results.renaming import FROZEN
 from interp.results.result import Result
@@ -15,7 +15,7 @@ def _causes(subject: OpenCheckpoint) -> Mapping[str, Result]:
 
 
 def _left(intervention: str) -> Reader:
-    def read(found: Column) -> Estimate:
+    def read(found: Column) -> Measured:
         left = next(x for x in found.result("causes")._presentation.metrics if x.name == "writers_sink_left")
         return found.metric("causes", replace(left, where={"intervention": [intervention]}))
 
@@ -48,7 +48,7 @@ PAPER = Paper(
     "sinks",
     "The causes of GPT-2's attention sink (arXiv 2604.14722)",
     [
-        Section(
+        PaperSection(
             "What the sink needs",
             "GPT-2 small on texts of 40 tokens: the mean attention from the second half of the queries to position 0, "
             "in layers 3 to 10. These figures are quoted from a secondary account.",

@@ -11,7 +11,7 @@ import pandas as pd
 from interp.files import public_name
 from interp.results.contents import ResultContents
 from interp.results.crossed import norms_of, plain_label
-from interp.results.marks import MARKS, NOT_RECORDED, basis_of, joined, mark_sentence
+from interp.results.marks import MARKS, NOT_RECORDED, basis_of, listed_with_and, mark_sentence
 from interp.results.views import View, value_columns
 
 _CHANGES = {"live": "with its norms kept and", "dyt": "with Dynamic Tanh in place of its norms and"}
@@ -63,7 +63,7 @@ def figure_basis(view: View, result: ResultContents, provenance: Mapping[str, Ma
     sentences = []
     for (kind, why, named), own in checkpoints.items():
         if kind == "algebra" and named:  # The figure shows more than the identity, so only the reason is given.
-            sentences.append(f"By algebra in {joined(list(own))}: {why[:1].lower()}{why[1:]}")
+            sentences.append(f"By algebra in {listed_with_and(list(own))}: {why[:1].lower()}{why[1:]}")
         elif kind in MARKS:
             sentence = mark_sentence(kind, why, list(own), named)
             sentences.append(sentence.removeprefix(f"{MARKS[kind][0]} ") if named else sentence)

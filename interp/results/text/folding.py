@@ -14,7 +14,7 @@ _ROUTINE = re.compile(r"were cut at|model-written sample|^[≡†]")
 
 class FoldedNotes(NamedTuple):
     shown: list[str]
-    folded: list[str]
+    folded_notes: list[str]
 
 
 def _in_words(note: str, result: ResultContents) -> str:
@@ -28,7 +28,9 @@ def _in_words(note: str, result: ResultContents) -> str:
     return re.sub(r"`\w+`|(?<![\w'\"=])[a-z]+_[\w-]+(?![\w'\"=])", label, note)
 
 
-def folded(results: Sequence[ResultContents], *, about_twins: bool = True, said: Collection[str] = ()) -> FoldedNotes:
+def folded_notes(
+    results: Sequence[ResultContents], *, about_twins: bool = True, said: Collection[str] = ()
+) -> FoldedNotes:
     """The notes of results that stand together, but for those that are `said` elsewhere.
 
     All that concerns the twins is shown as one short note. A page that describes them leaves out `about_twins`.

@@ -5,7 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from interp.results.contents import ResultContents
 from interp.results.marks import MARKS
 from interp.results.text import prose
-from interp.results.text.folding import folded
+from interp.results.text.folding import folded_notes
 
 TEMPLATES = Environment(
     loader=PackageLoader("interp.results"),
@@ -25,6 +25,6 @@ def fragment(result: ResultContents) -> str:
         leading=prose.leading_tables(result),
         table=table,
         findings=prose.agreement(result),
-        notes=folded([result]),
+        notes=folded_notes([result]),
         has_intervals=result.summary["low"].notna().any(),
     )

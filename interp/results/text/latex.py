@@ -41,7 +41,7 @@ PAGE_INCHES = 6.5  # A letter page with margins of an inch.
 
 
 @dataclass(frozen=True)
-class Paper:
+class PageLayout:
     """Where a table will stand."""
 
     inches: float = PAGE_INCHES
@@ -176,7 +176,7 @@ def _tabular(block: Sequence[tuple[_Column, float]], longtable: bool) -> list[st
     return [rf"\noindent\begin{{tabular}}{{{sides}}}", *head, *body, r"\bottomrule", r"\end{tabular}%"]
 
 
-def latex(rows: Sequence[Sequence[Cell]], keys: int, notes: Sequence[str], paper: Paper) -> list[str]:
+def latex(rows: Sequence[Sequence[Cell]], keys: int, notes: Sequence[str], paper: PageLayout) -> list[str]:
     """The lines of a file to `\\input`. The first row is the header, and the first `keys` columns name the rows."""
     blocks = _blocks(rows, keys, paper.inches * _POINTS_PER_INCH - 1)
     look = blocks[0][0][0].look

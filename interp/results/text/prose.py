@@ -15,7 +15,7 @@ from interp.results.contents import ResultContents
 from interp.results.intervals import filtered
 from interp.results.marks import MARKS
 from interp.results.presentation import Metric
-from interp.results.text.folding import folded
+from interp.results.text.folding import folded_notes
 from interp.results.text.headers import row_names
 
 _ROUNDING = 1e-6  # Relative, in float32.
@@ -311,7 +311,7 @@ def as_text(
         largest = [line for title, table in leading for line in (visible(title), *_printed(table, False), "")]
         printed = ["", *largest, *printed]
     findings = [] if headline else [sentence for result in results for sentence in agreement(result)]
-    shown, rest = folded(results) if fold else (list(dict.fromkeys(x for one in results for x in one.notes)), [])
+    shown, rest = folded_notes(results) if fold else (list(dict.fromkeys(x for one in results for x in one.notes)), [])
     wrapped = [*map(_paragraph, [*findings, *extra]), *(_paragraph(note, "* ") for note in shown)]
     if rest:
         count = f"{len(rest)} more notes are" if rest[1:] else "One more note is"

@@ -6,7 +6,7 @@ from typing import Any
 
 from interp.results.contents import ResultContents
 from interp.results.crossed import norms_of, plain_label
-from interp.results.marks import joined
+from interp.results.marks import listed_with_and
 from interp.results.notes import twin_notice
 from interp.results.text import prose
 
@@ -116,7 +116,7 @@ def _finding(sentence: str, line: prose.Line, baseline: str) -> str:
         for label, (value, _) in line.values.items()
     ]
     verdicts = [prose.verdict(line, label, baseline) for label in line.paired if label not in line.marks]
-    return " ".join([sentence.format(joined(values)), *filter(None, verdicts)])
+    return " ".join([sentence.format(listed_with_and(values)), *filter(None, verdicts)])
 
 
 def opening(results: Sequence[ResultContents]) -> list[str]:

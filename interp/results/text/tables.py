@@ -16,13 +16,13 @@ from interp.results.notes import gaps_on_input, twin_notes
 from interp.results.text import prose
 from interp.results.text.cells import Cell, Number, numeric_columns, rounded
 from interp.results.text.headers import column_titles, readable
-from interp.results.text.latex import Paper, latex
+from interp.results.text.latex import PageLayout, latex
 from interp.results.text.selection import Selection, bounds_of, flattened, in_numeric_order, key_columns
 
 TABLE_SUFFIXES = (".tex", ".md", ".csv")
 MOST_ROWS = 10_000  # In a table for reading.
 
-_ALL, _PAGE = Selection(), Paper()
+_ALL, _PAGE = Selection(), PageLayout()
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -109,7 +109,9 @@ def _notes(results: Sequence[ResultContents], kind: str) -> list[str]:
     return safe if len(safe) >= len(notes) else [*safe, "Read the rest of result.notes before you quote a number."]
 
 
-def _printed(rows: Sequence[Sequence[Cell]], keys: int, notes: Sequence[str] | None, kind: str, paper: Paper) -> bytes:
+def _printed(
+    rows: Sequence[Sequence[Cell]], keys: int, notes: Sequence[str] | None, kind: str, paper: PageLayout
+) -> bytes:
     """`notes` is None for a user's own table, whose intervals may be of any kind."""
     bracketed = any(isinstance(cell, Number) and cell.bounds for row in rows for cell in row)
     notes = [*["Brackets hold 95% intervals."] * (bracketed and notes is not None), *(notes or ())]
@@ -128,7 +130,7 @@ def _frame(
     table: pd.DataFrame,
     kind: str,
     selection: Selection,
-    paper: Paper,
+    paper: PageLayout,
     titles: Mapping[str, str],
     notes: Sequence[str] | None,
 ) -> bytes:
@@ -142,13 +144,15 @@ def _frame(
 
 
 def render_rows(
-    result: ResultContents, name: str, rows: pd.DataFrame, kind: str, paper: Paper, selection: Selection = _ALL
+    result: ResultContents, name: str, rows: pd.DataFrame, kind: str, paper: PageLayout, selection: Selection = _ALL
 ) -> bytes:
     """Rows of a result's table as the content of a file of that `kind`."""
     return _frame(rows, kind, selection, paper, column_titles(result, name), _notes([result], kind))
 
 
-def render(result: ResultContents, name: str, kind: str, selection: Selection = _ALL, paper: Paper = _PAGE) -> bytes:
+def render(
+    result: ResultContents, name: str, kind: str, selection: Selection = _ALL, paper: PageLayout = _PAGE
+) -> bytes:
     """One of a result's tables as the content of a file of that `kind`."""
     tables = {"summary": result.summary, "differences": result.differences, **result.tables}
     check_choice("table", name, tables)
@@ -176,6 +180,6 @@ def render_comparison(table: prose.ComparisonTable, kind: str, results: Sequence
     )
 
 
-def render_frame(table: pd.DataFrame, kind: str, selection: Selection = _ALL, paper: Paper = _PAGE) -> bytes:
+def render_frame(table: pd.DataFrame, kind: str, selection: Selection = _ALL, paper: PageLayout = _PAGE) -> bytes:
     """Any DataFrame as the content of a file of that `kind`."""
     return _frame(flattened(table), kind, selection, paper, {}, None)

@@ -15,7 +15,7 @@ from analyses.cli import main
 from interp import NormscopeError, Plan
 from interp.data.tasks.glue import LabelledTask
 from interp.models.lens.model import Model
-from interp.training.classify import Schedule, collate, fine_tuned_outputs, new_head, train
+from interp.training.classify import Schedule, collate, fine_tuned_outputs, new_head, train_classifier
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def test_training_equals_that_of_a_rebuilt_model(bridge, family, head_only):
     found = fine_tuned_outputs(model, Plan(steps), rows, rows, 2, schedule, 0, 5)
     literal = Literal(rebuilt(tiny.plain(family, **changes).double(), steps), model.architecture.causal)
     literal.body.requires_grad_(not head_only)
-    train(literal, rows, schedule, 0, torch.device("cpu"))
+    train_classifier(literal, rows, schedule, 0, torch.device("cpu"))
     torch.testing.assert_close(found, literal.eval()(**collate(rows))["logits"].detach(), rtol=0, atol=1e-5)
 
 
@@ -58,7 +58,7 @@ def test_training_equals_the_trainers_with_dropout_over_two_epochs(bridge, tmp_p
     task = LabelledTask.read(TRAIN[:14], VALIDATION, 64, None, False)
     rows = task.features(task.train, Model(bridge("bert")).encoder)
     ours, theirs = (Literal(tiny.plain("bert").double(), causal=False) for _ in range(2))
-    train(ours, rows, Schedule(False, 2, 3e-3, 4), 5, torch.device("cpu"))
+    train_classifier(ours, rows, Schedule(False, 2, 3e-3, 4), 5, torch.device("cpu"))
     options = {"num_train_epochs": 2, "learning_rate": 3e-3, "per_device_train_batch_size": 4, "seed": 5}
     quiet = {"use_cpu": True, "remove_unused_columns": False, "save_strategy": "no", "report_to": "none"}
     transformers.Trainer(theirs, transformers.TrainingArguments(tmp_path, **options, **quiet), collate, rows).train()

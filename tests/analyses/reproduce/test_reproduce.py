@@ -142,7 +142,7 @@ def test_the_published_patching_statistic_is_against_the_control(folder, tmp_pat
     command = sys.modules["analyses.cli.reproduce"]
     assert set(command.PUBLISHED[1:]) <= PUBLISHED.keys()
     models = [str(folder(seed=seed)) for seed in range(3)]
-    monkeypatch.setattr(command, "PUBLISHED", models)
+    monkeypatch.setattr(command, "THEIRS", models)
     assert reproduce(tmp_path, "--published", f"bert={folder('bert')}", "--paper", "ln-free") == 0
     gain = analyses.patching(models[1:], max_docs=4).tables["improvement_summary"].set_index("averaging")
     found = rows(tmp_path / "ln-free.md")

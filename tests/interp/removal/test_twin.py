@@ -150,7 +150,7 @@ def test_a_twin_that_lost_its_facts_opens_only_by_its_recipes_name(cache, making
 
 def test_two_callers_make_one_twin(cache, makings, folder):
     original = locate(folder()).original()
-    identity = twins.Identity(original.weights_hash, original.module.config, original.encoder)
+    identity = twins.TwinSource(original.weights_hash, original.module.config, original.encoder)
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(lambda _: twins.cached(original, identity, "ln-free", {0: "a"}, "cpu"), range(2)))
     assert found == makings * 2
