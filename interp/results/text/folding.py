@@ -14,7 +14,7 @@ _ROUTINE = re.compile(r"were cut at|model-written sample|^[≡†]")
 
 class FoldedNotes(NamedTuple):
     shown: list[str]
-    folded_notes: list[str]
+    folded: list[str]
 
 
 def _in_words(note: str, result: ResultContents) -> str:
