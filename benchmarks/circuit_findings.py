@@ -1,13 +1,13 @@
 """The runs behind docs/findings/circuits.md, and behind the comparison of rankings in docs/circuits.md.
 
-    python benchmarks/circuit_findings.py gpt2 gpt2:ln-free --text docs.jsonl --out out/circuits
+    python benchmarks/circuit_findings.py gpt2 gpt2:ln-free --out out/circuits
 
-error     Every edge's effect on IOI to 2%, and how far the gradient is from it.
-survival  The first checkpoint's circuits, scored in every checkpoint.
-repair    Self-repair in the later half of the layers, on IOI and on text.
-rankings  In the first checkpoint, circuits ranked by effects beside those ranked by integrated gradients.
+survival  The first checkpoint's circuits, ranked by integrated gradients, scored in every checkpoint.
+rankings  Its circuits ranked by effects, to set beside those.
+error     How far the gradient is from the edges' effects.
+repair    Self-repair in the later half of the layers.
 
-All but the last run with crossed norms. Each finished result is kept in `--out`, so a repeated call only prints.
+All but `rankings` cross the norms. Each finished result is kept in `--out`, so a repeated call only prints.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def tasks(n, seed):
 class Study:
     def __init__(self, arguments):
         self.arguments, self.original = arguments, arguments.models[0]
-        self.choosing, self.scoring = tasks(arguments.pairs, 0), tasks(arguments.pairs, 1)
+        self.choosing, self.scoring = ({x: tasks(arguments.pairs, seed)[x] for x in arguments.tasks} for seed in (0, 1))
 
     def kept(self, name, part, analysis, **options):
         folder = self.arguments.out / slug(name) / part
@@ -48,41 +48,46 @@ class Study:
         print(f"\n== {part}\n{result}\n{result.summary.round(3).to_string()}")
         return result
 
-    def ranking(self, task, estimator, **options):
+    def ranking(self, task):
         pairs, metric = self.choosing[task]
-        given = {"pairs": pairs, "metric": metric, "estimator": estimator, **options}
-        return self.kept(self.original, f"{estimator}-{task}", analyses.edge_patching, **given)
+        return self.kept(self.original, f"integrated-{task}", analyses.edge_patching, pairs=pairs, metric=metric)
+
+    def effects(self, task):
+        pairs, metric = self.choosing[task]
+        given = {"pairs": pairs, "metric": metric, "estimator": ["local", "gradient"], "tolerance": 0.02, "audit": 16}
+        return self.kept(self.original, f"effects-{task}", analyses.edge_patching, norms="crossed", **given)
 
     def error(self):
-        given = {"pairs": self.choosing["ioi"][0], "estimator": ["local", "gradient"], "tolerance": 0.02}
-        return self.crossed("error", analyses.edge_patching, audit=16, **given)
+        """A tolerance costs an LN-free twin three times as much, so there the error is from a screen and an audit."""
+        for task, (pairs, metric) in self.choosing.items():
+            print(self.effects(task))
+            given = {"pairs": pairs, "metric": metric, "estimator": "gradient", "screen": 40, "audit": 16}
+            for name in self.arguments.models[1:]:
+                print(self.kept(name, f"screen-{task}", analyses.edge_patching, norms="crossed", **given))
 
     def survival(self):
         for task, (pairs, _) in self.scoring.items():
-            given = {"pairs": pairs, "ranking": self.ranking(task, "integrated"), "sizes": SIZES}
+            given = {"pairs": pairs, "ranking": self.ranking(task), "sizes": SIZES}
             self.crossed(f"survival-{task}", analyses.faithfulness, random=0, **given)
 
     def repair(self):
         sizes = load(self.original).cfg
         heads = [(layer, head) for layer in range(sizes.n_layers // 2, sizes.n_layers) for head in range(sizes.n_heads)]
-        self.crossed("repair-ioi", analyses.self_repair, pairs=self.scoring["ioi"][0], heads=heads)
-        text = {"texts": self.arguments.text, "max_docs": self.arguments.pairs, "max_tokens": 32}
-        self.crossed("repair-text", analyses.self_repair, heads=heads, **text)
+        for task, (pairs, metric) in self.scoring.items():
+            self.crossed(f"repair-{task}", analyses.self_repair, pairs=pairs, metric=metric, heads=heads)
 
     def rankings(self):
         for task, (pairs, _) in self.scoring.items():
-            effects = self.error() if task == "ioi" else self.ranking(task, "local", tolerance=0.02, audit=4)
-            for name, ranking in {"effect": effects, "integrated": self.ranking(task, "integrated")}.items():
-                given = {"pairs": pairs, "ranking": ranking, "ranked_on": self.original, "sizes": [100, 200, 500, 1000]}
-                result = self.kept(self.original, f"by-{name}-{task}", analyses.faithfulness, random=0, **given)
-                print(f"\n== {task}, ranked by {name}\n{result.tables['curve'].round(3).to_string()}")
+            given = {"pairs": pairs, "ranking": self.effects(task), "ranked_on": self.original, "sizes": SIZES}
+            result = self.kept(self.original, f"by-effect-{task}", analyses.faithfulness, random=0, **given)
+            print(f"\n== {task}, ranked by effects\n{result.tables['curve'].round(3).to_string()}")
 
 
 def main():
-    parts = ["error", "survival", "repair", "rankings"]
+    parts = ["survival", "rankings", "error", "repair"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--text", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=["ioi", "greater-than", "induction"], default=["ioi"])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--pairs", type=int, default=64)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
