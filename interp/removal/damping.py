@@ -24,13 +24,10 @@ class Damping(nn.Module):
         self.removed = nn.Buffer(1 - sizes[count] / sizes[:count, None].clamp(min=1e-30))
         self._linear = [linear]  # In a list, so that its weights are not saved a second time.
 
-    def _gradient(self) -> Float[Tensor, "inputs outputs"]:
-        (linear,) = self._linear
-        return linear.weight.grad.T if isinstance(linear, nn.Linear) else linear.weight.grad
-
     @torch.no_grad()
     def before_step(self, *_: object) -> None:
-        gradient = self._gradient()
+        stored = self._linear[0].weight.grad
+        gradient = stored.T if isinstance(self._linear[0], nn.Linear) else stored
         gradient.addmm_(self.directions, self.removed * (self.directions.T @ gradient), alpha=-1)
         self._before = self.directions.T @ matrix(*self._linear)
 

@@ -35,7 +35,7 @@ class _Task(nn.Module):
     ) -> None:
         super().__init__()
         self.teacher, self.student, self.seen, self.head, self.recipe = teacher, student, rebuilt.seen, head, recipe
-        self.dampings = nn.ModuleList()
+        self.dampings: Any = nn.ModuleList()
         self.context = teacher.module.config.max_position_embeddings
         self.body, self.last, self.sink = student.module.base_model, rebuilt.last, rebuilt.sink
         self.early = nn.ParameterList(

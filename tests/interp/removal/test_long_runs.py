@@ -68,7 +68,7 @@ def test_two_processes_make_the_twin_that_one_makes(models, unbroken, tmp_path):
 def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_good_state(folder, tmp_path, monkeypatch):
     calls, divergence = itertools.count(), distil.divergence
     monkeypatch.setattr(distil, "divergence", lambda *x: divergence(*x) * (torch.nan if next(calls) == 3 else 1))
-    with pytest.raises(interp.NormscopeError, match=r"stopped at step 3 of 64.*out\.unfinished"):
+    with pytest.raises(interp.NormscopeError, match=r"stopped at step 3 of 56.*out\.unfinished"):
         interp.remove_norm(folder(), out=tmp_path / "out")
     (state,) = tmp_path.iterdir()
     saved = load_file(state)

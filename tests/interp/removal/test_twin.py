@@ -127,7 +127,7 @@ def test_the_cache_is_keyed_by_weights_and_not_by_name(cache, makings, folder, t
     assert len(set(makings)) == 2
 
 
-@pytest.mark.parametrize("change", [{"scale_attn_weights": False}, {"layer_norm_epsilon": 0.1}, {"n_head": 2}])
+@pytest.mark.parametrize("change", [{"reorder_and_upcast_attn": True}, {"layer_norm_epsilon": 0.1}, {"n_head": 2}])
 def test_the_same_weights_under_another_configuration_get_another_twin(cache, makings, folder, tmp_path, change):
     config = shutil.copytree(folder(), tmp_path / "copy") / "config.json"
     locate(f"{folder()}:ln-free").weights_folder()
