@@ -60,6 +60,7 @@ nav:
       - docs/findings/ln-free.md
       - docs/findings/medium.md
       - docs/findings/circuits.md
+      - docs/findings/steering.md
       - docs/findings/ff-maps.md
       - docs/findings/layer-order.md
       - docs/findings/norm-placement.md

@@ -17,7 +17,7 @@ import analyses
 import interp
 from interp.results.intervals import mean_intervals
 
-LAYERS, STRENGTHS = [3, 6, 9, 11], [-1, -4, -16]
+LAYERS, STRENGTHS = [6, 9, 11], [-1, -4, -16]
 #: In each set of weights, the run whose norms respond to the edit and the run whose norms do not.
 RUNS = {"GPT-2": ("gpt2", "gpt2 (frozen norms)"), "twin": ("twin (restored norms)", "twin")}
 

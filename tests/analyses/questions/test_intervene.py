@@ -71,7 +71,7 @@ def test_the_known_answers_on_gpt2(gpt2):
     for edit, options, expected in cases:
         result = analyses.intervene(gpt2, edits=edit, random=0, **shared, **options)
         assert effects(result) == pytest.approx(expected, abs=2e-4)
-    neurons = analyses.patching(gpt2, site="neurons", direction="corrupt_to_clean", screen=10, audit=1, **shared)
+    neurons = analyses.patching(gpt2, site="neurons", direction="corrupt_to_clean", **shared)
     found = neurons.tables["neurons"].query("layer == 0 and neuron == 1457")["exact"]
     assert found.tolist() == pytest.approx(cases[-1][2], abs=2e-4)
 
