@@ -46,6 +46,8 @@ NOT_RUN = {
 DEEP = re.compile(r"\ba\d+\.h\d|\bL\d+H\d|\bm\d+\.n\d|layers?[= ]\[?\d|\(\d+, \d+\)[],:]|Plan\(|--plans|starts")
 #: The pages whose figures go through the browser, which takes seconds to start. The others' are only laid out.
 DRAWN = {"docs/guide.md"}
+#: The pages that make their twins. In the others, a random LN-free model has the twin's name.
+MAKE_TWINS = {"docs/twins.md", "docs/contributors/removal.md"}
 
 AT_MOST = {"seeds": 1, "steps": 2, "permutations": 1, "epochs": 1, "random": 1}
 TEXT, PAIRS = {"max_docs": 2, "max_tokens": 16}, {"max_docs": 6, "max_tokens": 32}  # Six IOI pairs are two groups.
@@ -113,6 +115,9 @@ def workplace(page, tmp_path, monkeypatch):
         monkeypatch.setattr(export, "_render", lay_out)
     for folder in {"gpt2", *re.findall(r"\b(?:runs/[\w-]+|my-gpt2)", code)}:  # transformers reads a folder first, too.
         shutil.copytree(download("gpt2"), folder)
+    if page not in MAKE_TWINS:
+        shutil.copytree(download("gpt2_LNFree"), "gpt2:ln-free")
+        shutil.copytree(download("gpt2-control"), "gpt2:control")
     stand_ins.write_files()
 
 

@@ -11,6 +11,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import interp
+from interp.data.tasks.ioi import NAMES
 from interp.data.texts import SAMPLE
 
 #: By a part of the name in lower case. Any other name is a GPT-2.
@@ -29,7 +30,8 @@ def tokenizer(examples):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=[tiny.END], initial_alphabet=alphabet, show_progress=False)
     prompts = [pair["clean"] for pair in interp.ioi(480) + interp.greater_than(480)]
-    core.train_from_iterator([examples, *prompts, *(f"{year:02}" for year in range(100))], trainer)
+    words = [f" {name}" for name in NAMES.split()] + [f"{year:02}" for year in range(100)]
+    core.train_from_iterator([examples, *prompts, *words], trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token=tiny.END, eos_token=tiny.END)
 
 
