@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from einops import einsum
+from einops import einsum, rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -177,13 +177,23 @@ class ScorePairs:
     def _rows(self, x: Tensor) -> Tensor:
         return x.unflatten(0, (len(self.counted), -1))
 
-    def terms(self) -> Float[Tensor, "row head query_sender key_sender"]:
+    def _summed_keys(self) -> Float[Tensor, "row query sender head d_head"]:
         keys, weights = self._rows(self.keys.parts), self.counted.to(self.keys.parts.dtype) * self.scale
         if further := keys.shape[1] - weights.shape[2]:
             weights = torch.cat([weights, (-weights.sum(2, keepdim=True) / further).expand(-1, -1, further)], 2)
-        summed = einsum(weights, keys, "row query key, row key v head d -> row query v head d")
-        pattern = "row query u head d, row query v head d -> row head u v"
-        return einsum(self._rows(self.queries.parts), summed, pattern)
+        return (weights @ keys.flatten(2)).unflatten(2, keys.shape[2:])
+
+    def terms(self) -> Float[Tensor, "row head query_sender key_sender"]:
+        queries = rearrange(self._rows(self.queries.parts), "row query u head d -> row head u (query d)")
+        return queries @ rearrange(self._summed_keys(), "row query v head d -> row head v (query d)").mT
+
+    def total_terms(self) -> Float[Tensor, "head query_sender key_sender"]:
+        """`terms` summed over the rows, without holding each row's."""
+        queries, keys = (
+            rearrange(x, "row query sender head d -> head sender (row query d)")
+            for x in (self._rows(self.queries.parts), self._summed_keys())
+        )
+        return queries @ keys.mT
 
     def _each_pair(self, side: str, vectors: BySender) -> Float[Tensor, "row head sender pair"]:
         if side == "query":

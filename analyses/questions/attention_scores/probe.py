@@ -94,6 +94,7 @@ class ScoreProbe(Probe):
         self.top, self.taps = options.top or max(_TOP, room), taps_for(self.model, list(self.heads))
         self.totals: dict[int, Tensor] = {}
         self.blind = set(self.heads)  # The layers in which no query has yet seen its key.
+        self.only_batch: BatchScores | None = None  # If the input is one batch, the model need not run again.
         self.kept: dict[int, _Kept] = {}
 
     def _scores(self, batch: Batch, activations: Activations) -> BatchScores:
@@ -101,8 +102,10 @@ class ScoreProbe(Probe):
         return BatchScores(self.model, self.heads, batch, activations, compared)
 
     def observe(self, batch: Batch, activations: Activations) -> Rows:
-        for _, layer, scores in self._scores(batch, activations).pieces(None):
-            self.totals[layer] = self.totals.get(layer, 0) + scores.terms().sum(0).cpu()
+        whole = self._scores(batch, activations)
+        self.only_batch = whole if len(batch.units) == len(self.context.units) else None
+        for _, layer, scores in whole.pieces(None):
+            self.totals[layer] = self.totals.get(layer, 0) + scores.total_terms().cpu()
             if scores.counted.any():
                 self.blind.discard(layer)
         return {}
@@ -120,6 +123,9 @@ class ScoreProbe(Probe):
             terms, senders = self.totals.pop(layer), sender_names(layer, self.model.n_heads)
             tops = _largest(terms.flatten(1), self.top), _largest(_by_side(terms), self.top)
             self.kept[layer] = _Kept(layer, heads, senders, *tops)
+        if self.only_batch:
+            yield self._measure(self.only_batch)
+            return
         for batch in self.context.batches("each input's terms"):
             yield self._measure(self._scores(batch, self.model.capture(batch, [self.taps])[0]))
 
