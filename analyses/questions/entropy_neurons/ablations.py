@@ -14,11 +14,20 @@ from interp.errors import NormscopeError, UnsupportedError
 from interp.measures.final_ablation import Ablator
 from interp.measures.neuron_weights import UnembeddingSpectrum
 from interp.models.lens.model import Activations, Tap
+from interp.results import ranges
 from interp.results.intervals import UnitStatistics, ratio
 from interp.runner import Context, Probe, Rows
 
 _TOP = 7
-_EFFECTS = ("total_effect", "frozen_effect", "loss_change", "entropy_effect", "frozen_entropy_effect", "entropy_change")
+#: An effect is an absolute change.
+_EFFECTS = {
+    "total_effect": ranges.NON_NEGATIVE,
+    "frozen_effect": ranges.NON_NEGATIVE,
+    "loss_change": ranges.ANY,
+    "entropy_effect": ranges.NON_NEGATIVE,
+    "frozen_entropy_effect": ranges.NON_NEGATIVE,
+    "entropy_change": ranges.ANY,
+}
 
 
 def _rewired(context: Context, width: int) -> dict[int, str]:
@@ -156,7 +165,8 @@ class Ablations(Probe):
                 "null_share": unembedding.null_share(weights).numpy(),
             }
         )
-        effects = sample.table("ablations", ["neuron"], **{name: ratio(name, "count") for name in _EFFECTS})
+        means = {name: ratio(name, "count", range=limits) for name, limits in _EFFECTS.items()}
+        effects = sample.table("ablations", ["neuron"], **means)
         ablated = scores.loc[self.neurons].merge(effects)
         cumulative = sample.table(
             "cumulative",

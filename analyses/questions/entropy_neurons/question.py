@@ -1,6 +1,7 @@
 """How `entropy_neurons` is measured and presented."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from analyses.questions.entropy_neurons.ablations import Ablations
@@ -42,8 +43,8 @@ class EntropyNeurons(Question):
     @property
     def presentation(self) -> Presentation:
         def effect(name: str, label: str, column: str, role: str = "chosen", **rest: Any) -> Metric:
-            where = {"role": [role]}
-            return Metric(name, label, stats="ablations", top=column, bottom="count", where=where, unit="nats", **rest)
+            mean = Metric(name, label, stats="ablations", top=column, bottom="count", unit="nats", **rest)
+            return replace(mean, where={"role": [role]}, range=ranges.NON_NEGATIVE)
 
         chosen = {"role": ["chosen"]}
         return Presentation(
@@ -102,6 +103,7 @@ class EntropyNeurons(Question):
                     bottom="count",
                     by=["neuron"],
                     unit="nats",
+                    range=ranges.NON_NEGATIVE,
                 )
             ],
             labels=_LABELS,
