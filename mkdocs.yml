@@ -39,6 +39,7 @@ nav:
       - docs/twins.md
   - Look inside a model:
       - docs/explore.md
+      - docs/heads.md
       - docs/analyses.md
       - docs/ff-maps.md
   - Intervene:
@@ -59,6 +60,7 @@ nav:
       - docs/findings.md
       - docs/findings/ln-free.md
       - docs/findings/medium.md
+      - docs/findings/attention.md
       - docs/findings/circuits.md
       - docs/findings/steering.md
       - docs/findings/ff-maps.md
