@@ -11,9 +11,10 @@ from choreographer.browsers import Chromium
 
 import analyses
 import interp
+from interp.results.figures.export import write_figures
 
 FOLDER = Path(__file__).parent
-SIZE = {"max_docs": 16, "max_tokens": 64}
+SIZE = {"max_docs": 12, "max_tokens": 48}
 NAMES = {"gpt2": "GPT-2", "gpt2:ln-free": "LN-free twin"}
 PROMPT = "When Mary and John went to the store, John gave a drink to"
 
@@ -27,26 +28,30 @@ def photograph(result, picture):
             "--no-sandbox",
             "--hide-scrollbars",
             f"--user-data-dir={folder}",
-            "--window-size=1050,1075",
+            "--window-size=1100,1700",
         ]
         browser = Chromium.find_browser(skip_local=False)
         subprocess.run([browser, *flags, f"--screenshot={picture}", page.as_uri()], check=True, capture_output=True)
 
 
-def draw(models):
-    dla, sinks = analyses.direct_effect(models, **SIZE), analyses.attention_sinks(models, **SIZE)
+def draw(dla, confidence, sinks):
     parts = [
         (dla, "agreement", {"title": "Heads' direct effects"}),
-        (analyses.edge_patching(models, max_docs=16, drawn=24), "circuit", {"title": "Circuits for IOI"}),
+        (confidence, "calibration", {"title": "Calibration"}),
         (dla, "layers", {"title": "DLA's error", "quantities": ["Heads"]}),
-        (sinks, "layers", {"title": "Attention sinks", "quantities": ["sink_rate"]}),
+        (sinks, "layers", {"title": "Attention sinks", "quantities": ["sink_rate_per_query"]}),
     ]
-    interp.export(interp.compose(parts, size="two-columns", names=NAMES), FOLDER / "overview.png")
-    dla.export(FOLDER.parent / "direct-effect.svg", "layers", size="two-columns", names=NAMES)  # For the README.
-    sinks.export(FOLDER / "sinks.png", size="two-columns", names=NAMES)
+    look = {"size": "two-columns", "names": NAMES}
+    figures = {
+        FOLDER / "overview.png": interp.compose(parts, **look),
+        FOLDER / "sinks.png": sinks.plot(**look),
+        FOLDER.parent / "direct-effect.svg": dla.plot("layers", **look),  # For the README.
+    }
+    write_figures(figures, "two-columns")
 
 
 if __name__ == "__main__":
     models = {name: interp.load(name) for name in NAMES}
-    draw(models)
+    dla = analyses.direct_effect(models, max_docs=16, max_tokens=64)
+    draw(dla, analyses.confidence(models, **SIZE), analyses.attention_sinks(models, **SIZE))
     photograph(analyses.explore(models, PROMPT, answer=" Mary", wrong=" John"), FOLDER / "explore.png")
