@@ -15,8 +15,9 @@ import analyses
 import interp
 
 INPUTS = 64
-LAYERS = range(12)
+LAYERS = range(12)  # GPT-2's
 VARIANTS = ["skip", "reverse", "repeat"]
+OTHER_VARIANTS = ["random", "parallel", "looped_parallel"]
 
 
 def experiments(texts):
@@ -27,12 +28,15 @@ def experiments(texts):
     order = {"variants": VARIANTS, "starts": 3, "norms": "crossed"}
     neurons = {"neurons": [584, 2123, 2870], "controls": 0, "norms": "crossed"}  # The three that the paper names.
     return {
+        "confidence": partial(analyses.confidence, **long),
+        "first-token": partial(analyses.first_token_norms, **long),
         "dla": partial(analyses.direct_effect, **long, norms="crossed"),
         "dla-ioi": partial(analyses.direct_effect, **on_pairs),
         "dla-last": partial(analyses.direct_effect, **long, target="current", positions="last"),
         "entropy-neurons": partial(analyses.entropy_neurons, **long, **neurons),
         "patching": partial(analyses.patching, **on_pairs),
         "layer-order": partial(analyses.layer_order, **short, **order),
+        "other-orders": partial(analyses.layer_order, **short, variants=OTHER_VARIANTS, starts=3, permutations=3),
         "one-layer": partial(analyses.layer_order, **short, plans=skips),
         "ff-maps": partial(analyses.ff_maps, **short, keep_maps=0),
     }
@@ -53,7 +57,7 @@ def main():
             if not folder.exists():
                 every[name]({model: load(model)}).save(folder)
             results.append(interp.load_result(folder))
-        print(name, interp.compare(*results), sep="\n", end="\n\n", flush=True)
+        print(name, interp.compare(*results) if len(results) > 1 else results[0], sep="\n", end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
