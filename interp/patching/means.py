@@ -1,6 +1,6 @@
 """The mean activations that `ablation="mean"` and `"position_mean"` put in place of a token's own.
 
-PromptTokens are sorted into *kinds*, and each kind has one mean at each site and layer.
+Tokens are sorted into *kinds*, and each kind has one mean at each site and layer.
 """
 
 from abc import ABC, abstractmethod
