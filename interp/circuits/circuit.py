@@ -13,7 +13,7 @@ from pydantic import Field
 
 from interp.circuits import search
 from interp.circuits.circuit_file import Additions, read_circuit, read_ranking, write_circuit
-from interp.circuits.graph import Graph, node_of, place_of, split_edge
+from interp.circuits.graph import Graph, graph_of, node_of, place_of, split_edge
 from interp.circuits.scores import EdgeScores, Meaning
 from interp.components import Head, head_name, parse_head, parse_heads
 from interp.errors import NormscopeError, UnsupportedError
@@ -29,16 +29,6 @@ Positions = list[str | int] | None
 _Position = Annotated[int, Field(strict=True), SCALAR] | str
 _Positions = Annotated[Several[_Position] | None, "roles' names or tokens' positions, such as ['S2', -1]"]
 _Effects = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], "finite numbers"]
-
-
-def _graph_of(model: Any) -> Graph | None:
-    if model is None or isinstance(model, Graph):
-        return model
-    if not hasattr(model, "original_model"):
-        raise NormscopeError(f"model must be a loaded model, as from interp.load('gpt2'), not {model!r:.80}.")
-    from interp.models.architecture.description import Architecture
-
-    return Graph.of(Architecture(model.original_model.config))
 
 
 class Circuit:
@@ -72,7 +62,7 @@ class Circuit:
         self._meaning = Meaning()
         self.heads: dict[Head, Positions] | None = None
         self.stability = math.nan
-        self._graph = _graph_of(model)
+        self._graph = graph_of(model)
         self._chosen_on: frozenset[str] = frozenset()  # The digests of the pairs that chose the edges.
         if self._graph:
             self._graph.numbers(self.edges)
@@ -180,7 +170,7 @@ class Circuit:
         named = parse_heads(heads)
         given = heads.values() if isinstance(heads, Mapping) else [None] * len(named)
         kept = dict(sorted(zip(named, given, strict=True), key=lambda entry: entry[0]))
-        graph = _graph_of(model)
+        graph = graph_of(model)
         circuit = cls(graph.names(graph.between(kept)) if graph else [], graph)
         circuit.heads = {head: checked("positions", _Positions, places) for head, places in kept.items()}
         return circuit

@@ -185,3 +185,14 @@ class Graph:
 
 #: One number for each of a graph's edges.
 EdgeValues = Float[np.ndarray, " edge"]
+
+
+def graph_of(model: Any) -> Graph | None:
+    """The graph of a model that a user passed."""
+    if model is None or isinstance(model, Graph):
+        return model
+    if not hasattr(model, "original_model"):
+        raise NormscopeError(f"model must be a loaded model, as from interp.load('gpt2'), not {model!r:.80}.")
+    from interp.models.architecture.description import Architecture
+
+    return Graph.of(Architecture(model.original_model.config))
