@@ -3,6 +3,7 @@
 python benchmarks/twin_gap.py TEXT gpt2 gpt2:ln-free gpt2:control [--rows 64 16] [--figure gap.svg]
 
 Packed rows are spread evenly over the file. Openings are the first 16 tokens of its first 64 documents that long.
+The short facts are model-written, and are not those of the fidelity card.
 """
 
 import argparse
@@ -25,6 +26,19 @@ LONG = "Rows of 1,024 tokens"
 #: Baroni et al.'s LN-free GPT-2 small minus GPT-2 itself, on the filtered Pile. Like a twin's gap, that is measured
 #: from the original, on text of a kind that the model was not trained on.
 PUBLISHED = 0.086
+#: The first token of each one's last word is scored.
+FACTS = """
+    Margaret Thatcher; Nelson Mandela; Vladimir Putin; Angela Merkel; Isaac Newton; Leonardo da Vinci; Marilyn Monroe;
+    Alexander Graham Bell; Buenos Aires; Kuala Lumpur; Rio de Janeiro; Papua New Guinea; Saudi Arabia; Abu Dhabi;
+    Mount Everest; Niagara Falls; The Statue of Liberty; The Gulf of Mexico; The Sistine Chapel; The Taj Mahal;
+    Romeo and Juliet; Alice in Wonderland; Beauty and the Beast; The Grapes of Wrath; Pirates of the Caribbean;
+    Of Mice and Men; The Chicago White Sox; The Toronto Maple Leafs; The Pittsburgh Steelers; Manchester United;
+    The Securities and Exchange Commission; The Centers for Disease Control; The North Atlantic Treaty Organization;
+    The Environmental Protection Agency; Microsoft co-founder Bill Gates; Tesla chief executive Elon Musk;
+    Oliver Twist by Charles Dickens; Moby Dick by Herman Melville; Spring, summer, autumn and winter;
+    September, October, November; Mercury, Venus, Earth; First, second, third; Nashville, Tennessee; Anchorage, Alaska;
+    Cairo, Egypt; Sodium chloride; Peanut butter and jelly; Ladies and gentlemen
+"""
 
 
 def inputs(texts, encoder, short, long):
@@ -40,14 +54,23 @@ def inputs(texts, encoder, short, long):
     return {kind: rows for kind, rows in kinds.items() if len(rows)}
 
 
-def row_losses(model, rows):
+def row_losses(model, rows, last=False):
     losses = np.zeros(len(rows))
     for batch in batches([Unit(number, "", "", row) for number, row in enumerate(rows)], model.device, None):
         final = model.capture(batch, [{"final": Tap("resid_post", [model.n_layers - 1])}])[0]["final"][0]
         pieces = zip(final[batch.predicting].split(128), batch.next_tokens[batch.predicting].split(128), strict=True)
         each = [torch.nn.functional.cross_entropy(model.readout.logits(r), t, reduction="none") for r, t in pieces]
-        losses[[unit.number for unit in batch.units]] = torch.cat(each).view(len(batch.units), -1).mean(1).cpu()
+        by_row = torch.cat(each).view(len(batch.units), -1).cpu()
+        losses[[unit.number for unit in batch.units]] = by_row[:, -1] if last else by_row.mean(1)
     return losses
+
+
+def fact_losses(model):
+    encoder, losses = model.encoder, []
+    for prompt, _, answer in (fact.strip().rpartition(" ") for fact in FACTS.split(";")):
+        ids = [encoder.opening, *encoder.encode(prompt), encoder.continuation(prompt, f" {answer}")[0]]
+        losses.append(row_losses(model, np.array([ids]), last=True)[0])
+    return np.array(losses)
 
 
 def draw(table, path):
@@ -72,9 +95,11 @@ if __name__ == "__main__":
     given, baseline, found = parser.parse_args(), {}, []
     for name in given.names:
         model = Model(interp.load(name))
-        for kind, rows in inputs(interp.read_texts(given.text), model.encoder, *given.rows).items():
-            with model.evaluating():
-                losses = row_losses(model, rows)
+        kinds = inputs(interp.read_texts(given.text), model.encoder, *given.rows)
+        with model.evaluating():
+            measured = {kind: row_losses(model, rows) for kind, rows in kinds.items()}
+            measured["Short facts"] = fact_losses(model)
+        for kind, losses in measured.items():
             gaps = losses - baseline.setdefault(kind, losses)
             error = gaps.std(ddof=1) / len(gaps) ** 0.5
             found.append((name, kind, losses.mean(), gaps.mean(), error, np.median(gaps), gaps.max()))
