@@ -60,7 +60,9 @@ def sweep(folder: Path) -> None:
     for scratch in folder.glob(".*.partial-*"):
         if found := _SCRATCH.fullmatch(scratch.name):
             with suppress(OSError):  # It is locked, or is another user's.
-                if {entry.name for entry in scratch.iterdir()} <= {_NEW, _OLD, _LOCK, _PLAN}:
+                entries = {entry.name for entry in scratch.iterdir()}
+                # With only a lock file, or none, it may be a new one that its writer is about to lock.
+                if entries - {_LOCK} and entries <= {_NEW, _OLD, _LOCK, _PLAN}:
                     with FileLock(scratch / _LOCK, blocking=False):
                         _settle(scratch, found[1])
 

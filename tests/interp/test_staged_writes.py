@@ -66,3 +66,9 @@ def test_an_update_that_is_killed_halfway_is_never_a_mixture(tmp_path, monkeypat
 def test_only_an_absolute_path_is_shortened():
     names = ["/home/ann/run/step-5:ln-free", "~/step-5", "EleutherAI/pythia-70m", "runs/a"]
     assert [*map(public_name, names)] == ["step-5:ln-free", "step-5", "EleutherAI/pythia-70m", "runs/a"]
+
+
+def test_a_scratch_folder_that_is_not_yet_locked_is_left_to_its_writer(tmp_path):
+    (scratch := tmp_path / ".a.partial-x").mkdir()
+    sweep(tmp_path)
+    assert scratch.is_dir()
