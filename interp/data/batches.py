@@ -78,9 +78,9 @@ class Tokenised:
         groups = Counter(unit.group for unit in self.units if unit.group is not None)
         if 1 < len(groups) < min(6, groups.total()) and all(re.fullmatch(r"[^\d,]{2,}", name) for name in groups):
             raise NormscopeError(
-                f"The column 'group' holds only {', '.join(map(repr, groups))}, and an interval counts each group as "
-                "one input. Is it a condition? Then rename the column, and pass its name as by=. If the rows of each "
-                "group do depend on each other, number the groups."
+                f"In the rows that were read, the column 'group' holds only {', '.join(map(repr, groups))}, and an "
+                "interval counts each group as one input. Is it a condition? Then rename the column, and pass its "
+                "name as by=. If the rows of each group do depend on each other, number the groups or read more rows."
             )
 
     def table(self) -> pd.DataFrame:

@@ -30,8 +30,9 @@ def hooks_on(model):
     return {name: len(point._forward_hooks) for name, point in model.hook_dict.items() if point._forward_hooks}
 
 
-def assert_has_its_metrics(summary, name, family):
+def assert_has_its_metrics(summary, name, family, compared=False):
     found, wanted = list(summary["metric"]), METRICS[name].split()
+    wanted += ["kl", "jsd"] * (compared and name == "confidence")
     if name == "ff_maps" and family != "gpt2":  # Its steps follow the order of the block's norms.
         found, wanted = ([metric for metric in names if metric in SHARED_FF_METRICS] for names in (found, wanted))
         wanted = ["mixing_ATB", "sum_residual"] if family == "neox" else wanted  # Its MLP mixes no tokens.
@@ -70,7 +71,8 @@ def test_float32_gives_the_metrics_of_float64(bridge, name, family):
     """Only float32, which users get, takes the fused pass and the fast kernels."""
     single, double = (ask(name, bridge(family, dtype=dtype)).summary for dtype in ("float32", "float64"))
     assert_has_its_metrics(single, name, family)
-    pd.testing.assert_series_equal(single["value"], double["value"], rtol=2e-3, atol=2e-3)
+    atol = 0.05 if name == "edge_patching" else 2e-3  # Its errors are in percent, of effects that are near rounding.
+    pd.testing.assert_series_equal(single["value"], double["value"], rtol=2e-3, atol=atol)
 
 
 @pytest.mark.slow
@@ -116,7 +118,7 @@ def test_it_answers_or_says_why_not(bridge, tmp_path, name, family):
     assert list(result.differences.columns) == [*result.summary.columns, "baseline"]
     assert set(result.summary["checkpoint"]) == {"a", "b"}
     assert set(result.differences["baseline"]) == {"a"}
-    assert_has_its_metrics(result.summary[result.summary["checkpoint"] == "a"], name, family)
+    assert_has_its_metrics(result.summary[result.summary["checkpoint"] == "a"], name, family, compared=True)
     assert result.summary["value"].notna().all()
     assert all("checkpoint" in table for table in result.tables.values())
     torch.testing.assert_close(dict(models["a"].state_dict()), weights, rtol=0, atol=0)

@@ -58,8 +58,7 @@ function cellEdges(centres, count) {
 function asBars({ x, y, z, xaxis, yaxis, coloraxis, visible }) {
   const across = cellEdges(x, z[0].length), up = cellEdges(y, z.length);
   const cells = z.flatMap((row, r) => row.flatMap((value, c) => (value === null ? [] : [{ r, c, value }])));
-  // plotly takes a bar's colour of exactly 0 for a missing one, and warns.
-  const colour = { color: cells.map(({ value }) => value || Number.MIN_VALUE), coloraxis };
+  const colour = { color: cells.map(({ value }) => value), coloraxis };
   return {
     type: "bar", xaxis, yaxis, visible, showlegend: false,
     x: cells.map(({ c }) => (across[c] + across[c + 1]) / 2),

@@ -76,7 +76,7 @@ def test_the_report_compares_a_model_with_its_twin(run, folder, text, tmp_path):
 
     gap = saved["confidence"].differences.set_index("metric").loc["loss", "value"]
     assert all(f"minus that of {name} is {gap:+.2f} nats" in " ".join(saved[one].notes) for one in FIRST_FIVE)
-    assert report_text.opening(list(saved.values()))[1].endswith(f"0.00% in {name}:ln-free (by algebra).")
+    assert f"0.00% in {name}:ln-free (by algebra)" in report_text.opening(list(saved.values()))[1]
     assert "for attention scores" in report_text.opening(list(saved.values()))[2]
     assert {"Twin", "Frozen norms", "NMAE"} <= report_text.terms(list(saved.values())).keys()
 
@@ -142,7 +142,7 @@ def test_the_report_skips_what_has_no_meaning_and_says_why(run, folder, text, tm
 def test_remove_norm_and_describe(run, folder, tmp_path):
     (tmp_path / "own.txt").write_text("\n".join(f"{tiny.P} number {i}" for i in range(40)))
     status, out, err = run("remove-norm", folder(), "--text", tmp_path / "own.txt", "--out", tmp_path / "twin")
-    assert (status, "loss gap" in out, "left" in err) == (0, True, True)
+    assert (status, "loss gap" in out, "This twin will take" in err) == (0, True, True)
     assert "with constant (LN-free) norms" in run("describe", tmp_path / "twin")[1]
 
 

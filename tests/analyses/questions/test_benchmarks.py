@@ -29,7 +29,7 @@ LAMBADA = {"lambada": BENCHMARKS["lambada"]}
 @torch.no_grad()
 def test_every_response_equals_that_of_lm_evals_own_adapter(bridge, name):
     steps, plain = [0, [1, 2], 1], tiny.plain("llama").double()
-    task = Suite.load({name: BENCHMARKS[name]}, int(name == "gsm8k"), 0, {"max_docs": 3}).tasks[name]
+    task = Suite.load({name: BENCHMARKS[name]}, int(name == "gsm8k"), 0, {"max_docs": 3}, None).tasks[name]
     if name == "gsm8k":  # transformers' cache cannot repeat a layer.
         steps = [2, 0, 1]
         task.config.generation_kwargs |= {"max_gen_toks": 8, "until": ["e"]}
@@ -55,7 +55,7 @@ def answerable(model):
         tasks["arc_challenge"].append(BENCHMARKS["arc_challenge"][0] | {"question": word})
         tasks["winogrande"].append(BENCHMARKS["winogrande"][0] | {"sentence": f"{word} _ waved."})
         tasks["hellaswag"].append(BENCHMARKS["hellaswag"][0] | {"ctx": word})
-    suite, peer = Suite.load(tasks, None, 0, {"max_docs": None}), HFLM(plain, tokenizer=tiny.tokenizer())
+    suite, peer = Suite.load(tasks, None, 0, {"max_docs": None}, None), HFLM(plain, tokenizer=tiny.tokenizer())
     found = evaluate(peer, {"tasks": suite.tasks}, bootstrap_iters=0)["samples"]
     for name, column, keys in (
         ("arc_challenge", "answerKey", "ABCD"),
@@ -88,7 +88,7 @@ def test_the_command_gives_lm_evals_perplexity_from_a_file(folder, tmp_path):
     (tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, LAMBADA["lambada"])))
     arguments = ["--tasks", f"lambada={tmp_path / 'items.jsonl'}", "--out", str(tmp_path / "out")]
     assert main(["benchmarks", str(folder()), *arguments]) == 0
-    tasks = Suite.load(LAMBADA, None, 0, {"max_docs": None}).tasks
+    tasks = Suite.load(LAMBADA, None, 0, {"max_docs": None}, None).tasks
     theirs = evaluate(HFLM(tiny.plain(), tokenizer=tiny.tokenizer()), {"tasks": tasks}, bootstrap_iters=0)["results"]
     found = tiny.value(interp.load_result(tmp_path / "out"), "lambada_perplexity")
     assert found == pytest.approx(theirs["lambada"]["perplexity,none"], rel=1e-4)

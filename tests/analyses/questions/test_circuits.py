@@ -252,7 +252,7 @@ def test_a_users_hook_is_refused_and_not_ignored(bridge, name):
     model = bridge()
     with model.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x / 2)]), pytest.raises(interp.NormscopeError) as error:
         ask(name, model)
-    assert "your hooks on blocks.0" in str(error.value)
+    assert all(words in str(error.value) for words in ("your hook", "blocks.0", "would be ignored"))
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_the_controls_interval_covers_which_neurons_were_drawn(bridge):
     effects = few.tables["controls"]["total_effect"]
     low, high = (value(few, "control_effect", column=end) for end in ("low", "high"))
     assert low < value(every, "control_effect") < high
-    assert high - effects.mean() > 2.78 * effects.sem()  # Student's t, for five neurons.
+    assert high - effects.mean() > 2.776 * effects.sem()  # Student's t, for five neurons.
     assert analyses.entropy_neurons(bridge(), tiny.TEXTS, controls=1).summary["low"].isna().sum() == 1
 
 

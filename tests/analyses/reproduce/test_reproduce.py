@@ -140,7 +140,7 @@ def test_the_full_size_trains(folder, tmp_path):
 
 def test_the_published_patching_statistic_is_against_the_control(folder, tmp_path, monkeypatch):
     command = sys.modules["analyses.cli.reproduce"]
-    assert set(command.PUBLISHED[1:]) <= PUBLISHED.keys()
+    assert set(command.THEIRS[1:]) <= PUBLISHED.keys()
     models = [str(folder(seed=seed)) for seed in range(3)]
     monkeypatch.setattr(command, "THEIRS", models)
     assert reproduce(tmp_path, "--published", f"bert={folder('bert')}", "--paper", "ln-free") == 0

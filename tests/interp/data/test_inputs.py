@@ -97,7 +97,7 @@ def test_bad_options_and_input_are_refused(bridge, options, message):
 def test_prompts_of_unlike_lengths_are_refused_where_positions_must_line_up(bridge):
     pairs = [PAIRS[0], PAIRS[0] | {"corrupt": P.replace("Mary", "Anastasia")}]
     with pytest.raises(interp.NormscopeError, match=r"(?s)Pair 1.*clean.*' Mary'.*corrupt"):
-        analyses.patching(bridge(), pairs)
+        analyses.edge_patching(bridge(), pairs)
 
 
 def test_an_answer_with_no_leading_space_is_used_as_typed_with_a_warning(bridge):

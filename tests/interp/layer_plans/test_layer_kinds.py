@@ -37,4 +37,4 @@ def test_logits_and_cached_generation_equal_the_literal_computation(bridge, fami
     for _ in range(4):
         tokens = torch.cat([tokens, literal_logits(plain, tokens)[:, -1:].argmax(-1)], 1)
     new = tiny.tokenizer().decode(tokens[0, -4:]).partition(tiny.END)[0]
-    assert plan.generate(bridge(family), [tiny.P, tiny.P[:-3]], max_new_tokens=4)[0] == new
+    assert plan.generate(bridge(family), [tiny.P, tiny.P[:-3]], max_new_tokens=4, bos=False)[0] == new

@@ -83,7 +83,8 @@ def cached_twin(folder, tmp_path, monkeypatch):
 
     def make(original, recipe, documents, device, out, **_):
         shutil.copytree(folder("gpt2-ln-free"), out)
-        (out / checkpoint.MANIFEST).write_text(json.dumps({"format": checkpoint.MANIFEST_FORMAT}))
+        manifest = {"format": checkpoint.MANIFEST_FORMAT, "probes": {"original": {}, "twin": {}}}
+        (out / checkpoint.MANIFEST).write_text(json.dumps(manifest))
 
     monkeypatch.setenv("NORMSCOPE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(twins, "make_twin", make)

@@ -19,6 +19,7 @@ from interp.models.lens.model import Model, differ
 #: These compute with the layers' weights, outside the model's own forward pass.
 MAY_REFUSE = {"direct_effect", "entropy_neurons", "explore", "ff_maps", "layer_finetuning", "norm_placement"}
 MAY_REFUSE |= {"edge_patching", "faithfulness", "path_patching", "self_repair", "sink_causes"}
+MAY_REFUSE |= {"attention_scores", "weight_circuits", "writes"}
 
 
 def device_map(first, rest):

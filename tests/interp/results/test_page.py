@@ -59,6 +59,9 @@ draw(figure);
 figure.querySelector("select").selectedIndex = 0;
 figure.querySelector("select").dispatchEvent(new Event("change"));
 let saved;
+// plotly.js warns of any bar that is coloured by a number, and then colours it rightly, as `fills` shows.
+const { trace } = console;
+console.trace = console.warn = (...words) => /Invalid color specifier/.test(words.join()) || trace(...words);
 Plotly.downloadImage = async (still, options) => (saved = decodeURIComponent(await Plotly.toImage(still, options)));
 figure.querySelector("button").click();
 await until(() => saved);
@@ -70,6 +73,8 @@ return {
   width: figure.querySelector(".main-svg").getBoundingClientRect().width,
   menus: [...figure.querySelectorAll("select")].map((menu) => menu.ariaLabel),
   chosen: saved.includes("layer 0"),
+  fills: [...new DOMParser().parseFromString(saved.slice(saved.indexOf("<svg")), "image/svg+xml")
+    .querySelectorAll(".barlayer .point path")].map((cell) => cell.style.fill),
   leftOut: ["updatemenu-header", "<image"].filter((tag) => !saved.includes(tag)),
 };
 """
@@ -85,6 +90,8 @@ def test_on_a_screen_it_draws_late_has_native_menus_and_saves_vector_maps(report
     assert (found["navigationTop"], found["overflow"], found["width"]) == (0, 0, figure)
     assert (found["menus"], found["chosen"]) == (["Layer", "Scope"], True)
     assert found["leftOut"] == ["updatemenu-header", "<image"]
+    assert len(set(found["fills"])) > 10
+    assert "rgb(0, 0, 0)" not in found["fills"]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from paths import FORMATS
 import interp
 from interp.results.figures import export, style
 from interp.results.figures.drawing import draw
+from interp.results.figures.narrowing import respelled
 from interp.results.views import Bars, Heatmap, Lines, NormCloud, Points, Scatter
 
 HEADS = pd.DataFrame({"layer": np.repeat([0, 1, 2], 4), "head": np.tile(range(4), 3), "value": np.arange(12.0)})
@@ -129,7 +130,8 @@ def test_the_largest_heads_are_named():
     view = Scatter(name="v", title="", x="other", y="value", diagonal=True, hover=["layer", "head"], most_named=2)
     assert printed(draw(view, table, LIVE)) == ["a2.h3", "a2.h2"]
     cells = table.assign(cell=table["layer"].astype(str) + "." + table["head"].astype(str))
-    assert printed(draw(replace(view, point_names="cell"), cells, LIVE)) == ["a2.h3", "a2.h2"]
+    view = replace(view, point_names="cell")
+    assert printed(draw(view, respelled(view, cells), LIVE)) == ["a2.h3", "a2.h2"]
 
 
 def test_an_outlier_is_printed_at_the_edge_and_controls_stand_apart():
