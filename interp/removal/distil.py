@@ -19,6 +19,7 @@ from interp.removal.editable_model import EditableModel
 from interp.removal.fold import Unembedding, attach, centre_writers, fold
 from interp.removal.precision import fast_matmuls, in_bfloat16
 from interp.removal.rebuild.closed_form import Rebuilt, rebuild
+from interp.removal.rebuild.sink_classifier import SinkExamples
 from interp.removal.rebuild.sink_wiring import wire_sink
 from interp.removal.rebuild.sinks import keep_clear, standing_in
 from interp.removal.rebuild.survey import Tokens
@@ -181,8 +182,8 @@ def rebuild_and_distil(teacher: EditableModel, recipe: Rebuild, run: TrainingRun
             )
             rare = first[: len(first) // 32 * 32].view(-1, 32)
             rows += [first, rare, *fitting[1:], *(more or ()), *(tokens.to(device) for tokens in starts)]
-        marked = [(tokens, task.theirs(tokens)[1]) for tokens in rows]
-        wire_sink(student, rebuilt, first, teacher.final(first)[:, 0], marked)
+        examples = SinkExamples(rows, lambda tokens: task.theirs(tokens)[1], text.vocabulary)
+        wire_sink(student, rebuilt, first, teacher.final(first)[:, 0], examples)
     if not recipe.tanh:
         centre_writers(student)
     attach(student, Unembedding(head.weight @ rebuilt.last.weight, head.bias))

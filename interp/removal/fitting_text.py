@@ -41,7 +41,7 @@ class FittingText:
 
     def __init__(self, documents: Documents, encoder: Encoder, recipe: Recipe, seed: int) -> None:
         self.length, self.seed, self._random = batch_length(recipe, encoder), seed, np.random.default_rng(seed)
-        self._vocabulary, self._separator = min(encoder.vocab_size, len(encoder.tokenizer)), encoder.separator
+        self.vocabulary, self._separator = min(encoder.vocab_size, len(encoder.tokenizer)), encoder.separator
         self.encoder = encoder
         rest, wanted = _without_repeats(documents), (recipe.batches_read + recipe.held_out) * self.length
         start = list(islice(rest, _SHUFFLED))
@@ -95,7 +95,7 @@ class FittingText:
                 row[:] = torch.from_numpy(self._repeated(random, length, *varied.periods))
             elif length <= varied.longest_sample and random.random() < varied.sampled_share:
                 kept = max(0, int(random.integers(-varied.cue_context, varied.cue_context + 1)))
-                cue = random.integers(self._vocabulary, size=random.integers(1, varied.longest_cue + 1)).tolist()
+                cue = random.integers(self.vocabulary, size=random.integers(1, varied.longest_cue + 1)).tolist()
                 row[:] = row.new_tensor([*row[:kept].tolist(), *cue, *[UNWRITTEN] * length][:length])
             elif length <= varied.longest_opening and random.random() < varied.opening_share:
                 row[:] = self._read(random.choice(self._openings, 1), length)[0]
@@ -108,7 +108,7 @@ class FittingText:
         period = random.integers(shortest, min(length // 2, longest) + 1)
         periods = (period, (length - 2 * period + 1) // 2) if length > 3 * period else (period,)
         return np.resize(
-            np.concatenate([np.tile(random.integers(self._vocabulary, size=n), 2) for n in periods]), length
+            np.concatenate([np.tile(random.integers(self.vocabulary, size=n), 2) for n in periods]), length
         )
 
     def first_tokens(self, count: int) -> Int[Tensor, "row 1"]:
@@ -120,5 +120,5 @@ class FittingText:
             np.full(1 + count // 48, self.encoder.opening),
         ]
         # Tokenizers number frequent tokens first, so the square favours those.
-        rest = self._random.random(count - sum(map(len, parts))) ** 2 * self._vocabulary
+        rest = self._random.random(count - sum(map(len, parts))) ** 2 * self.vocabulary
         return torch.from_numpy(self._random.permutation(np.concatenate([*parts, rest.astype(int)]))).long()[:, None]

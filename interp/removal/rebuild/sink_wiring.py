@@ -6,7 +6,7 @@
 4. With learned positions, added neurons of the last MLP turn what is left of the token into its prediction.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,30 +20,15 @@ from interp.removal.rebuild import neurons
 from interp.removal.rebuild.closed_form import Rebuilt
 from interp.removal.rebuild.first_token import Directions, loudest_directions, predictive_directions
 from interp.removal.rebuild.ridge import Moments, ridge
+from interp.removal.rebuild.sink_classifier import SinkExamples, sink_classifier
 from interp.removal.rebuild.sinks import Sink
 from interp.removal.rebuild.survey import Tokens
 
-#: Rows, and which of their tokens are sinks in the original.
-Marked = tuple[Tokens, Bool[Tensor, "row position"]]
 
-
-def _classifier(x: Float[Tensor, "token d_model"], labels: Bool[Tensor, " token"]) -> neurons.WeightAndBias:
-    """Logistic regression by Newton's method."""
-    inputs, targets = nn.functional.pad(x.cpu().double(), (0, 1), value=1), labels.cpu().double()
-    weight, penalty = inputs.new_zeros(inputs.shape[1]), torch.eye(inputs.shape[1]).double()
-    penalty[-1, -1] = 1e-6
-    for _ in range(12):
-        p = (inputs @ weight).sigmoid()
-        hessian = inputs.T @ (inputs * (p * (1 - p))[:, None]) + penalty
-        weight -= torch.linalg.solve(hessian, inputs.T @ (p - targets) + penalty @ weight)
-    return weight[:-1, None].to(x), weight[-1:].to(x)
-
-
-def _detect(student: EditableModel, sink: Sink, branch: int, examples: Sequence[Marked]) -> None:
+def _detect(student: EditableModel, sink: Sink, branch: int, examples: SinkExamples) -> None:
     """act(s + 4) − act(s − 4) is 0 far below s = 0, and 8 far above it."""
     mlp, pair = student.branches[branch], sink.neurons[branch]
-    x = torch.cat([student.residual(branch, tokens).flatten(0, 1) for tokens, _ in examples])
-    weight, bias = _classifier(mlp.norm(x), torch.cat([sinks.flatten() for _, sinks in examples]))
+    weight, bias = sink_classifier(lambda tokens: mlp.norm(student.residual(branch, tokens)), examples)
     neurons.wire(
         mlp, pair, (sink.settings.sharpness * weight, sink.settings.sharpness * bias + bias.new_tensor([4, -4]))
     )
@@ -67,7 +52,7 @@ def _switch_off(mlp: EditableBranch, sink: Sink, x: Float[Tensor, "*sinks d_mode
 
 
 def _flagged(x: Float[Tensor, "*tokens d_model"], sink: Sink) -> Bool[Tensor, "*tokens"]:
-    """A classifier can miss a rare first token, and such a token must not spoil the fit for the rest."""
+    """A first token that the classifier misses must not spoil the fit for the rest."""
     level = x @ sink.flag
     return (level - level.median()).abs() <= 0.05 * level.median()
 
@@ -173,13 +158,13 @@ def wire_sink(
     rebuilt: Rebuilt,
     first: Tokens,
     theirs: Float[Tensor, "row d_model"],
-    examples: Sequence[Marked],
+    examples: SinkExamples,
 ) -> None:
     """`first` has rows of one token, and `theirs` has the original's final state for each."""
     sink, last = rebuilt.sink, len(student.branches) - 1
     assert sink is not None
     usual = {branch: Moments() for branch in (*sink.erasing, last)}
-    for tokens, sinks in examples[: sink.settings.for_spread]:
+    for tokens, sinks in examples.marked[: sink.settings.for_spread]:
         with sink.standing_in(student, sinks), watching((), student.norms) as (_, read):
             student.residual(-1, tokens)
         for branch, moments in usual.items():

@@ -25,6 +25,7 @@ from interp.removal.rebuild import neurons
 from interp.removal.rebuild.closed_form import rebuild
 from interp.removal.rebuild.drift import refit_writers
 from interp.removal.rebuild.ridge import Moments, ridge
+from interp.removal.rebuild.sink_classifier import SinkExamples, sink_classifier
 from interp.removal.rebuild.sink_wiring import _pass_on, wire_sink
 from interp.removal.rebuild.survey import Survey, survey
 from interp.removal.recipes import RECIPES
@@ -128,13 +129,12 @@ def test_the_wired_sink_does_what_its_stand_in_did_and_is_small(rotary):
     tokens = torch.randint(tiny.VOCAB, (8, 32))
     with made.sink.standing_in(student, first_is_sink(tokens)):
         trained = made.last(student.final(tokens))
-    marked = [(rows, first_is_sink(rows)) for rows in (tokens, first)]
     # A prediction that depends on the token, as a real model's does at position 0.
     wanted = teacher.final(first)[:, 0] + teacher.embeddings[0](first[:, 0]) @ torch.randn(tiny.WIDTH, 1) * torch.randn(
         tiny.WIDTH
     )
     wanted -= wanted.mean(1, keepdim=True)
-    wire_sink(student, made, first, wanted, marked)
+    wire_sink(student, made, first, wanted, SinkExamples([tokens, first], first_is_sink, tiny.VOCAB))
     with watching(student.norms) as (residuals, _):
         wired = made.last(student.final(tokens))
     assert divergence(trained[:, 1:].flatten(0, 1), wired[:, 1:].flatten(0, 1), head) < 0.02
@@ -285,6 +285,20 @@ def test_after_the_refit_the_next_attention_reads_a_sink_as_the_original_does():
         teacher, student, made.seen, made.sink, list(torch.randint(tiny.VOCAB, (8, 64, 4))), QUICK.writers, lambda: None
     )
     assert error() < 0.7 * before
+
+
+def test_the_classifier_finds_a_first_token_that_no_example_has_and_no_false_second_one():
+    def read(tokens):
+        """Channel 0 marks position 0, but is lower for the rare token 9, and also high if 8 comes second."""
+        position = torch.arange(tokens.shape[1])
+        mark = 1.0 * (position == 0) - 0.9 * (tokens == 9) + 0.8 * ((tokens == 8) & (position == 1))
+        return 10 * torch.cat([mark[..., None], torch.eye(10)[tokens]], -1)
+
+    rows = torch.randint(8, (16, 8), generator=torch.Generator().manual_seed(0))
+    rows[0, 5] = 8
+    weight, bias = sink_classifier(read, SinkExamples([rows], first_is_sink, 10))
+    tried = torch.tensor([[9, 1], [rows[0, 4], 8]])
+    assert ((read(tried) @ weight + bias)[..., 0] > 0).tolist() == [[True, False], [True, False]]
 
 
 @torch.no_grad()
