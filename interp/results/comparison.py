@@ -200,7 +200,7 @@ def _compare(presentation: Presentation, parts: Mapping[str, Measurements], seed
             if a is None or b is None or a.n != b.n or metric.depends.choice in unlike:
                 continue
             if not a.cells.equals(b.cells):
-                notes.append(f"{label} and {baseline} differ in shape, so only their overall figures are compared.")
+                notes.append(f"{label} and {baseline} have unlike components, so only overall figures are compared.")
                 continue
             names = {"checkpoint": label, "baseline": baseline, "metric": metric.name}
             components.append(_components(names, a, b, same_model))

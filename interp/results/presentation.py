@@ -94,6 +94,7 @@ class Leading:
     value: str  # Rows are ranked by its largest size in any checkpoint. Its interval is shown if the table has one.
     rows: int = 5
     where: dict[str, list[Any]] = field(default_factory=dict)  # Only the rows that have these values.
+    in_order: bool = False  # The chosen rows keep the table's order, as a sweep's should.
 
 
 @dataclass(frozen=True, kw_only=True)

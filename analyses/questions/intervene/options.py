@@ -50,7 +50,8 @@ class InterveneOptions(Intervention):
         return list(dict.fromkeys(edit.vector for edit in self.edits if isinstance(edit.vector, MeanDifference)))
 
     def fitting_pairs(self, difference: MeanDifference, encoder: Encoder) -> FittingPairs:
-        prompts = Prompts(difference.pairs, encoder.context, None, self.bos is not False)
+        unanswered = [{k: v for k, v in pair.items() if k not in ("answer", "wrong")} for pair in difference.pairs]
+        prompts = Prompts(unanswered, encoder.context, None, self.bos is not False)
         units = prompts.needing("MeanDifference", corrupt=True, any_length=True).tokenise(encoder).units
         return FittingPairs([unit for unit in units if isinstance(unit, Pair)], difference.at)
 

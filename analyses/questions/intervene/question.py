@@ -52,7 +52,8 @@ class Intervene(InterventionQuestion):
             "controls": {"direction": ["random"]},
             "controls_label": f"Random directions (range of {options.random})",
         }
-        leading = f"{change}, largest first. {options.sign('the edit')}"
+        title = f"{change}. {options.sign('the edit')}"
+        leading = Leading(title=title, table="strengths", names=["strength"], value="effect", rows=8, in_order=True)
         return Presentation(
             name="intervene",
             title="Intervention",
@@ -61,8 +62,7 @@ class Intervene(InterventionQuestion):
             + " A direction is special only if it does more than random ones of its length." * bool(options.random),
             metrics=metrics,
             headline=["effect"],
-            leading=[Leading(title=leading, table="strengths", names=["strength"], value="effect", rows=8)]
-            * (len(options.strengths) > 1),
+            leading=[leading] * (len(options.strengths) > 1),
             components=[Metric("effect", change, stats="strengths", top="effect", by=["strength"], **sums)],
             labels={"strength": "Strength", "edited": options.score_title, "effect": options.change_title},
             views=[

@@ -56,7 +56,7 @@ class Writes(Question):
                     table="largest",
                     names=["component", "name"],
                     value="logit",
-                    rows=LEADING_ROWS,
+                    rows=3 * LEADING_ROWS,  # Each checkpoint has its own tokens.
                     where={"leads": [True]},
                 )
             ],

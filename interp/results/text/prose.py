@@ -148,6 +148,7 @@ def leading_tables(result: ResultContents) -> list[tuple[str, ComparisonTable]]:
         rows = rows.dropna(subset=lead.value)
         sizes = rows[lead.value].abs().groupby([rows[name] for name in lead.names], dropna=False).transform("max")
         rows = rows.loc[sizes.nlargest(lead.rows * len(provenance)).index]
+        rows = rows.sort_index() if lead.in_order else rows
         low, high = (rows.get(f"{lead.value}_{end}", math.nan) for end in ("low", "high"))
         subject, names = row_names(rows, lead.names)
         rows = rows.assign(value=rows[lead.value], low=low, high=high)

@@ -165,7 +165,7 @@ def test_checkpoints_of_different_depths_keep_every_layer(bridge):
     assert result.tables["heads"].groupby("checkpoint")["layer"].nunique().to_dict() == {"short": 3, "deep": 5}
     assert "nmae" in set(result.differences["metric"])
     assert "agreement" not in result.tables
-    assert "differ in shape" in result.notes[0]
+    assert "have unlike components" in result.notes[0]
 
 
 def test_checkpoints_with_different_tokenizers_are_not_paired(bridge, folder):
