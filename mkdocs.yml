@@ -59,8 +59,8 @@ nav:
   - Findings:
       - docs/findings.md
       - docs/findings/ln-free.md
-      - docs/findings/medium.md
       - docs/findings/attention.md
+      - docs/findings/sinks.md
       - docs/findings/circuits.md
       - docs/findings/steering.md
       - docs/findings/ff-maps.md
