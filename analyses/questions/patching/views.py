@@ -141,6 +141,14 @@ def _largest_neurons(options: PatchingOptions) -> View:
     return ranked_view(value, options.change_title, name="neurons", table="largest", title=title, footnote=sign)
 
 
+def _marked(view: View) -> View:
+    """A twin's MLP includes the neurons that its recipe added, so the footnote says that their part is built in."""
+    if view.where["site"] != ["mlp_out"]:
+        return view
+    labels = view.labels | {ADDED_NEURONS: "the part of an MLP's effect that comes from added neurons"}
+    return replace(view, metrics=["exact", ADDED_NEURONS], labels=labels)
+
+
 def views_of(options: PatchingOptions) -> list[View]:
     if options.on_neurons:
         return [_largest_neurons(options), *_charts(options)]
@@ -148,7 +156,7 @@ def views_of(options: PatchingOptions) -> list[View]:
     of_mlps = [view for view in maps if view.where["site"] == ["mlp_out"]][:1]
     added: dict[str, Any] = {"name": ADDED_NEURONS, "table": "added_maps", "metrics": [ADDED_NEURONS]}
     added["title"] = "The effect of only those neurons that the twin's recipe added to each MLP"
-    return [*maps, *(replace(view, **added) for view in of_mlps), *_charts(options)]
+    return [*map(_marked, maps), *(replace(view, **added) for view in of_mlps), *_charts(options)]
 
 
 def leading_of(options: PatchingOptions) -> list[Leading]:

@@ -41,6 +41,8 @@ def _own_dashes(view: Chart, canvas: Canvas) -> dict[str, int]:
 def charts(view: Chart, table: pd.DataFrame, canvas: Canvas) -> go.Figure:
     """Panels of one column share their scale. Panels of different columns cannot."""
     table, colours = table.reset_index(drop=True), _colours(view, table, canvas)
+    if isinstance(view, Lines) and view.controls and not view.panel and 2 * len(colours) > _MOST_BANDS:
+        view = replace(view, panel=view.colour)  # Each line has a second band, for its controls.
     spread = None if {"x_limits", "y_limits"} & set(canvas.styling) else SymmetricLog.wanted(view, table)
     if spread:
         view, table = spread.applied(view, table)
@@ -120,7 +122,7 @@ def _panel_traces(
     places = np.unique(rows[view.x].dropna())
     # Many bands blend into one, and beside a diagonal they hide it. Error bars then take their place.
     is_tangled = lines > _MOST_BANDS and len(places) <= _MOST_BARS and f"{y}_low" in rows
-    banded = isinstance(view, Lines) and not (view.diagonal or is_tangled)
+    banded = isinstance(view, Lines) and len(places) > 1 and not (view.diagonal or is_tangled)
     slots, spread = len(colours) * len(series), 0.8 if isinstance(view, Bars) else 0.6
     if isinstance(view, Lines) and is_tangled and view.x not in view.log and len(places) > 1:
         spread = 0.35 * np.diff(places).min()

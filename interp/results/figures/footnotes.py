@@ -48,7 +48,7 @@ def _metrics(view: View, result: ResultContents, entry: Mapping[str, Any]) -> li
 
 def figure_basis(view: View, result: ResultContents, provenance: Mapping[str, Mapping[str, Any]]) -> FigureBasis:
     """The marks of a view's checkpoints. One that is marked in only some metrics has a sentence, but no symbol."""
-    symbols, labels = {}, result._metric_labels
+    symbols, labels = {}, {**view.labels, **result._metric_labels}
     checkpoints: dict[tuple[str, str, tuple[str, ...]], dict[str, None]] = defaultdict(dict)
     for label, entry in provenance.items():
         found: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -77,7 +77,8 @@ def _twin(label: str, entry: Mapping[str, Any]) -> str:
     source = public_name(entry["twin"]["source"]["name"])
     if entry["twin"].get("control"):
         return f"{label} is a control: {source} with its norms kept, and noise in its weights that raises its loss."
-    return f"{label} is {source} {change} its weights refitted (normscope recipe {entry['twin']['recipe']['name']})."
+    refitted = "its weights widened and refitted" if entry["twin"].get("added_neurons") else "its weights refitted"
+    return f"{label} is {source} {change} {refitted} (normscope recipe {entry['twin']['recipe']['name']})."
 
 
 def checkpoint_footnotes(provenance: Mapping[str, Mapping[str, Any]]) -> list[str]:

@@ -129,6 +129,7 @@ def test_a_twins_added_neurons_are_shown_apart_and_marked(models):
     assert direct.tables["added_neurons"]["direct_effect"].iloc[-1] == pytest.approx(-effect)
     for result in (patched, direct):
         assert "Built into twin" in result.plot("added_neurons").to_json()
+    assert "comes from added neurons" in patched.plot().to_json().replace("\\u003cbr\\u003e", " ")
 
 
 def test_a_twin_pairs_with_its_original_neuron_by_neuron(models):
