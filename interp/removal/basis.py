@@ -23,6 +23,7 @@ _NO_NORM = "No effect runs through a constant or frozen norm."
 ALGEBRA = (
     Mark("direct_effect", "nmae*", "algebra", "With a constant or frozen final norm, DLA is the direct effect."),
     Mark("entropy_neurons", "norm_share", "algebra", _NO_NORM),
+    Mark("self_repair", "repaired_by_norm", "algebra", _NO_NORM),
 )
 #: These need every other norm to be linear too.
 ALGEBRA_THROUGHOUT = (
