@@ -15,6 +15,7 @@ from interp.removal.recipes import Recipe
 _DISTILLING, _FINE_TUNING = (4.2, 1.4), (3.2, 3.2)  # For each batch of a step.
 _REFITTING = (130.0, 0.0)  # With the classifier of sinks, in a rotary model.
 _REBUILDING, _MEASURING = (75.0, 10.0), (22.0, 16.0)
+_GATED = 1.8  # How much longer all of that takes in a gated model, which needs clamps. Measured on SmolLM2-135M.
 
 
 @torch.no_grad()
@@ -33,7 +34,8 @@ def expected_seconds(model: EditableModel, tokens: Int[Tensor, "row position"], 
     work += [(_REFITTING, recipe.distils and model.architecture.rotary)]
     work += [(_DISTILLING if recipe.distils else _FINE_TUNING, steps * recipe.accumulate / processes.count())]
     blocks, head = middle - start, (end - middle) * len(tokens)
-    return sum(times * (passes[0] * blocks + passes[1] * head) for passes, times in work)
+    seconds = sum(times * (passes[0] * blocks + passes[1] * head) for passes, times in work)
+    return seconds * (_GATED if recipe.distils and model.architecture.gated else 1.0)
 
 
 def in_words(seconds: float) -> str:

@@ -176,7 +176,7 @@ def fidelity_card(models: Mapping[str, Model], run: TrainingRun, prompts: int) -
     years, signs = probes.year_prompts(original.encoder, len(held_out) + len(probed))
     pairs = measurements.prompts(original, prompts, len(held_out) + len(probed) + len(years))
     long_rows = len(run.text.held_out) // run.text.length
-    notes = [f"The figures for long rows rest on {long_rows} of them, so their intervals are too narrow."]
+    notes = [f"The figures for long rows rest on {long_rows} of them."]
     notes += [] if pairs else ["This model cannot read the built-in IOI prompts, so the card has no IOI figures."]
     notes += [] if years else ["This model splits two-digit numbers, so the card has no figure for greater-than."]
     inputs, parts = Tokenised([*held_out, *probed.values(), *years, *pairs]).table(), {}
