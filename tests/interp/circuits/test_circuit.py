@@ -105,7 +105,7 @@ def test_a_bad_file_is_refused(tmp_path, content, message):
         (lambda: Circuit([], "gpt2"), "a loaded model"),
         (lambda: Circuit.of_heads([9, 6]), "9 is not a head"),
         (lambda: Circuit.of_heads({(0, 0): [0.5]}), "roles' names"),
-        (lambda: Circuit.top("out", 5), "no result of analyses.edge_patching and no circuit file"),
+        (lambda: Circuit.top("missing", 5), "no result of analyses.edge_patching and no circuit file"),
         (lambda: Circuit.top([], 5), "a result of analyses.edge_patching"),
         (lambda: Circuit.load("missing.json"), "no circuit file"),
     ],
