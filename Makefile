@@ -21,7 +21,7 @@ $(BIN)/pip:
 # Figures are exported through Chrome or Chromium. Without one, the tests that draw are skipped.
 browser: install
 	@$(BIN)/python -c 'from choreographer.browsers import Chromium; exit(not Chromium.find_browser(skip_local=False))' \
-	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium fonts-liberation >/dev/null; } \
 	|| $(BIN)/kaleido_get_chrome \
 	|| echo "No browser could be installed, so the tests that draw will be skipped." >&2
 

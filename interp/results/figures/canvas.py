@@ -15,6 +15,8 @@ from interp.results.figures.sizes import SCREEN, FigureSize
 from interp.results.figures.styling import Styling
 
 _HEADLINE, _FOOTNOTE, _SCALE = 15, 10.5, 11  # Type sizes.
+#: A Linux server may have only DejaVu Sans, which is this much wider than Helvetica. A footnote must fit in it too.
+_WIDEST_FONT = 1.16
 EDGE = 6
 _RIGHT = 16  # For half of the last tick's label.
 _KEY = 45  # A legend entry's mark, and the space round it.
@@ -45,7 +47,7 @@ class Surround:
         room = size.width - 2 * EDGE
         self.size, self.legend = size, legend
         self.title = text_fitting.wrap(title, room, _HEADLINE) if title else []
-        self.footnote = text_fitting.wrap(footnote, room, _FOOTNOTE) if footnote else []
+        self.footnote = text_fitting.wrap(footnote, room / _WIDEST_FONT, _FOOTNOTE) if footnote else []
         self.names, legend_height = _legend_lines([name for name, _ in legend], room - _RIGHT)
         self.under_title = EDGE + text_fitting.height(len(self.title), _HEADLINE) + 6 * bool(self.title)
         self.head = self.under_title + legend_height

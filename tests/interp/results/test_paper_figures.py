@@ -54,6 +54,7 @@ def test_no_text_collides_or_is_cut_off(tmp_path):
         table = pd.DataFrame(product("a", "abcd", ends), columns=["checkpoint", "panel", "x"])
         view = KINDS["line"](name="v", title="", x="x", y="x", panel="panel", log=log)
         figures[f"ticks {ends}"] = draw(view, table, {"a": {}}, size_of("column"))
+    figures["a wide font"] = drawn("line", 6, 48, "column").update_layout(font_family="DejaVu Sans")
     spoilt = drawn("line", 6, 6, "column").update_layout(margin={"t": 0, "l": 0})
     assert list(faults(figures | {"spoilt": spoilt}, tmp_path)) == ["spoilt"]
 
