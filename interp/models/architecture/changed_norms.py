@@ -22,7 +22,9 @@ NormMode = Literal["live", "frozen", "restored"]
 Key = tuple[str, int]  # A site or a step, and its layer.
 #: `Norm.squared_length` for each row and token. A norm on q or k may have an axis of heads before the last.
 Squared = Float[Tensor, "*tokens 1"]
-_LEAST = 1e-20
+#: A restored norm has no ε, so this bounds its σ² from below, as a share of the untouched one. Where an ablation leaves
+#: nothing of a vector, the norm then gives its bias, as a live one does, and does not magnify the rounding error.
+_LEAST_SHARE = 1e-6
 
 
 def acts_on(norm: Norm, norms: NormMode) -> bool:
@@ -49,8 +51,7 @@ class ChangedNorm(Normalise):
         scale = self.norm.scale_from(self.untouched)
         if self.norms == "frozen":
             return scale
-        # A vector of zeros, as a zero ablation leaves, must give the norm's bias, as it does in a live norm.
-        return scale * (squared.clamp(min=_LEAST) / self.untouched.clamp(min=_LEAST)).sqrt()
+        return scale * (squared / self.untouched.clamp(min=1e-20)).clamp(min=_LEAST_SHARE).sqrt()
 
     def normalise(self, x: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens width"]:
         norm = self.norm

@@ -99,6 +99,12 @@ def test_frozen_norms_have_no_error_and_restored_ones_bring_it_back(bridge):
     assert errors["constant (restored norms)"] > 1
 
 
+@pytest.mark.parametrize(("family", "norms"), [("gpt2", "live"), ("gpt2-ln-free", "restored")])
+def test_taking_out_the_only_sender_magnifies_no_rounding_error(bridge, family, norms):
+    result = analyses.attention_scores(bridge(family, dtype="float32"), pairs=PROMPT, norms=norms)
+    assert result.tables["heads"].query("layer == 0")["nmae"].max() < 0.1
+
+
 def test_a_hook_on_the_stream_counts_as_bias_and_one_inside_attention_is_refused(folder):
     model = interp.load(folder(), dtype="float64")
     model.add_hook("blocks.0.hook_resid_post", lambda x, hook: x + torch.arange(tiny.WIDTH) / 9)
