@@ -24,7 +24,7 @@ NON_NEGATIVE = Range(0)  # A loss, a divergence, a length or the size of an erro
 ZERO_TO_ONE = Range(0, 1)  # A probability or an attention weight.
 PROPORTION = Range(0, 1, proportion=True)  # An accuracy, or another share of successes.
 MINUS_ONE_TO_ONE = Range(-1, 1)  # A correlation, a cosine or a difference of probabilities.
-AT_MOST_ONE = Range(high=1)  # A share of variance explained.
+AT_MOST_ONE = Range(high=1)  # One minus a ratio of sizes, such as a share of variance explained.
 
 _SCORES = {
     "probability_difference": MINUS_ONE_TO_ONE,

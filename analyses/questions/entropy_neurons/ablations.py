@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from analyses.neurons import first_added
 from interp import processes
 from interp.data.batches import Batch
 from interp.errors import NormscopeError, UnsupportedError
@@ -47,9 +48,9 @@ class Ablations(Probe):
         model, last = context.model, context.model.n_layers - 1
         self.context, self.readout = context, model.readout
         weights = self.readout.norm.centre(model.block(last).mlp_writer.precise().weight)
-        if added := (context.manifests.get(context.label) or {}).get("added_neurons"):
-            weights = weights[: added["first"]]  # The rest pair with the original's, neuron by neuron.
-            context.notes.append(f"The {added['count']:,} neurons that its recipe added to the last MLP are left out.")
+        if first := first_added(context):
+            added, weights = len(weights) - first, weights[:first]  # The rest pair with the original's.
+            context.notes.append(f"The {added:,} neurons that its recipe added to the last MLP are left out.")
         self.unembedding, self.all_weights = UnembeddingSpectrum.of(self.readout), weights.cpu().double()
         self.variance = self.unembedding.logit_variance(self.all_weights)
         self.score = (self.all_weights.norm(dim=1) / self.variance).nan_to_num(0)

@@ -82,6 +82,7 @@ class EntropyNeurons(Question):
                     where=chosen,
                     scale=100,
                     unit="%",
+                    range=ranges.AT_MOST_ONE,
                 ),
                 Metric(
                     "entropy_change",

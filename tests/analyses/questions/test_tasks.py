@@ -108,10 +108,11 @@ def test_a_twins_added_neurons_are_left_out_and_the_rest_pair_with_the_originals
     manifest = json.loads((FORMATS / "twin-1" / "normscope.json").read_text())
     manifest |= {"reused_neurons": {}, "added_neurons": {"first": own, "count": own}}
     (tmp_path / "normscope.json").write_text(json.dumps(manifest))
-    result = analyses.entropy_neurons({"original": folder(), "twin": tmp_path}, tiny.TEXTS)
+    result = analyses.entropy_neurons({"original": folder(), "twin": tmp_path}, tiny.TEXTS, norms="crossed")
     for name in ("neurons", "controls", "scores"):
-        original, twin = (rows["neuron"].tolist() for _, rows in result.tables[name].groupby("checkpoint"))
-        assert original == twin
+        original, frozen, twin, restored = (x["neuron"].tolist() for _, x in result.tables[name].groupby("checkpoint"))
+        assert original == frozen == twin == restored
+    assert result.summary.query("metric == 'norm_share'")["high"].max() <= 100
 
 
 def test_neurons_that_a_twin_rewired_are_left_out_for_every_checkpoint(bridge, folder, tmp_path):
