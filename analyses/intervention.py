@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from analyses.neurons import first_prediction_notes
 from interp.data.batches import Batch, Source, Unit
 from interp.errors import NormscopeError
 from interp.models.architecture.description import Architecture
@@ -124,6 +125,8 @@ class InterventionProbe(Probe, Generic[Given]):
         self.replacement.measure(self.model, sites, context.batches("means"))
         if self.replacement.means:
             context.notes += self.replacement.means.notes
+        if options.on_text:
+            context.notes += first_prediction_notes(context)
         if uneven := sum(bool(self.replacement.surplus(unit)) for unit in self.units.values()):
             context.notes.append(
                 f"In {uneven:,} of {len(self.units):,} pairs the prompts differ in length. They are aligned on the "

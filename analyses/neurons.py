@@ -22,6 +22,10 @@ ADDED_NOTE = (
     "† Each MLP's effect includes that of the neurons that the twin's recipe added. Their part is built in, and so not "
     f"a finding. The table `{ADDED_NEURONS}` gives it apart."
 )
+_FIRST_PREDICTION = (
+    "† The twin's recipe rebuilt the prediction from a text's first token, and a change can spoil it by several nats. "
+    "That part of an effect is built in, and it weighs less in longer texts."
+)
 _DRAWN = 15
 
 
@@ -29,6 +33,11 @@ def first_added(context: Context) -> int | None:
     """The first of the neurons that a twin's recipe added to each MLP. The original's own all come before it."""
     added = added_neurons(context.model.origin.twin)
     return added.start if added else None
+
+
+def first_prediction_notes(context: Context) -> list[str]:
+    """For a change that is scored on text, in a twin whose recipe rebuilt the sink."""
+    return [_FIRST_PREDICTION] if (context.model.origin.twin or {}).get("silenced_neurons") else []
 
 
 def neuron_rows(context: Context, layers: Sequence[int]) -> pd.DataFrame:

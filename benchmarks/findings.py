@@ -36,6 +36,7 @@ def experiments(texts):
         "entropy-neurons": partial(analyses.entropy_neurons, **long, **neurons),
         "patching": partial(analyses.patching, **on_pairs),
         "layer-order": partial(analyses.layer_order, **short, **order),
+        "first-prediction": partial(analyses.layer_order, **short | {"max_tokens": 2}, **order),
         "other-orders": partial(analyses.layer_order, **short, variants=OTHER_VARIANTS, starts=3, permutations=3),
         "one-layer": partial(analyses.layer_order, **short, plans=skips),
         "ff-maps": partial(analyses.ff_maps, **short, keep_maps=0),

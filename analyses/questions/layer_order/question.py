@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from analyses.neurons import first_prediction_notes
 from interp.data.batches import Batch
 from interp.layer_plans.running import finals, log_probs, masking_notes, require_head, scored_tokens, spans
 from interp.models.architecture.changed_norms import NormRecord
@@ -125,6 +126,7 @@ class LayerOrder(Question):
         self.sweep.check(architecture.n_layers)
 
     def probe(self, context: Context) -> Probe:
+        context.notes += first_prediction_notes(context)
         return _Order(self.sweep, context)
 
 

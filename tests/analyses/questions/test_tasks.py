@@ -115,6 +115,17 @@ def test_a_twins_added_neurons_are_left_out_and_the_rest_pair_with_the_originals
     assert result.summary.query("metric == 'norm_share'")["high"].max() <= 100
 
 
+def test_a_change_on_text_says_that_a_twins_first_prediction_is_built_in(folder, tmp_path):
+    shutil.copytree(folder("gpt2-ln-free"), tmp_path / "twin")
+    manifest = json.loads((FORMATS / "twin-1" / "normscope.json").read_text()) | {"silenced_neurons": {"0": [1]}}
+    (tmp_path / "twin" / "normscope.json").write_text(json.dumps(manifest))
+    models = {"original": folder(), "twin": tmp_path / "twin"}
+    results = [analyses.layer_order(models, tiny.TEXTS, variants="skip")]
+    results += [analyses.ablate(models, heads="a0.h0", **given) for given in ({"texts": tiny.TEXTS}, {"pairs": SHORT})]
+    said = [[note.split(":")[0] for note in result.notes if "a text's first token" in note] for result in results]
+    assert said == [["twin"], ["twin"], []]
+
+
 def test_neurons_that_a_twin_rewired_are_left_out_for_every_checkpoint(bridge, folder, tmp_path):
     alone = analyses.entropy_neurons(bridge(), tiny.TEXTS)
     rewired = [int(alone.tables[name]["neuron"][0]) for name in ("neurons", "controls")]
